@@ -1,0 +1,3 @@
+from cmfjax.cli import main
+
+main()

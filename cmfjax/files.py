@@ -1,0 +1,95 @@
+"""Reading and publishing files so that a failure never leaves half of one."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+from cmfjax.errors import InputError
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Json: TypeAlias = dict[str, Any]
+
+
+@contextmanager
+def explain_os_errors(action: str, path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot {action} {path}: {error.strerror or error}") from error
+
+
+def refuse_existing(path: StrPath, overwrite: bool) -> None:
+    """Check, before any long work, that `path` can become an output file."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name an output file")
+    if os.path.lexists(path) and not overwrite:
+        raise InputError(f"{path} already exists; choose another name or pass --force")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+
+
+@contextmanager
+def publish(path: StrPath) -> Iterator[BinaryIO]:
+    """Write beside `path`, and rename into place only once the whole file is on disk."""
+    path = Path(path)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with explain_os_errors("write", path):
+            with partial.open("w+b") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_bytes(path: StrPath) -> bytes:
+    with explain_os_errors("read", path):
+        return Path(path).read_bytes()
+
+
+def read_json(path: StrPath) -> Any:
+    data = read_bytes(path)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_json_object(path: StrPath) -> Json:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def finite_json(value: Any) -> Any:
+    """Replace NaN and infinities, which JSON cannot spell, with null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: finite_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite_json(item) for item in value]
+    return value
+
+
+def write_json(path: StrPath, value: Any) -> None:
+    with publish(path) as stream:
+        stream.write(json.dumps(finite_json(value), indent=1, ensure_ascii=False).encode() + b"\n")
+
+
+def sha256_file(path: StrPath) -> str:
+    with explain_os_errors("read", path), Path(path).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def sha256_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
