@@ -1,0 +1,10 @@
+"""Decoder-only language models: conversion, one forward for every family, and generation."""
+
+from cmfjax.model.config import ModelConfig
+from cmfjax.model.convert import convert
+from cmfjax.model.forward import forward
+from cmfjax.model.generation import generate, stream
+from cmfjax.model.loading import Model, load
+from cmfjax.model.sampling import Sampling
+
+__all__ = ["Model", "ModelConfig", "Sampling", "convert", "forward", "generate", "load", "stream"]

@@ -1,0 +1,94 @@
+"""The decoding loop, which runs on the device."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cmfjax.model.config import ModelConfig
+from cmfjax.model.forward import KeysValues, embed, readout, run_layers
+from cmfjax.model.sampling import Sampling, pick
+from cmfjax.model.weights import Weights
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DecodeState:
+    """A batch of sequences, each with a newest token that was picked but not yet run."""
+
+    cache: tuple[KeysValues, ...]
+    tokens: jax.Array
+    """`[B, capacity]`: picked tokens, each at its position in the sequence."""
+    newest: jax.Array
+    """`[B]`: the position of the newest token."""
+    logits: jax.Array
+    """`[B, V]`: what the newest token was picked from."""
+    finished: jax.Array
+    keys: jax.Array
+
+
+def _pick_all(sampling: Sampling, keys: jax.Array, at: jax.Array, logits: jax.Array) -> jax.Array:
+    return jax.vmap(partial(pick, sampling))(jax.vmap(jax.random.fold_in)(keys, at), logits)
+
+
+@partial(jax.jit, static_argnames=("sampling", "capacity"))
+def _first_tokens(
+    sampling: Sampling,
+    capacity: int,
+    keys: jax.Array,
+    lengths: jax.Array,
+    logits: jax.Array,
+    stop_ids: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    first = _pick_all(sampling, keys, lengths, logits)
+    tokens = jnp.where(jnp.arange(capacity)[None] == lengths[:, None], first[:, None], 0)
+    return tokens, (lengths == 0) | (first[:, None] == stop_ids[None]).any(1)
+
+
+def begin(
+    sampling: Sampling,
+    cache: tuple[KeysValues, ...],
+    lengths: jax.Array,
+    logits: jax.Array,
+    keys: jax.Array,
+    stop_ids: jax.Array,
+) -> DecodeState:
+    """Pick each sequence's first token from its prefill. Rows of length 0 are padding."""
+    capacity = cache[0][0].shape[2]
+    tokens, finished = _first_tokens(sampling, capacity, keys, lengths, logits, stop_ids)
+    return DecodeState(cache, tokens, lengths, logits, finished, keys)
+
+
+@partial(jax.jit, static_argnames=("config", "sampling"), donate_argnames="state")
+def decode(
+    config: ModelConfig,
+    sampling: Sampling,
+    weights: Weights,
+    state: DecodeState,
+    steps: jax.Array | int,
+    stop_ids: jax.Array,
+) -> DecodeState:
+    """Add up to `steps` tokens to every unfinished sequence. `state` is consumed."""
+    rows = jnp.arange(len(state.newest))
+
+    def step(carry: tuple[jax.Array, DecodeState]) -> tuple[jax.Array, DecodeState]:
+        count, state = carry
+        hidden = embed(config, weights, state.tokens[rows, state.newest][:, None])
+        output = run_layers(config, weights, hidden, state.newest[:, None], cache=state.cache)
+        logits = readout(config, weights, output.hidden[:, 0])
+        picked = _pick_all(sampling, state.keys, state.newest + 1, logits)
+        return count + 1, DecodeState(
+            cache=output.cache,
+            tokens=state.tokens.at[rows, state.newest + 1].set(picked, mode="drop"),
+            newest=jnp.where(state.finished, state.newest, state.newest + 1),
+            logits=logits,
+            finished=state.finished | (picked[:, None] == stop_ids[None]).any(1),
+            keys=state.keys,
+        )
+
+    def unfinished(carry: tuple[jax.Array, DecodeState]) -> jax.Array:
+        return (carry[0] < steps) & ~carry[1].finished.all()
+
+    return lax.while_loop(unfinished, step, (jnp.int32(0), state))[1]

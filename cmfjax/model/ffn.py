@@ -1,0 +1,65 @@
+"""The feed-forward half of a layer: one gated FFN, or a mixture of them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cmfjax.model.config import ModelConfig
+from cmfjax.model.weights import Ffn, Moe
+from cmfjax.taps import Taps
+
+_ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": partial(jax.nn.gelu, approximate=True)}
+_MAX_BLOCK_ROWS = 128
+
+
+def gated_ffn(config: ModelConfig, ffn: Ffn, x: jax.Array, tap: Taps) -> jax.Array:
+    gate = tap("ffn_gate", ffn.gate(x, config.precision))
+    up = tap("ffn_up", ffn.up(x, config.precision))
+    activated = tap("ffn_silu", _ACTIVATIONS[config.activation](gate))
+    return ffn.down(tap("ffn_swigl", activated * up), config.precision)
+
+
+def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Taps) -> jax.Array:
+    assert config.moe is not None
+    shares, chosen = lax.top_k(jax.nn.softmax(moe.router(x, config.precision)), config.moe.top_k)
+    if config.moe.renormalise:
+        shares /= shares.sum(-1, keepdims=True)
+    tap("moe_router", shares)
+    tap("moe_router_indices", chosen.astype(jnp.float32))
+    tokens = x.reshape(-1, x.shape[-1])
+    outputs = _run_chosen(config, moe.experts, tokens, chosen.reshape(len(tokens), -1))
+    mixed = (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(-2)
+    if moe.shared is None:
+        return mixed
+    shared = gated_ffn(config, moe.shared, x, Taps())
+    if moe.shared_gate is not None:
+        shared *= jax.nn.sigmoid(moe.shared_gate(x, config.precision))
+    return mixed + shared
+
+
+def _run_chosen(config: ModelConfig, bank: Ffn, tokens: jax.Array, chosen: jax.Array) -> jax.Array:
+    """The output `[N * k, H]` of each token's `k` chosen experts, and of no others.
+
+    Tokens are laid out by expert in blocks of one size. Shapes are then static, and a token's
+    result does not depend on where its neighbours went.
+    """
+    experts, choices = len(jax.tree.leaves(bank)[0]), chosen.reshape(-1)
+    block = min(max(len(choices) // (2 * experts), 1), _MAX_BLOCK_ROWS)
+    blocks = (len(choices) + experts * (block - 1)) // block
+    member = jax.nn.one_hot(choices, experts, dtype=jnp.int32)
+    needed = -(-member.sum(0) // block)
+    ends = jnp.cumsum(needed)
+    rank = (jnp.cumsum(member, 0) * member).sum(1) - 1
+    slots = (ends - needed)[choices] * block + rank
+    inputs = jnp.zeros((blocks * block, tokens.shape[1]), tokens.dtype)
+    inputs = inputs.at[slots].set(jnp.repeat(tokens, chosen.shape[1], 0), unique_indices=True)
+    owners = jnp.searchsorted(ends, jnp.arange(blocks), side="right").clip(max=experts - 1)
+
+    def run_block(work: tuple[jax.Array, jax.Array]) -> jax.Array:
+        owner, rows = work
+        return gated_ffn(config, jax.tree.map(lambda leaf: leaf[owner], bank), rows, Taps())
+
+    outputs = lax.map(run_block, (owners, inputs.reshape(blocks, block, -1)))
+    return outputs.reshape(blocks * block, -1)[slots]

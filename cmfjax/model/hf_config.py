@@ -1,0 +1,183 @@
+"""A Hugging Face `config.json` as a CMF `arch`, in the spelling that cortiq also writes.
+
+cortiq appends only to genomes whose `arch` survives its own round trip unchanged, so the keys
+present and the digits of each number matter here.
+"""
+
+import math
+
+from cmfjax.cmf.jsontext import short_float32, short_float64
+from cmfjax.errors import UnsupportedError
+from cmfjax.files import Json
+from cmfjax.model.rope import llama3_factors
+
+# What transformers assumes for each family when the config is silent.
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_GEMMA = {
+    "head_dim": 256,
+    "num_key_value_heads": 4,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+}
+_FAMILY_DEFAULTS: dict[str, Json] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "qwen2_moe": _QWEN,
+    "qwen3_moe": _QWEN,
+    "gemma2": _GEMMA
+    | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+    "gemma3_text": _GEMMA
+    | {"max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+}
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+_LAYER_TYPES = {"full_attention": "FullAttention", "sliding_attention": "SlidingAttention"}
+_REFUSED_IF_SET = ("quantization_config", "use_bidirectional_attention", "mlp_bias")
+
+
+def arch_from_config(config: Json) -> Json:
+    family = config.get("model_type")
+    if not isinstance(family, str) or family not in _FAMILY_DEFAULTS:
+        raise UnsupportedError(
+            f"model_type {family!r} is not supported; these are: {', '.join(_FAMILY_DEFAULTS)}"
+        )
+    for key in _REFUSED_IF_SET:
+        if config.get(key):
+            raise UnsupportedError(f"the setting {key} is not implemented")
+    config = _FAMILY_DEFAULTS[family] | config
+    heads, hidden = config["num_attention_heads"], config["hidden_size"]
+    head_dim, layer_types = config.get("head_dim") or hidden // heads, _layer_types(config)
+    arch = {
+        "arch_name": family,
+        "hidden_size": hidden,
+        "intermediate_size": config["intermediate_size"],
+        "num_layers": config["num_hidden_layers"],
+        "num_attention_heads": heads,
+        "num_kv_heads": config.get("num_key_value_heads") or heads,
+        "head_dim": head_dim,
+        "vocab_size": config["vocab_size"],
+        "layer_types": layer_types,
+        "rms_norm_eps": short_float64(config.get("rms_norm_eps", 1e-6)),
+        "norm_style": "qwen",
+        "tie_word_embeddings": bool(config.get("tie_word_embeddings")),
+        "partial_rotary_factor": 1.0,
+        "max_position_embeddings": config["max_position_embeddings"],
+        "linear_conv_kernel_dim": None,
+        "linear_num_key_heads": None,
+        "linear_num_value_heads": None,
+    } | _rope(config, head_dim)
+    activation = config.get("hidden_activation") or config.get("hidden_act", "silu")
+    if activation not in _ACTIVATIONS:
+        raise UnsupportedError(f"the activation {activation!r} is not implemented")
+    if _ACTIVATIONS[activation] != "silu":
+        arch["hidden_act"] = _ACTIVATIONS[activation]
+    if "SlidingAttention" in layer_types:
+        arch["sliding_window"] = config["sliding_window"]
+    if family.startswith("gemma"):
+        arch |= _gemma(config)
+    if family.endswith("_moe"):
+        arch["moe"] = _moe(config)
+    return arch
+
+
+def _layer_types(config: Json) -> list[str]:
+    family, layers = config["model_type"], range(config["num_hidden_layers"])
+    if family.startswith("qwen") and not config.get("use_sliding_window"):
+        return ["FullAttention" for _ in layers]
+    if family != "llama" and config.get("layer_types"):
+        for name in set(config["layer_types"]) - _LAYER_TYPES.keys():
+            raise UnsupportedError(f"the layer type {name!r} is not implemented")
+        return [_LAYER_TYPES[name] for name in config["layer_types"]]
+
+    def slides(index: int) -> bool:
+        match family:
+            case "mistral" | "qwen3_moe":
+                return True
+            case "qwen2" | "qwen3":
+                return index >= config["max_window_layers"]
+            case "qwen2_moe":
+                return index % 2 == 0 and index < config["max_window_layers"]
+            case "gemma2":
+                return index % 2 == 0
+            case "gemma3_text":
+                return (index + 1) % config.get("sliding_window_pattern", 6) != 0
+        return False
+
+    windowed = bool(config.get("sliding_window"))
+    return ["SlidingAttention" if windowed and slides(i) else "FullAttention" for i in layers]
+
+
+def _rope(config: Json, head_dim: int) -> Json:
+    settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    arch: Json = {}
+    if config["model_type"] == "gemma3_text":
+        by_layer_type = config.get("rope_parameters") or {}
+        local = by_layer_type.get("sliding_attention") or {}
+        if local.get("rope_type", "default") != "default":
+            raise UnsupportedError("RoPE scaling of sliding-window layers is not implemented")
+        local_base = local.get("rope_theta", config["rope_local_base_freq"])
+        arch["rope_local_base_freq"] = short_float64(local_base)
+        settings = settings.get("full_attention", settings)
+    if settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        raise UnsupportedError("the setting partial_rotary_factor is not implemented")
+    base = short_float64(settings.get("rope_theta", config.get("rope_theta", 10000)))
+    arch["rope_theta"] = base
+    original = {"original_max_position_embeddings": config["max_position_embeddings"]}
+    settings = original | {key: value for key, value in settings.items() if value is not None}
+    match settings.get("rope_type", settings.get("type", "default")):
+        case "default":
+            pass
+        case "linear":
+            arch["rope_freq_factors"] = [short_float64(settings["factor"])] * (head_dim // 2)
+        case "llama3":
+            factors = llama3_factors(settings, base, head_dim)
+            arch["rope_freq_factors"] = [short_float64(factor) for factor in factors]
+        case "yarn":
+            arch["yarn"] = _yarn(settings)
+        case other:
+            raise UnsupportedError(f"RoPE scaling of type {other!r} is not implemented")
+    return arch
+
+
+def _yarn(settings: Json) -> Json:
+    if not settings.get("truncate", True) or settings.get("mscale_all_dim"):
+        raise UnsupportedError("YaRN with truncate off or mscale_all_dim is not implemented")
+    factor = settings["factor"]
+    amplitude = settings.get("attention_factor", 0.1 * math.log(max(factor, 1)) + 1)
+    return {
+        "factor": short_float32(factor),
+        "original_max_position_embeddings": settings["original_max_position_embeddings"],
+        "beta_fast": short_float32(settings.get("beta_fast", 32)),
+        "beta_slow": short_float32(settings.get("beta_slow", 1)),
+        "attention_factor": short_float32(amplitude),
+    }
+
+
+def _gemma(config: Json) -> Json:
+    numbers = ["query_pre_attn_scalar", "final_logit_softcapping"]
+    if config["model_type"] == "gemma2":  # Gemma 3 has the setting, but never applies it
+        numbers.append("attn_logit_softcapping")
+    return {
+        "norm_style": "gemma",
+        "embed_multiplier": short_float32(math.sqrt(config["hidden_size"])),
+    } | {key: short_float64(config[key]) for key in numbers if config.get(key)}
+
+
+def _moe(config: Json) -> Json:
+    moe = {
+        "num_experts": config.get("num_experts") or config["num_local_experts"],
+        "top_k": config["num_experts_per_tok"],
+        "moe_intermediate_size": config["moe_intermediate_size"],
+        "norm_topk_prob": bool(config.get("norm_topk_prob")),
+    }
+    if shared := config.get("shared_expert_intermediate_size"):
+        moe["shared_expert_intermediate_size"] = shared
+    return moe

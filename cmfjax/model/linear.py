@@ -1,0 +1,40 @@
+"""The one seam for linear layers. The forward never looks inside a weight matrix."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import jax
+from jax import lax
+
+
+class Linear(Protocol):
+    """A pytree that stands for a matrix `W` of shape `[out, in]`, however it is stored."""
+
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        """`x @ W.T` in float32, for `x` of shape `[..., in]`."""
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        """`W[indices]` in float32: an embedding lookup."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dense:
+    """A float32 matrix, held as `[in, out]` if `transposed`, which multiplies fastest."""
+
+    weight: jax.Array
+    transposed: bool = field(default=True, metadata={"static": True})
+
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        flat = x.reshape(-1, x.shape[-1])
+        contracted = ((1,), (0 if self.transposed else 1,))
+        product = lax.dot_general(flat, self.weight, (contracted, ((), ())), precision)
+        return product.reshape(*x.shape[:-1], -1)
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        return self.matrix[indices]
+
+    @property
+    def matrix(self) -> jax.Array:
+        """`W` as `[out, in]`, the orientation of files."""
+        return self.weight.T if self.transposed else self.weight

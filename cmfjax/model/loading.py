@@ -1,0 +1,170 @@
+"""From a file to arrays on the device."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cmfjax import cmf
+from cmfjax.cmf import dtypes
+from cmfjax.cmf.directory import is_trunk
+from cmfjax.cmf.envelope import Feature
+from cmfjax.errors import FormatError, InputError, UnsupportedError
+from cmfjax.files import StrPath
+from cmfjax.model import layout
+from cmfjax.model.config import ModelConfig
+from cmfjax.model.frame import Frame
+from cmfjax.model.linear import Dense, Linear
+from cmfjax.model.weights import Attention, Ffn, Layer, Moe, Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A runnable model: the backbone of a file, or the backbone under one skill."""
+
+    config: ModelConfig
+    weights: Weights
+    frame: Frame
+
+
+def load(file: StrPath | cmf.CmfFile, skill: str | None = None) -> Model:
+    """Load the backbone of a `.cmf` file, with the tensors of `skill` laid over it if given."""
+    return Loader(file if isinstance(file, cmf.CmfFile) else cmf.open(file)).load(skill)
+
+
+@partial(jax.jit, static_argnames="transposed")
+def _widen(stored: jax.Array, transposed: bool) -> jax.Array:
+    return (stored.T if transposed else stored).astype(jnp.float32)
+
+
+class Loader:
+    """Loads a file's backbone and skills on demand. They share every array that is the same."""
+
+    def __init__(self, file: cmf.CmfFile) -> None:
+        self.file = file
+        try:
+            if file.parts[0].envelope.features & (Feature.SKILL_FILE | Feature.DECISION):
+                raise UnsupportedError("it is not a runnable language model")
+            if file.masks:
+                raise UnsupportedError("mask catalogs are not implemented")
+            self.config = ModelConfig.from_arch(file.header["arch"])
+            shapes = {name: entry.shape for name, entry in file.tensors.items() if is_trunk(name)}
+            layout.check_tensors(self.config, shapes)
+            self.frame = Frame.from_file(file)
+        except (FormatError, UnsupportedError) as error:
+            raise type(error)(f"{file.path}: {error}") from None
+        self._vectors: dict[str, jax.Array] = {}
+        self._linears: dict[tuple[str, ...], Linear] = {}
+
+    def load(self, skill: str | None = None) -> Model:
+        return Model(self.config, _Reader(self, self._replacements(skill)).weights(), self.frame)
+
+    def _replacements(self, skill: str | None) -> dict[str, str]:
+        if skill is None:
+            return {}
+        kind = self.file.skill(skill).get("kind")
+        if kind not in (None, "ffn_replace"):
+            raise InputError(f"skill {skill!r} is of kind {kind}, which replaces no weights")
+        tensors, prefix = self.file.tensors, f"skill.{skill}."
+        replacements = {n.removeprefix(prefix): n for n in tensors if n.startswith(prefix)}
+        for trunk, name in replacements.items():
+            if trunk not in tensors or tensors[trunk].shape != tensors[name].shape:
+                raise FormatError(f"{self.file.path}: {name} matches no tensor of the backbone")
+        return replacements
+
+    def vector(self, name: str) -> jax.Array:
+        if name not in self._vectors:
+            self._vectors[name] = jnp.asarray(self.file.dequantize(name))
+        return self._vectors[name]
+
+    def linear(self, name: str) -> Linear:
+        if (name,) not in self._linears:
+            self._linears[name,] = self._read_linear(name)
+        return self._linears[name,]
+
+    def stacked(self, names: tuple[str, ...]) -> Linear:
+        """Several matrices as one, with a new leading axis on every leaf."""
+        key = ("stack", *names)
+        if key not in self._linears:
+            self._linears[key] = jax.tree.map(lambda *x: jnp.stack(x), *map(self._read_linear, names))
+        return self._linears[key]
+
+    def _read_linear(self, name: str) -> Linear:
+        entry = self.file.tensors[name]
+        if entry.dtype in dtypes.FLOATS:
+            stored = self.file.raw(name).view(dtypes.FLOATS[entry.dtype]).reshape(entry.shape)
+        else:
+            stored = self.file.dequantize(name)
+        transposed = not name.endswith(layout.EMBEDDING)
+        # Waiting keeps the widened copies of a whole model from queueing up in memory.
+        return Dense(_widen(np.asarray(stored), transposed).block_until_ready(), transposed)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Assembles the weight tree, reading a skill's tensor wherever it replaces the trunk's."""
+
+    loader: Loader
+    replacements: dict[str, str]
+
+    def has(self, name: str) -> bool:
+        return name in self.loader.file.tensors
+
+    def vector(self, name: str) -> jax.Array:
+        return self.loader.vector(self.replacements.get(name, name))
+
+    def vector_if_present(self, name: str) -> jax.Array | None:
+        return self.vector(name) if self.has(name) else None
+
+    def linear(self, name: str) -> Linear:
+        return self.loader.linear(self.replacements.get(name, name))
+
+    def weights(self) -> Weights:
+        return Weights(
+            embedding=self.linear(layout.EMBEDDING),
+            layers=tuple(self.layer(f"model.layers.{i}") for i in range(self.loader.config.layers)),
+            final_norm=self.vector(layout.FINAL_NORM),
+            head=self.linear(layout.HEAD) if self.has(layout.HEAD) else None,
+        )
+
+    def layer(self, prefix: str) -> Layer:
+        after_attention = self.vector(f"{prefix}.post_attention_layernorm.weight")
+        before_ffn = self.vector_if_present(f"{prefix}.pre_feedforward_layernorm.weight")
+        mlp = f"{prefix}.mlp"
+        return Layer(
+            attention_norm=self.vector(f"{prefix}.input_layernorm.weight"),
+            attention=self.attention(f"{prefix}.self_attn"),
+            attention_out_norm=None if before_ffn is None else after_attention,
+            ffn_norm=after_attention if before_ffn is None else before_ffn,
+            ffn=self.moe(mlp) if self.has(f"{mlp}.gate.weight") else self.ffn(mlp),
+            ffn_out_norm=self.vector_if_present(f"{prefix}.post_feedforward_layernorm.weight"),
+        )
+
+    def attention(self, prefix: str) -> Attention:
+        q, k, v, out = (self.linear(f"{prefix}.{part}_proj.weight") for part in "qkvo")
+        bias = None
+        if self.has(f"{prefix}.q_proj.bias"):
+            bias = jnp.concatenate([self.vector(f"{prefix}.{part}_proj.bias") for part in "qkv"])
+        q_norm, k_norm = (self.vector_if_present(f"{prefix}.{part}_norm.weight") for part in "qk")
+        return Attention(q, k, v, out, bias, q_norm, k_norm)
+
+    def ffn(self, prefix: str) -> Ffn:
+        return Ffn(*(self.linear(f"{prefix}.{p}_proj.weight") for p in ("gate", "up", "down")))
+
+    def moe(self, prefix: str) -> Moe:
+        settings = self.loader.config.moe
+        assert settings is not None
+
+        def bank(part: str) -> Linear:
+            names = (f"{prefix}.experts.{e}.{part}_proj.weight" for e in range(settings.experts))
+            return self.loader.stacked(tuple(self.replacements.get(n, n) for n in names))
+
+        gate = f"{prefix}.shared_expert_gate.weight"
+        return Moe(
+            router=self.linear(f"{prefix}.gate.weight"),
+            experts=Ffn(bank("gate"), bank("up"), bank("down")),
+            shared=self.ffn(f"{prefix}.shared_expert") if settings.shared_width else None,
+            shared_gate=self.linear(gate) if self.has(gate) else None,
+        )

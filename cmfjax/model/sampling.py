@@ -1,0 +1,35 @@
+"""Choosing the next token."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from cmfjax.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature, then top-k (0 for no limit), then top-p. Temperature 0 is greedy."""
+
+    temperature: float = 0.7
+    top_k: int = 40
+    top_p: float = 0.9
+
+    def __post_init__(self) -> None:
+        if not (self.temperature >= 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
+            raise InputError(f"{self} needs temperature >= 0, top_k >= 0 and top_p in (0, 1]")
+
+
+GREEDY = Sampling(temperature=0.0)
+
+
+def pick(sampling: Sampling, key: jax.Array, logits: jax.Array) -> jax.Array:
+    """One token from `logits` `[V]`. Greedy ties go to the lowest id."""
+    if sampling.temperature == 0:
+        return jnp.argmax(logits).astype(jnp.int32)
+    best, tokens = jax.lax.top_k(logits, min(sampling.top_k or len(logits), len(logits)))
+    best /= sampling.temperature
+    shares = jax.nn.softmax(best)
+    inside = jnp.cumsum(shares) - shares < sampling.top_p
+    return tokens[jax.random.categorical(key, jnp.where(inside, best, -jnp.inf))]

@@ -1,0 +1,67 @@
+"""A model's weights as plain pytrees. What a layer has decides what the forward does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import jax
+
+from cmfjax.model.linear import Linear
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Ffn:
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Moe:
+    router: Linear
+    experts: Ffn
+    """Every leaf has a leading expert axis."""
+    shared: Ffn | None
+    shared_gate: Linear | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Attention:
+    q: Linear
+    k: Linear
+    v: Linear
+    out: Linear
+    qkv_bias: jax.Array | None
+    q_norm: jax.Array | None
+    k_norm: jax.Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: jax.Array
+    attention: Attention
+    attention_out_norm: jax.Array | None
+    ffn_norm: jax.Array
+    ffn: Ffn | Moe
+    ffn_out_norm: jax.Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weights:
+    embedding: Linear
+    layers: tuple[Layer, ...]
+    final_norm: jax.Array
+    head: Linear | None
+    """None when the embedding is also the output projection."""
+
+    def with_ffns(self, overlay: Mapping[int, Ffn | Moe]) -> "Weights":
+        """These weights with some layers' FFNs replaced. All other arrays are shared."""
+        layers = (
+            replace(layer, ffn=overlay[index]) if index in overlay else layer
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(layers))
