@@ -169,7 +169,9 @@ HEADER = record(
         "section_hashes": record({}, optional=_all(HEX64, "masks vocab index")),
         "shard": record(_all(COUNT, "no count")),
         "calibration": record({"temperature": NUMBER}),
-        "routing": record({"samples": COUNT} | _all(NUMBER, "temperature novelty_theta target_fpr")),
+        "routing": record(
+            {"samples": COUNT} | _all(NUMBER, "temperature novelty_theta target_fpr")
+        ),
         "genome": _GENOME,
         "router": _ROUTER,
     },

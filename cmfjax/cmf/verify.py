@@ -23,7 +23,9 @@ def verify(file: CmfFile) -> list[str]:
             for name, data in part.sections.items()
             if recorded.get(name) and len(data)
         ]
-        checks += [(f"tensor {name}", part.payload(name), e.hash) for name, e in part.entries.items()]
+        checks += [
+            (f"tensor {name}", part.payload(name), e.hash) for name, e in part.entries.items()
+        ]
         problems += [
             f"{part.path}: {name} does not match its hash"
             for name, data, stored in checks

@@ -116,7 +116,9 @@ def _tokenizer_config(folder: Path, frame: Frame) -> Json:
     config: Json = {"eos_token_ids": token_ids("eos")}
     if template:
         config["chat_template"] = template
-    return config | {f"{role}_token_id": ids[0] for role in ("bos", "pad") if (ids := token_ids(role))}
+    return config | {
+        f"{role}_token_id": ids[0] for role in ("bos", "pad") if (ids := token_ids(role))
+    }
 
 
 def _list_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -156,7 +156,9 @@ def run_layers(
     capacity = None if cache is None else cache[0][0].shape[2]
     if mask is not None:
         chex.assert_shape(mask, (*positions.shape, capacity or positions.shape[1]))
-    scopes = {w: _scope(config, w, positions, mask, capacity) for w in dict.fromkeys(config.windows)}
+    scopes = {
+        w: _scope(config, w, positions, mask, capacity) for w in dict.fromkeys(config.windows)
+    }
     caches, tapped = [], []
     for index in range(config.layers) if layers is None else layers:
         past = None if cache is None else cache[index]

@@ -49,7 +49,9 @@ class Frame:
     def from_file(cls, file: cmf.CmfFile) -> "Frame":
         beside = file.path.with_name("tokenizer.json")
         if not file.vocab and not beside.is_file():
-            raise UnsupportedError("it embeds no tokenizer, and there is no tokenizer.json beside it")
+            raise UnsupportedError(
+                "it embeds no tokenizer, and there is no tokenizer.json beside it"
+            )
         return cls(file.vocab or read_bytes(beside), file.header.get("tokenizer_config") or {})
 
     def encode(self, text: str) -> list[int]:
@@ -70,7 +72,9 @@ class Frame:
     def encode_reply(self, text: str) -> list[int]:
         """Ids that a model must produce to reply with `text` and stop."""
         if self.end_of_turn is None:
-            raise UnsupportedError("the model names no end-of-turn token, so it cannot learn to stop")
+            raise UnsupportedError(
+                "the model names no end-of-turn token, so it cannot learn to stop"
+            )
         return [*self.encode_plain(text), self.end_of_turn]
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -109,7 +113,9 @@ class Frame:
             "bos_token": settings.get("bos_token_id"),
             "eos_token": next(iter(settings.get("eos_token_ids", [])), None),
         }
-        names = {k: "" if i is None else self.tokenizer.id_to_token(i) or "" for k, i in ids.items()}
+        names = {
+            k: "" if i is None else self.tokenizer.id_to_token(i) or "" for k, i in ids.items()
+        }
         user, reply = {"role": "user", "content": _USER}, {"role": "assistant", "content": _REPLY}
         prompt = _render(template, [user], add_generation_prompt=True, **names)
         if prompt.count(_USER) != 1:

@@ -125,7 +125,10 @@ def _prefilled(
             logits = readout(model.config, model.weights, group.last_hidden)
             keys = _row_keys(key, np.array(group.indices + padding, np.int32))
             cache = tuple(group.cache)
-            yield group.indices, begin(sampling, cache, jnp.asarray(lengths), logits, keys, stop_ids)
+            yield (
+                group.indices,
+                begin(sampling, cache, jnp.asarray(lengths), logits, keys, stop_ids),
+            )
 
 
 @jax.jit

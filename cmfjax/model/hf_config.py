@@ -29,7 +29,11 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
     "qwen2_moe": _QWEN,
     "qwen3_moe": _QWEN,
     "gemma2": _GEMMA
-    | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+    | {
+        "max_position_embeddings": 8192,
+        "attn_logit_softcapping": 50,
+        "final_logit_softcapping": 30,
+    },
     "gemma3_text": _GEMMA
     | {"max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
 }

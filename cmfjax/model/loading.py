@@ -88,7 +88,9 @@ class Loader:
         """Several matrices as one, with a new leading axis on every leaf."""
         key = ("stack", *names)
         if key not in self._linears:
-            self._linears[key] = jax.tree.map(lambda *x: jnp.stack(x), *map(self._read_linear, names))
+            self._linears[key] = jax.tree.map(
+                lambda *x: jnp.stack(x), *map(self._read_linear, names)
+            )
         return self._linears[key]
 
     def _read_linear(self, name: str) -> Linear:

@@ -20,7 +20,7 @@ ForwardPath: TypeAlias = Literal["batched", "single"]
 Tokens: TypeAlias = Sequence[int]
 # Raise this with any change to the shapes below or to the forward's arithmetic.
 _REVISION = 1
-_PREFILL_TOKENS, _DECODE_SLOTS, _MAX_ROWS = 512, 4096, 32
+_PREFILL_TOKENS, _DECODE_SLOTS, _MAX_ROWS = 256, 4096, 32
 
 
 def padded_length(length: int) -> int:

@@ -1,0 +1,90 @@
+"""Commands on model files."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cmfjax.cli.output import ForceFlag, JsonFlag, fail, progress_bars, say, say_json
+
+commands = typer.Typer()
+ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .cmf file.")]
+
+
+@commands.command()
+def convert(
+    model: Annotated[str, typer.Option(help="A hub id or a Hugging Face folder.")],
+    output: Annotated[Path, typer.Option(help="The .cmf file to write.")],
+    quant: Annotated[
+        str,
+        typer.Option(help="f32, f16, bf16, q8, q8_2f, q4, q4t or q4tp; auto keeps the source's."),
+    ] = "auto",
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Seal a Hugging Face model as a CMF genome."""
+    from cmfjax.model import convert
+
+    with progress_bars() as progress:
+        convert(model, output, quant, overwrite=force, progress=progress)
+    info(output, None, as_json)
+
+
+@commands.command()
+def info(
+    file: ModelFile,
+    tensors: Annotated[
+        str | None, typer.Option(metavar="PREFIX", help="List these tensors.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Describe a model file, its skills and its lineage."""
+    from cmfjax import cmf
+    from cmfjax.cmf.summary import summarise
+
+    summary = summarise(cmf.open(file), tensors)
+    if as_json:
+        say_json(summary)
+        return
+    arch, genome, router = summary["arch"], summary["genome"], summary["router"]
+    say(f"{file}: {summary['bytes']:,} bytes")
+    say(
+        f"model    {arch['arch_name']}, {arch['num_layers']} layers, {summary['parameters']:,} parameters"
+    )
+    say("tensors  " + ", ".join(f"{count} {dtype}" for dtype, count in summary["dtypes"].items()))
+    say(
+        f"trunk    {summary['trunk_hash']}"
+        + (f", {genome['status']} as {genome['id']}" if genome else "")
+    )
+    if router:
+        say(f"router   layer {router['phi_layer']}, margin {router['margin']}")
+    for mask in summary["masks"]:
+        say(f"mask     {mask}")
+    for skill in summary["skills"]:
+        say(f"skill    {skill['id']}: {skill['kind'] or 'v1'}, {skill['status'] or 'no status'}")
+    for event in summary["lineage"]:
+        say(f"lineage  {event['seq']} {event['ts']} {event['event']}")
+    for tensor in summary.get("tensors", []):
+        say(f"tensor   {tensor['name']} {tensor['dtype']} {tensor['shape']}")
+
+
+@commands.command()
+def verify(file: ModelFile, as_json: JsonFlag = False) -> None:
+    """Check every stored hash against the file's bytes."""
+    from cmfjax import cmf
+
+    opened = cmf.open(file)
+    problems = cmf.verify(opened)
+    if as_json:
+        say_json(
+            {
+                "file": str(file),
+                "tensors": len(opened.tensors),
+                "problems": problems,
+                "pass": not problems,
+            }
+        )
+    elif not problems:
+        say(f"{file}: all hashes match ({len(opened.tensors)} tensors)")
+    if problems:
+        fail("\n".join(problems))

@@ -1,0 +1,249 @@
+"""Commands that fit the router, measure gates and change a skill's status."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cmfjax.cli.files import ModelFile
+from cmfjax.cli.output import ForceFlag, JsonFlag, fail, note, progress_bars, say, say_json
+from cmfjax.cli.runtime import configure_jax
+from cmfjax.files import Json, read_json_object, sha256_file
+
+commands = typer.Typer()
+SkillId = Annotated[str, typer.Option("--id", help="The skill.")]
+PromptFile = Annotated[Path, typer.Option(help="One JSON object a line, with a prompt.")]
+Quarantined = Annotated[
+    bool, typer.Option("--include-quarantine", help="Let any skill that is not retired win.")
+]
+Bound = Annotated[
+    float, typer.Option(min=0, max=1, help="The limit on the false-accept upper bound.")
+]
+# cortiq's commands of these names always print JSON; the flag is accepted for uniformity.
+AlwaysJson = Annotated[
+    bool, typer.Option("--json", help="The output is JSON with or without this.")
+]
+
+
+@commands.command()
+def route_fit(
+    file: ModelFile,
+    skill_id: SkillId,
+    skill_prompts: Annotated[Path, typer.Option(help="Prompts that the skill should take.")],
+    general_prompts: Annotated[Path, typer.Option(help="Prompts that it should leave alone.")],
+    phi_layer: Annotated[int | None, typer.Option(min=0)] = None,
+    rank: Annotated[int | None, typer.Option(min=1)] = None,
+    margin: Annotated[float | None, typer.Option(min=0)] = None,
+    target_fpr: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Share of skill prompts to reject as novel.")
+    ] = None,
+    max_prompts: Annotated[
+        int, typer.Option("--max", min=0, help="For each set; 0 for all.")
+    ] = 4000,
+    false_accept_bound: Bound = 0.02,
+    as_json: AlwaysJson = False,
+) -> None:
+    """Fit the router. It finds the layer, rank, margin and novelty limit that are not given."""
+    configure_jax()
+    from cmfjax.data import read_prompts
+    from cmfjax.routing.fit import FitSettings, Prompts, fit_router
+    from cmfjax.routing.search import Fixed
+    from cmfjax.routing.thresholds import Goal
+
+    def prompts(path: Path) -> Prompts:
+        rows = read_prompts(path)
+        return Prompts(rows, sha256_file(path), trained_on=rows)
+
+    settings = FitSettings(
+        phi_layer, max_prompts, Fixed(rank, margin, target_fpr), Goal(false_accept_bound)
+    )
+    with progress_bars() as progress:
+        report = fit_router(
+            file,
+            skill_id,
+            prompts(skill_prompts),
+            prompts(general_prompts),
+            settings,
+            progress=progress,
+        )
+    say_json(report)
+
+
+@commands.command()
+def genome_verify(f0: Path, f1: Path, as_json: AlwaysJson = False) -> None:
+    """G1: check that F1 is F0 with bytes appended."""
+    from cmfjax.gates import genome_verify
+
+    report = genome_verify(f0, f1)
+    say_json(report)
+    if not report["pass"]:
+        fail(f"G1 failed: {f1} is not an append-only successor of {f0}")
+
+
+@commands.command()
+def dump_logits(
+    file: ModelFile,
+    prompts_jsonl: PromptFile,
+    out: Annotated[Path, typer.Option(help="The dump to write.")],
+    tokens: Annotated[int, typer.Option(min=0, help="Greedy steps after each prompt.")] = 64,
+    route: Annotated[str | None, typer.Option(help="auto, backbone or a skill.")] = None,
+    include_quarantine: Quarantined = False,
+    path: Annotated[str, typer.Option(help="per-op (batched) or auto (single).")] = "per-op",
+    force: ForceFlag = False,
+    as_json: AlwaysJson = False,
+) -> None:
+    """Write every prompt's logits, for logits-compare."""
+    configure_jax()
+    from cmfjax.gates import dump_logits
+
+    with progress_bars() as progress:
+        summary = dump_logits(
+            file,
+            prompts_jsonl,
+            out,
+            tokens=tokens,
+            route=route,
+            include_quarantine=include_quarantine,
+            path=path,
+            overwrite=force,
+            progress=progress,
+        )
+    say_json(summary)
+
+
+@commands.command()
+def logits_compare(
+    a: Path,
+    b: Path,
+    only_indices: Annotated[Path | None, typer.Option(help="A JSON list of records.")] = None,
+    as_json: AlwaysJson = False,
+) -> None:
+    """G2: check that B's backbone-routed records equal A's, bit for bit."""
+    from cmfjax.gates import logits_compare
+
+    report = logits_compare(a, b, only_indices)
+    say_json(report)
+    if not report["g2_pass"]:
+        fail("G2 failed")
+
+
+@commands.command()
+def route_eval(
+    file: ModelFile,
+    prompts_jsonl: PromptFile,
+    expect: Annotated[str, typer.Option(help="backbone, or the skill that should win.")],
+    include_quarantine: Quarantined = False,
+    false_accept_bound: Bound = 0.02,
+    as_json: JsonFlag = False,
+) -> None:
+    """G3: measure false accepts on general prompts, or recall on a skill's."""
+    configure_jax()
+    from cmfjax.data import read_prompts
+    from cmfjax.gates import route_eval
+    from cmfjax.routing import Lanes
+
+    rows, lanes = read_prompts(prompts_jsonl), Lanes(file, include_quarantine=include_quarantine)
+    digest = sha256_file(prompts_jsonl)
+    with progress_bars() as progress:
+        report = route_eval(
+            lanes,
+            rows,
+            expect,
+            prompts_sha256=digest,
+            false_accept_bound=false_accept_bound,
+            progress=progress,
+        )
+    _warn_if_unchecked(report)
+    if fitted := report["phi_backend_fitted"]:
+        note(
+            f"warning: the router was fitted on the {fitted} backend, and this is {report['phi_backend']}"
+        )
+    if as_json:
+        say_json(report)
+    else:
+        for row in report["misrouted"]:
+            score = "none" if row["score"] is None else f"{row['score']:.4f}"
+            say(f"line {row['line']}: to {row['target']}, score {score}: {row['prompt'][:100]!r}")
+        say(
+            f"{report['accepted']} of {report['n']} went to {expect}; error upper95 {report['error_upper95']:.4f}"
+        )
+    gate = report["gate"]
+    if gate["vacuous"]:
+        fail(f"G3 failed: the run is vacuous: {gate['reason']}")
+    if not gate.get("n_ok", True):
+        fail(f"G3 failed: it needs {gate['min_n']} different prompts, and got {report['n']}")
+    if not gate["pass"]:
+        fail(
+            f"G3 failed: {gate['metric']} is {report[gate['metric']]:.4f}; the threshold is {gate['threshold']}"
+        )
+
+
+@commands.command()
+def quality_eval(
+    file: ModelFile,
+    skill_id: SkillId,
+    examples: Annotated[Path, typer.Option(help="Held-out prompts with responses.")],
+    metric: Annotated[str, typer.Option(help="auto, exact_match or loss.")] = "auto",
+    as_json: AlwaysJson = False,
+) -> None:
+    """Check that a skill beats the backbone on held-out examples."""
+    configure_jax()
+    from cmfjax.data import read_examples
+    from cmfjax.gates import quality_eval
+    from cmfjax.routing import Lanes
+
+    with progress_bars() as progress:
+        report = quality_eval(
+            Lanes(file), read_examples(examples), skill_id, metric=metric, progress=progress
+        )
+    _warn_if_unchecked(report)
+    say_json(report)
+    if not report["gate"]["pass"]:
+        fail(f"the quality gate failed: {skill_id} is not clearly better than the backbone")
+
+
+def _warn_if_unchecked(report: Json) -> None:
+    if not report["reuse_checked"] and report["status"] == "measured":
+        note(
+            "warning: no evidence sidecar, so these prompts were not checked against the training prompts"
+        )
+
+
+@commands.command()
+def skill_gate(
+    file: ModelFile,
+    skill_id: SkillId,
+    status: Annotated[str, typer.Option(help="active, quarantine or retired.")],
+    gate: Annotated[
+        list[Path] | None, typer.Option(help="A gate's JSON report; repeatable.")
+    ] = None,
+    allow_unmeasured: Annotated[
+        bool, typer.Option("--allow-unmeasured", help="Activate though a gate is missing or stale.")
+    ] = False,
+    allow_failed: Annotated[
+        bool, typer.Option("--allow-failed", help="Activate though a gate failed.")
+    ] = False,
+    as_json: AlwaysJson = False,
+) -> None:
+    """Store gate reports and set a skill's status. Overrides go into the lineage."""
+    from cmfjax.gates import GateError, skill_gate
+
+    reports = [read_json_object(path) for path in gate or []]
+    try:
+        result = skill_gate(
+            file,
+            skill_id,
+            reports,
+            status,
+            allow_unmeasured=allow_unmeasured,
+            allow_failed=allow_failed,
+        )
+    except GateError as error:
+        if as_json:
+            say_json({"file": str(file), "skill": skill_id, "pass": False, "reason": str(error)})
+        fail(str(error))
+    say_json(result)
+    if result["calibration_stale"]:
+        note(
+            "note: the set of skills changed, so everything goes to the backbone until route-fit is run"
+        )

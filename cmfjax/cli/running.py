@@ -1,0 +1,71 @@
+"""The `run` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cmfjax.cli.files import ModelFile
+from cmfjax.cli.output import JsonFlag, note, progress_bars, say, say_json
+from cmfjax.cli.runtime import configure_jax
+from cmfjax.errors import InputError
+
+commands = typer.Typer()
+
+
+@commands.command()
+def run(
+    file: ModelFile,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="One prompt.")] = None,
+    prompts_jsonl: Annotated[Path | None, typer.Option(help="A file of prompts.")] = None,
+    max_tokens: Annotated[int, typer.Option("--max-tokens", "-n", min=1)] = 128,
+    greedy: Annotated[
+        bool, typer.Option("--greedy", help="Always take the likeliest token.")
+    ] = False,
+    route: Annotated[
+        str, typer.Option("--route", "--skill", help="auto, backbone or a skill.")
+    ] = "auto",
+    temperature: Annotated[float | None, typer.Option(help="[default: 0.7]")] = None,
+    top_k: Annotated[int | None, typer.Option(help="0 for no limit.  [default: 40]")] = None,
+    top_p: Annotated[float | None, typer.Option(help="[default: 0.9]")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Answer prompts, each on the lane that the router picks.
+
+    Unless a flag says how to decode, a skill answers greedily, as it was gated, and the backbone
+    samples.
+    """
+    if (prompt is None) == (prompts_jsonl is None):
+        raise InputError("give either -p TEXT or --prompts-jsonl FILE")
+    configure_jax()
+    import jax
+
+    from cmfjax.data import read_prompts
+    from cmfjax.model import Sampling
+    from cmfjax.routing import Lanes, Reply
+
+    asked = {"temperature": 0.0 if greedy else temperature, "top_k": top_k, "top_p": top_p}
+    given: dict = {name: value for name, value in asked.items() if value is not None}
+    sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
+    texts = [row.prompt for row in read_prompts(prompts_jsonl)] if prompts_jsonl else []
+    lanes = Lanes(file)
+    if prompt is not None:
+        decision, pieces = lanes.stream(prompt, max_tokens, route=route, sampling=sampling, key=key)
+        note(f"[{decision.target}] {decision.reason}")
+        if not as_json:
+            for piece in pieces:
+                say(piece, end="")
+            say("")
+            return
+        replies = [Reply("".join(pieces), decision)]
+    else:
+        with progress_bars() as progress:
+            replies = lanes.run(
+                texts, max_tokens, route=route, sampling=sampling, key=key, progress=progress
+            )
+    if as_json:
+        say_json([{"text": reply.text} | reply.decision.to_json() for reply in replies])
+        return
+    for reply in replies:
+        say(f"[{reply.decision.target}] {reply.text}")

@@ -1,0 +1,130 @@
+"""The `teach` and `demo` commands."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cmfjax.cli.output import ForceFlag, JsonFlag, fail, note, progress_bars, say, say_json
+from cmfjax.cli.runtime import configure_jax
+from cmfjax.files import explain_os_errors
+
+if TYPE_CHECKING:
+    from cmfjax.teach import TeachConfig
+
+commands = typer.Typer()
+_DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEMO_PROMPTS = ("My bike's back wheel has a wobble in it", "Who wrote Hamlet?")
+_MODEL_HELP = "A hub id, a Hugging Face folder or a .cmf file."
+
+
+@commands.command()
+def teach(
+    config: Annotated[Path | None, typer.Argument(help="A TOML file. Flags override it.")] = None,
+    model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
+    skill_id: Annotated[str | None, typer.Option("--id", help="A name for the skill.")] = None,
+    examples: Annotated[Path | None, typer.Option(help="Prompts with responses.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The .cmf file to write.")] = None,
+    calibration_examples: Annotated[
+        Path | None, typer.Option(help="Default: 10% of the examples.")
+    ] = None,
+    gate_examples: Annotated[
+        Path | None, typer.Option(help="Default: 15% of the examples.")
+    ] = None,
+    general: Annotated[
+        Path | None, typer.Option(help="Prompts to leave alone. Default: built in.")
+    ] = None,
+    general_gate: Annotated[
+        Path | None, typer.Option(help="500 or more others. Default: built in.")
+    ] = None,
+    exclude_general: Annotated[
+        list[str] | None,
+        typer.Option(help="A topic or word to drop from the built-in prompts; repeatable."),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="Default: by the number of examples.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="The peak rate.")] = None,
+    metric: Annotated[str | None, typer.Option(help="auto, exact_match or loss.")] = None,
+    false_accept_bound: Annotated[
+        float | None, typer.Option(help="G3's limit. Default: 0.02.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option()] = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Teach a skill, gate it, and write the model with a report."""
+    flags = {
+        "model": model,
+        "id": skill_id,
+        "examples": examples,
+        "out": out,
+        "calibration_examples": calibration_examples,
+        "gate_examples": gate_examples,
+        "general": general,
+        "general_gate": general_gate,
+        "exclude_general": exclude_general or None,
+        "steps": steps,
+        "learning_rate": learning_rate,
+        "metric": metric,
+        "false_accept_bound": false_accept_bound,
+        "seed": seed,
+    }
+    from cmfjax.teach import TeachConfig
+
+    _teach(TeachConfig.load(config, flags), force, as_json)
+
+
+@commands.command()
+def demo(
+    out: Annotated[Path, typer.Option(help="The folder for the model and its report.")] = Path(
+        "demo"
+    ),
+    model: Annotated[str, typer.Option(help=_MODEL_HELP)] = _DEMO_MODEL,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Teach a small model to sort a bicycle workshop's messages, on built-in data."""
+    from cmfjax.data.builtin import demo_examples_path
+    from cmfjax.routing import Lanes
+    from cmfjax.teach import TeachConfig
+
+    with explain_os_errors("create", out):
+        out.mkdir(parents=True, exist_ok=True)
+    config = TeachConfig(
+        model=model, id="bicycle", examples=demo_examples_path(), out=out / "bicycle.cmf"
+    )
+    _teach(config, force, as_json)
+    if not as_json:
+        for prompt, reply in zip(
+            _DEMO_PROMPTS, Lanes(config.out).run(_DEMO_PROMPTS, 24), strict=True
+        ):
+            say(f'\n$ cmfjax run {config.out} --greedy -n 24 -p "{prompt}"')
+            say(f"[{reply.decision.target}] {reply.text}")
+
+
+def _teach(config: "TeachConfig", force: bool, as_json: bool) -> None:
+    configure_jax()
+    from cmfjax.teach import teach
+
+    with progress_bars() as progress:
+        report = teach(config, overwrite=force, progress=progress)
+    show = note if as_json else say
+    for verdict in report["verdicts"]:
+        show(
+            f"{'pass' if verdict['pass'] else 'FAIL'}  {verdict['gate']:<17} {verdict['evidence']}"
+        )
+    show(f"\n{report['claim']}\n")
+    for name, status in report.get("skills", {}).items():
+        show(f"Skill     {name}: {status}")
+    written = {
+        "Model": report["out"],
+        "Evidence": report["evidence"],
+        "Report": report["reports"][0],
+    }
+    for label, path in written.items():
+        if path:
+            show(f"{label:<9} {path}")
+    if as_json:
+        say_json(report)
+    if not report["pass"]:
+        advice = [f"{v['gate']}: {v['advice']}" for v in report["verdicts"] if v["advice"]]
+        fail("\n".join([f"{config.id} was not activated. What to try:", *advice]))

@@ -1,0 +1,50 @@
+"""The data that ships with cmfjax. All of it is model-written, and the labels model-labelled."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from cmfjax.data.rows import Row
+from cmfjax.data.splits import split
+
+_FOLDER = Path(__file__).with_name("sets")
+# Leaves the gate well above its minimum of 500, so that some prompts can be excluded.
+_GATE_SHARE = 0.35
+
+
+def demo_examples_path() -> Path:
+    """Messages to a bicycle workshop, each with the part of the bicycle that it is about."""
+    return _FOLDER / "bicycle.jsonl"
+
+
+@cache
+def general_prompts() -> tuple[Row, ...]:
+    """Every built-in general prompt. `src` is its topic.
+
+    In the files, `# topic lang` opens a section, and a literal `\\n` is a line break.
+    """
+    rows = []
+    for path in sorted(_FOLDER.glob("general-*.txt")):
+        topic = lang = "?"
+        for number, line in enumerate(path.read_text("utf-8").splitlines(), 1):
+            if line.startswith("# "):
+                _, topic, lang = line.split()
+            elif line:
+                prompt = line.replace("\\n", "\n")
+                rows.append(Row(prompt, None, lang, topic, f"built-in {path.name}", number))
+    return tuple(rows)
+
+
+def general_splits() -> dict[str, list[Row]]:
+    """The built-in prompts as `calibration` and `gate`."""
+    return split(general_prompts(), {"gate": _GATE_SHARE}, "calibration")
+
+
+def is_excluded(row: Row, terms: Sequence[str]) -> bool:
+    """Whether a term names the row's topic, or is a word or phrase in its prompt."""
+    return any(
+        term.casefold() == row.src
+        or re.search(rf"(?<!\w){re.escape(term)}(?!\w)", row.prompt, re.IGNORECASE)
+        for term in terms
+    )

@@ -1,0 +1,86 @@
+"""The one reader of prompt and example files: JSONL, a JSON array, or one prompt per line."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cmfjax.data.rows import Row
+from cmfjax.errors import InputError
+from cmfjax.files import StrPath, read_bytes
+
+_PROMPT_KEYS = ("prompt", "text")
+_RESPONSE_KEYS = ("response", "completion", "label")
+
+
+def read_prompts(path: StrPath) -> list[Row]:
+    """Rows with a `prompt` (or `text`), and optionally `response`, `lang` and `src`."""
+    rows = [_to_row(value, str(path), line) for line, value in _records(Path(path))]
+    if not rows:
+        raise InputError(f"{path} holds no prompts")
+    return rows
+
+
+def read_examples(path: StrPath) -> list[Row]:
+    """Rows that must also have a `response` (or `completion`, or `label`)."""
+    rows = read_prompts(path)
+    for row in rows:
+        if not row.response:
+            raise InputError(f'{row.place}: no "response"; each example needs a prompt and one')
+    return rows
+
+
+def _records(path: Path) -> Iterator[tuple[int, Any]]:
+    data = read_bytes(path)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path} line {line}: not UTF-8; save the file as UTF-8") from None
+    # Not splitlines: that also cuts at separators which JSON strings may hold.
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    opening = text.lstrip()[:1]
+    if opening == "[" and path.suffix.lower() == ".json":
+        yield from enumerate(_parse("\n".join(lines), path, 1), 1)
+    elif opening == "{" or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        yield from ((number, _parse(line, path, number)) for number, line in numbered)
+    else:
+        yield from ((number, line.strip()) for number, line in numbered)
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        # Numbers stay as written, so that the label 1.50 is not taught as 1.5.
+        return json.loads(text, parse_int=str, parse_float=str)
+    except json.JSONDecodeError as error:
+        place = f"{path} line {line + error.lineno - 1}"
+        raise InputError(f"{place}: not valid JSON: {error.msg} (column {error.colno})") from None
+    except RecursionError:
+        raise InputError(f"{path} line {line}: nested too deeply") from None
+
+
+def _to_row(value: Any, file: str, line: int) -> Row:
+    record = {"prompt": value} if isinstance(value, str) else value
+    if not isinstance(record, dict):
+        raise InputError(f'{file} line {line}: expected an object such as {{"prompt": "..."}}')
+    fields = {key.strip().lower(): item for key, item in record.items() if item is not None}
+
+    def text_of(*keys: str) -> str | None:
+        key = next((key for key in keys if key in fields), None)
+        if key is None:
+            return None
+        item = json.dumps(fields[key]) if isinstance(fields[key], bool) else fields[key]
+        if not isinstance(item, str):
+            raise InputError(f'{file} line {line}: "{key}" must be text, not a list or an object')
+        try:
+            item.encode()
+        except UnicodeEncodeError:
+            raise InputError(f'{file} line {line}: "{key}" is not valid Unicode') from None
+        return item
+
+    prompt, response = text_of(*_PROMPT_KEYS), text_of(*_RESPONSE_KEYS)
+    if prompt is None or not prompt.strip():
+        raise InputError(f'{file} line {line}: no "prompt"; the row has {list(record)!s:.100}')
+    lang, src = (str(fields.get(key, "?")) for key in ("lang", "src"))
+    return Row(prompt, response and response.strip(), lang, src, file, line)

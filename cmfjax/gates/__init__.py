@@ -1,0 +1,18 @@
+"""Release gates. Each returns a JSON report, tied by a fingerprint to what it measured."""
+
+from cmfjax.gates.activation import GateError, skill_gate
+from cmfjax.gates.compare import logits_compare
+from cmfjax.gates.dumps import dump_logits
+from cmfjax.gates.genome import genome_verify
+from cmfjax.gates.quality import quality_eval
+from cmfjax.gates.route_eval import route_eval
+
+__all__ = [
+    "GateError",
+    "dump_logits",
+    "genome_verify",
+    "logits_compare",
+    "quality_eval",
+    "route_eval",
+    "skill_gate",
+]

@@ -1,0 +1,37 @@
+"""What a gate measured, as SHA-256 digests, so that its report cannot vouch for anything else."""
+
+from cmfjax.cmf import CmfFile
+from cmfjax.files import Json, sha256_json
+from cmfjax.routing.descriptors import scored_classes, stored_descriptors
+
+
+def fingerprint(file: CmfFile) -> Json:
+    header = file.header
+    decision = {
+        "router": {k: v for k, v in (header.get("router") or {}).items() if k != "measured"},
+        "calibration": header.get("routing"),
+        "descriptors": stored_descriptors(header),
+        "rules": [
+            [skill.get("prompt_contract"), (skill.get("lookup") or {}).get("policy")]
+            for skill in scored_classes(header)
+        ],
+    }
+    return {
+        "version": 1,
+        "trunk": file.trunk_sha256,
+        "skills": {name: file.skill_sha256(name) for name in file.skills},
+        "decision": sha256_json(decision),
+    }
+
+
+def mismatch(measured: object, current: Json, skill_id: str, with_router: bool) -> str | None:
+    """Why a report with the fingerprint `measured` says nothing about this skill, if so."""
+    if not isinstance(measured, dict) or not isinstance(measured.get("skills"), dict):
+        return "has no fingerprint, so nothing ties it to this file"
+    if measured.get("trunk") != current["trunk"]:
+        return "was measured on another backbone"
+    if measured["skills"].get(skill_id) != current["skills"][skill_id]:
+        return f"was not measured on this version of {skill_id!r}"
+    if with_router and measured.get("decision") != current["decision"]:
+        return "was measured with another router"
+    return None

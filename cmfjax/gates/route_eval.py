@@ -1,0 +1,146 @@
+"""G3: few general prompts are diverted to a skill, and most of a skill's own prompts reach it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import jax
+
+from cmfjax.data import Row
+from cmfjax.errors import InputError
+from cmfjax.files import Json
+from cmfjax.gates.fingerprint import fingerprint
+from cmfjax.gates.leakage import refuse_leaks, router_report
+from cmfjax.progress import Progress, silent
+from cmfjax.routing import Decision, Lanes
+from cmfjax.routing.thresholds import FALSE_ACCEPT_BOUND, MIN_GENERAL_PROMPTS, MIN_RECALL
+from cmfjax.stats import lower95, upper95
+
+
+def route_eval(
+    lanes: Lanes,
+    rows: Sequence[Row],
+    expect: str,
+    *,
+    prompts_sha256: str | None = None,
+    false_accept_bound: float = FALSE_ACCEPT_BOUND,
+    progress: Progress = silent,
+) -> Json:
+    """Route `rows`, which should all go to `expect`: `backbone` or a skill's id.
+
+    The verdict is `gate.pass`. A prompt that repeats is listed each time and counted once.
+    """
+    return measure_routing(lanes, rows, expect, prompts_sha256, false_accept_bound, progress)[0]
+
+
+def measure_routing(
+    lanes: Lanes,
+    rows: Sequence[Row],
+    expect: str,
+    prompts_sha256: str | None,
+    bound: float,
+    progress: Progress,
+) -> tuple[Json, list[Decision]]:
+    file, policy = lanes.file, lanes.policy
+    if not rows:
+        raise InputError("the gate needs at least one prompt")
+    checked = refuse_leaks(file, rows, prompts_sha256)
+    vacuous = policy.obstacle
+    if expect != "backbone" and file.skill(expect)["id"] not in policy.candidates and not vacuous:
+        status = file.skill(expect).get("status")
+        vacuous = (
+            f"skill {expect!r} cannot win while its status is {status}; pass --include-quarantine"
+        )
+    decisions = lanes.decide([row.prompt for row in rows], progress=progress)
+    fitted_on = router_report(file).get("phi_backend")
+    report = summarise(expect, rows, decisions, vacuous, bound) | {
+        "key_first_step": False,
+        "key_first_records": [],
+        "router_only": False,
+        "model": str(file.path),
+        "router_v2": bool(file.header.get("router")),
+        "margin": (file.header.get("router") or {}).get("margin"),
+        "phi_backend": jax.default_backend(),
+        "phi_backend_fitted": None if fitted_on == jax.default_backend() else fitted_on,
+        "include_quarantine": lanes.include_quarantine,
+        "candidates": list(policy.candidates),
+        "prompts": rows[0].file,
+        "prompts_sha256": prompts_sha256,
+        "reuse_checked": checked,
+        "fingerprint": fingerprint(file),
+    }
+    return report, decisions
+
+
+def summarise(
+    expect: str,
+    rows: Sequence[Row],
+    decisions: Sequence[Decision],
+    vacuous: str | None = None,
+    bound: float = FALSE_ACCEPT_BOUND,
+) -> Json:
+    """The counts and the verdict. `vacuous` says why no skill could have won; it fails the gate."""
+    general = expect == "backbone"
+    right = [decision.skill == (None if general else expect) for decision in decisions]
+    spellings = defaultdict(list)
+    for index, row in enumerate(rows):
+        spellings[row.digest].append(index)
+    # Of a prompt's spellings, one that went wrong is the one that counts.
+    counted = [min(indices, key=right.__getitem__) for indices in spellings.values()]
+
+    def tally(indices: Sequence[int]) -> Json:
+        n, accepted = len(indices), sum(right[index] for index in indices)
+        errors = {"errors": n - accepted, "error_upper95": upper95(n - accepted, n)}
+        return {"n": n, "accepted": accepted, "rate": accepted / n} | errors
+
+    def tally_by(field: str) -> Json:
+        groups = defaultdict(list)
+        for index in counted:
+            groups[getattr(rows[index], field)].append(index)
+        return {name: tally(groups[name]) for name in sorted(groups)}
+
+    total = tally(counted)
+    n, rate, upper = total["n"], total.pop("rate"), total["error_upper95"]
+    if general:
+        enough = n >= MIN_GENERAL_PROMPTS
+        gate = {
+            "metric": "false_accept_upper95",
+            "threshold": bound,
+            "pass": enough and upper <= bound,
+        }
+        gate |= {"min_n": MIN_GENERAL_PROMPTS, "n_ok": enough}
+    else:
+        gate = {"metric": "in_scope_recall", "threshold": MIN_RECALL, "pass": rate >= MIN_RECALL}
+    gate |= {"vacuous": bool(vacuous), "reason": vacuous, "pass": gate["pass"] and not vacuous}
+    listed = [
+        decision.to_json()
+        | {"index": index, "line": row.line, "lang": row.lang, "src": row.src}
+        | {"ok": right[index], "decided_by": None}
+        for index, (row, decision) in enumerate(zip(rows, decisions, strict=True))
+    ]
+    return total | {
+        "status": "vacuous" if vacuous else "measured",
+        "vacuous": bool(vacuous),
+        "expect": expect,
+        "duplicates": len(rows) - n,
+        "accept_rate": rate,
+        "error_rate": total["errors"] / n,
+        "metric": "backbone_accept" if general else "in_scope_recall",
+        "false_accept": total["errors"] / n if general else None,
+        "false_accept_upper95": upper if general else None,
+        "in_scope_recall": None if general else rate,
+        "in_scope_recall_interval": None
+        if general
+        else [1 - upper, 1 - lower95(total["errors"], n)],
+        "gate": gate,
+        "route_counts": dict(Counter(decisions[index].target for index in counted)),
+        "decided_by_counts": {},
+        "key_first_accepts": 0,
+        "per_src": tally_by("src"),
+        "per_lang": tally_by("lang"),
+        "misrouted": [
+            item | {"file": row.file, "prompt": row.prompt}
+            for item, row in zip(listed, rows, strict=True)
+            if not item["ok"]
+        ],
+        "rows": listed,
+    }

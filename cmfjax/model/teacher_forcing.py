@@ -1,0 +1,68 @@
+"""Running a model over given replies, without generating."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cmfjax.model.forward import embed, readout, run_layers
+from cmfjax.model.loading import Model
+from cmfjax.packing import Example, Packed, pack, packed_mask, window_for
+
+_BATCH_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class ReplyScores:
+    """One value for each example."""
+
+    loss: np.ndarray
+    """Mean negative log-likelihood of the reply's tokens."""
+    predicted: np.ndarray
+    """How many of the reply's tokens were the model's top token."""
+    tokens: np.ndarray
+
+
+def row_batches(rows: int, window: int) -> list[np.ndarray]:
+    """Row indices in batches of one size; the last batch repeats the last row."""
+    size = max(_BATCH_TOKENS // window, 1)
+    return [np.minimum(np.arange(start, start + size), rows - 1) for start in range(0, rows, size)]
+
+
+def run_packed(
+    model: Model, packed: Packed, layers: range
+) -> Iterator[tuple[np.ndarray, jax.Array]]:
+    """Row indices and their hidden state after the first `layers`, batch by batch."""
+    for rows in row_batches(*packed.tokens.shape):
+        tokens, positions, examples = (
+            jnp.asarray(x[rows]) for x in (packed.tokens, packed.positions, packed.examples)
+        )
+        hidden, mask = embed(model.config, model.weights, tokens), packed_mask(examples, positions)
+        yield (
+            rows,
+            run_layers(model.config, model.weights, hidden, positions, mask, layers=layers).hidden,
+        )
+
+
+def score_replies(model: Model, examples: Sequence[Example]) -> ReplyScores:
+    packed = pack(examples, window_for(examples))
+    nll, hit = np.zeros((2, *packed.labels.shape))
+    for rows, hidden in run_packed(model, packed, range(model.config.layers)):
+        labelled = jnp.take_along_axis(hidden, packed.slots[rows][..., None], axis=1)
+        logits = readout(model.config, model.weights, labelled)
+        nll[rows], hit[rows] = _score(logits, packed.labels[rows])
+    owners = packed.label_owners
+
+    def by_example(values: np.ndarray) -> np.ndarray:
+        return np.bincount(owners[owners >= 0], values[owners >= 0], len(examples))
+
+    tokens = np.array([len(example.reply) for example in examples])
+    return ReplyScores(by_example(nll) / tokens, by_example(hit).astype(int), tokens)
+
+
+@jax.jit
+def _score(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], axis=-1)[..., 0]
+    return jax.nn.logsumexp(logits, axis=-1) - chosen, logits.argmax(-1) == labels

@@ -1,0 +1,119 @@
+"""The router's decision as a pure, batched function: the backbone unless a skill clearly wins."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cmfjax.routing.descriptors import Descriptor
+
+
+class Outcome(enum.IntEnum):
+    """The first check that applied, in the order they are made."""
+
+    DEGENERATE = 0
+    NO_ROUTABLE_SKILL = 1
+    BACKBONE_NEAREST = 2
+    NOT_ROUTABLE = 3
+    NOVEL = 4
+    MARGIN_NOT_BEATEN = 5
+    ACCEPTED = 6
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Router:
+    """Row 0 describes the backbone's prompts, and each later row one skill's."""
+
+    means: jax.Array
+    bases: jax.Array
+    """`[classes, rank, H]`, padded with zero rows to the largest rank."""
+    err_means: jax.Array
+    err_stds: jax.Array
+    routable: jax.Array
+    margin: jax.Array
+    temperature: jax.Array
+    novelty_theta: jax.Array
+
+    @classmethod
+    def build(
+        cls,
+        descriptors: Sequence[Descriptor],
+        routable: Sequence[bool],
+        margin: float,
+        temperature: float,
+        novelty_theta: float,
+    ) -> "Router":
+        rank = max(len(d.basis) for d in descriptors)
+        arrays = (
+            [d.mean for d in descriptors],
+            [np.pad(d.basis, ((0, rank - len(d.basis)), (0, 0))) for d in descriptors],
+            [d.err_mean for d in descriptors],
+            [d.err_std for d in descriptors],
+        )
+        means, bases, err_means, err_stds = (jnp.asarray(np.array(a, np.float32)) for a in arrays)
+        scalars = (jnp.asarray(np.float32(x)) for x in (margin, temperature, novelty_theta))
+        return cls(means, bases, err_means, err_stds, jnp.asarray(np.array(routable)), *scalars)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scores:
+    target: jax.Array
+    """The row that runs: 0 for the backbone."""
+    outcome: jax.Array
+    winner: jax.Array
+    """The nearest row, whether or not it runs."""
+    errors: jax.Array
+    """`[classes]`: squared distance from each class, over the squared length of φ."""
+    novelty: jax.Array
+
+
+def _decide_one(router: Router, phi: jax.Array) -> Scores:
+    residuals = phi[None] - router.means
+    inside = jnp.einsum("crh,ch->cr", router.bases, residuals, precision="highest")
+    raw = jnp.maximum(jnp.square(residuals).sum(1) - jnp.square(inside).sum(1), 0)
+    length = jnp.square(phi).sum()
+    errors = raw / jnp.maximum(length, 1e-12)
+
+    winner = jnp.argmin(raw)
+    nearest, runner_up = raw[winner], raw.at[winner].set(jnp.inf).min()
+    confidence = jax.nn.softmax(-raw / jnp.maximum(router.temperature, 1e-3))[winner]
+    gap = 1 / (1 + nearest) - 1 / (1 + runner_up)
+    z = (nearest - router.err_means[winner]) / jnp.maximum(router.err_stds[winner], 1e-4)
+    novelty = 0.5 * jax.nn.sigmoid(z) + 0.25 / (1 + 8 * gap) + 0.25 * (1 - confidence)
+
+    # Each test is written as what must hold, so that NaN fails it.
+    passed = jnp.stack(
+        [
+            (length > 1e-12) & jnp.isfinite(length),
+            router.routable[1:].any(),
+            winner != 0,
+            router.routable[winner],
+            novelty <= router.novelty_theta,
+            errors[winner] + router.margin < errors[0],
+            False,
+        ]
+    )
+    outcome = jnp.argmin(passed)
+    return Scores(
+        jnp.where(outcome == Outcome.ACCEPTED, winner, 0), outcome, winner, errors, novelty
+    )
+
+
+@jax.jit
+def decide(router: Router, phi: jax.Array) -> Scores:
+    """Route a batch of φ `[B, H]`. Every field of the result has a leading `B`."""
+    chex.assert_shape(phi, (None, router.means.shape[1]))
+    return jax.vmap(_decide_one, (None, 0))(router, phi)
+
+
+def decide_all(router: Router, phi: np.ndarray, batch: int = 64) -> Scores:
+    """`decide` in batches of one size, so that no score depends on how many prompts there are."""
+    padded = np.pad(phi.astype(np.float32), ((0, -len(phi) % batch), (0, 0)))
+    parts = [decide(router, padded[start : start + batch]) for start in range(0, len(phi), batch)]
+    return jax.tree.map(lambda *x: np.concatenate(x)[: len(phi)], *parts)

@@ -1,0 +1,117 @@
+"""The sidecar that lets a taught file be refitted and gated again.
+
+It holds users' prompts, so it is a separate file: the model can ship without it. Its name ends in
+the start of its SHA-256, which each skill's `origin` records in full.
+"""
+
+import hashlib
+import io
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from cmfjax.cmf import CmfFile
+from cmfjax.data import Row
+from cmfjax.errors import FormatError
+from cmfjax.files import Json, publish, read_bytes
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ClassEvidence:
+    """What is kept for one skill, or for the backbone's general prompts."""
+
+    phi: np.ndarray
+    phi_digests: list[str]
+    """The digest of the prompt behind each row of `phi`."""
+    used_digests: list[str] = field(default_factory=list)
+    """Prompts that training saw. Together with `phi_digests`, what no gate may use."""
+    gate_rows: list[Row] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    classes: dict[str, ClassEvidence]
+
+    @property
+    def used(self) -> set[str]:
+        return {d for kept in self.classes.values() for d in kept.phi_digests + kept.used_digests}
+
+    def save_beside(self, model: Path) -> Json:
+        """Write the sidecar and return the reference to store in each skill's `origin`."""
+        manifest = {
+            "version": _VERSION,
+            "classes": [
+                {
+                    "id": name,
+                    "phi_digests": kept.phi_digests,
+                    "used_digests": kept.used_digests,
+                    "gate_rows": [
+                        asdict(row) | {"file": Path(row.file).name} for row in kept.gate_rows
+                    ],
+                }
+                for name, kept in self.classes.items()
+            ],
+        }
+        arrays = {f"phi_{index}": kept.phi for index, kept in enumerate(self.classes.values())}
+        arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
+        digest = hashlib.sha256(buffer.getbuffer()).hexdigest()
+        with publish(model.with_name(model.stem + _suffix(digest))) as stream:
+            stream.write(buffer.getbuffer())
+        return {"version": _VERSION, "sha256": digest}
+
+    @classmethod
+    def of(cls, file: CmfFile) -> "Evidence | None":
+        """The evidence that `file` refers to; None if it refers to none or none lies beside it."""
+        path = find_sidecar(file)
+        if path is None:
+            return None
+        data = read_bytes(path)
+        if hashlib.sha256(data).hexdigest() != recorded_digest(file.header):
+            raise FormatError(
+                f"{path} was changed or damaged: its SHA-256 is not what {file.path} records"
+            )
+        try:
+            with np.load(io.BytesIO(data)) as arrays:
+                manifest = json.loads(arrays["manifest"].tobytes())
+                if manifest["version"] != _VERSION:
+                    raise ValueError(f"it has version {manifest['version']}; upgrade cmfjax")
+                return cls(
+                    {
+                        kept["id"]: ClassEvidence(
+                            arrays[f"phi_{index}"],
+                            kept["phi_digests"],
+                            kept["used_digests"],
+                            [Row(**row) for row in kept["gate_rows"]],
+                        )
+                        for index, kept in enumerate(manifest["classes"])
+                    }
+                )
+        except (KeyError, TypeError, ValueError, OSError) as error:
+            raise FormatError(f"cannot read the evidence in {path}: {error}") from None
+
+
+def _suffix(digest: str) -> str:
+    return f".{digest[:8]}.evidence.npz"
+
+
+def recorded_digest(header: Json) -> str | None:
+    for skill in reversed(header.get("skills", [])):
+        origin = skill.get("origin")
+        reference = origin.get("evidence") if isinstance(origin, dict) else None
+        digest = reference.get("sha256") if isinstance(reference, dict) else None
+        if isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest):
+            return digest
+    return None
+
+
+def find_sidecar(file: CmfFile) -> Path | None:
+    """Found by digest and not by name, so that renaming or copying the model keeps the link."""
+    digest = recorded_digest(file.header)
+    return min(file.path.parent.glob("*" + _suffix(digest)), default=None) if digest else None

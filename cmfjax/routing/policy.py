@@ -1,0 +1,120 @@
+"""A file's routing policy: its router, when that must not be used, and decisions in words."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cmfjax.cmf import CmfFile
+from cmfjax.errors import FormatError
+from cmfjax.files import Json, finite_json
+from cmfjax.routing.decision import Outcome, Router, decide_all
+from cmfjax.routing.descriptors import (
+    Descriptor,
+    is_routable,
+    scored_classes,
+    skills_hash,
+    stored_descriptors,
+)
+
+_REASONS = {
+    Outcome.DEGENERATE: "degenerate φ: the prompt is empty or its hidden state is not finite",
+    Outcome.NO_ROUTABLE_SKILL: "no routable skill",
+    Outcome.BACKBONE_NEAREST: "backbone is the nearest class",
+    Outcome.NOT_ROUTABLE: "the nearest class, {winner}, is not routable",
+    Outcome.NOVEL: "novel input: too unlike the prompts of {winner}",
+    Outcome.MARGIN_NOT_BEATEN: "margin not beaten by {winner}",
+    Outcome.ACCEPTED: "{winner} beats the backbone by the margin",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Where one request goes. Scores are NaN when the router did not run."""
+
+    skill: str | None
+    """None for the backbone. A skill's name is never mistaken for it."""
+    reason: str
+    novelty: float = math.nan
+    e_base: float = math.nan
+    e_skill: float = math.nan
+    """The error of the nearest skill, even if it lost."""
+
+    @property
+    def target(self) -> str:
+        return "backbone" if self.skill is None else self.skill
+
+    @property
+    def score(self) -> float:
+        """The nearest skill's lead over the backbone. It must exceed the router's margin."""
+        return self.e_base - self.e_skill
+
+    def to_json(self) -> Json:
+        scores = {key: getattr(self, key) for key in ("novelty", "e_base", "e_skill", "score")}
+        return finite_json({"target": self.target, **scores, "reason": self.reason})
+
+
+@dataclass(frozen=True)
+class Policy:
+    router: Router | None
+    skills: tuple[str, ...]
+    """The skills of the router's rows from 1 on."""
+    candidates: tuple[str, ...]
+    """The skills that can win."""
+    obstacle: str | None
+    """Why no skill can win, whatever the prompt."""
+
+    @classmethod
+    def of(cls, file: CmfFile, include_quarantine: bool = False) -> "Policy":
+        header = file.header
+        try:
+            descriptors = _usable_descriptors(header)
+        except FormatError as obstacle:
+            return cls(None, (), (), str(obstacle))
+        skills, calibration = scored_classes(header), header["routing"]
+        routable = [include_quarantine or is_routable(skill) for skill in skills]
+        router = Router.build(
+            descriptors,
+            [False, *routable],
+            header["router"]["margin"],
+            calibration["temperature"],
+            calibration["novelty_theta"],
+        )
+        ids = tuple(skill["id"] for skill in skills)
+        candidates = tuple(name for name, can_win in zip(ids, routable, strict=True) if can_win)
+        obstacle = None if candidates else "no routable skill: none is active with a measured gate"
+        return cls(router, ids, candidates, obstacle)
+
+    def decide(self, phi: np.ndarray) -> list[Decision]:
+        assert self.router is not None
+        scores, names = decide_all(self.router, phi), (None, *self.skills)
+        errors = np.asarray(scores.errors)
+        return [
+            Decision(
+                skill=names[scores.target[row]],
+                reason=_REASONS[Outcome(scores.outcome[row])].format(
+                    winner=names[scores.winner[row]]
+                ),
+                novelty=float(scores.novelty[row]),
+                e_base=float(errors[row, 0]),
+                e_skill=float(errors[row, 1:].min(initial=np.inf)),
+            )
+            for row in range(len(phi))
+        ]
+
+
+def _usable_descriptors(header: Json) -> list[Descriptor]:
+    if not header.get("router"):
+        raise FormatError("no routing (the file declares no router policy)")
+    if int(header["router"]["skills_hash"], 16) != skills_hash(header):
+        raise FormatError("skills_hash mismatch: the skills changed since the router was fitted")
+    if not header.get("routing"):
+        raise FormatError("router not calibrated")
+    descriptors = []
+    for name, stored in stored_descriptors(header).items():
+        try:
+            descriptors.append(Descriptor.from_json(stored, header["arch"]["hidden_size"]))
+        except FormatError as error:
+            # Leaving the class out, as cortiq does, would hand its prompts to a neighbour.
+            raise FormatError(f"malformed descriptor of {name}: {error}") from None
+    return descriptors

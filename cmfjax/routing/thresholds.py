@@ -1,0 +1,99 @@
+"""Choosing where to cut the router's scores, by the chance of then passing G3."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy import special, stats
+
+from cmfjax.stats import upper95
+
+FALSE_ACCEPT_BOUND, MIN_GENERAL_PROMPTS, MIN_RECALL = 0.02, 500, 0.90
+_RECALL_GATE_SIZE = 300
+# Among settings that would pass, a diverted general prompt costs this much more than nothing,
+# and missed skill prompts cost little until they mount up.
+_FALSE_ACCEPT_COST, _SQUARED_MISS_COST = 5.0, 25.0
+# Counts are smoothed over this share of the distance between the classes, which puts the
+# threshold midway when they do not overlap.
+_SMOOTHING = 0.03
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The gate that the router will face."""
+
+    false_accept_bound: float = FALSE_ACCEPT_BOUND
+    general_prompts: int = 1000
+
+    def merit(
+        self, accepts: np.ndarray, general: int, misses: np.ndarray, sizes: np.ndarray
+    ) -> np.ndarray:
+        """Merit of `[K]` settings from their false `accepts` `[K]` and `misses` `[K, skills]`."""
+        allowed = _allowed_accepts(self.false_accept_bound, self.general_prompts)
+        chance = _chance_of_at_most(allowed, self.general_prompts, accepts, general)
+        allowed_misses = round((1 - MIN_RECALL) * _RECALL_GATE_SIZE)
+        chance *= _chance_of_at_most(allowed_misses, _RECALL_GATE_SIZE, misses, sizes).prod(1)
+        missed = np.square(misses / sizes).mean(1)
+        return chance - _FALSE_ACCEPT_COST * accepts / general - _SQUARED_MISS_COST * missed
+
+
+@cache
+def _allowed_accepts(bound: float, prompts: int) -> int:
+    return next((k - 1 for k in range(1, prompts + 1) if upper95(k, prompts) > bound), prompts)
+
+
+def _chance_of_at_most(
+    limit: int, trials: int, seen: np.ndarray, of: np.ndarray | int
+) -> np.ndarray:
+    """Posterior predictive, under Jeffreys' prior, after `seen` events in `of` trials."""
+    counts = np.arange(limit + 1).reshape(-1, *[1] * seen.ndim)
+    return stats.betabinom.pmf(counts, trials, seen + 0.5, of - seen + 0.5).sum(0)
+
+
+def leads(errors: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The nearest skill's lead over the backbone; -inf where that is the wrong skill."""
+    nearest = errors[:, 1:].argmin(1) + 1
+    return np.where(
+        (labels == 0) | (labels == nearest), errors[:, 0] - errors[:, 1:].min(1), -np.inf
+    )
+
+
+def best_threshold(
+    goal: Goal, lead: np.ndarray, labels: np.ndarray, fixed: float | None = None
+) -> tuple[float, float]:
+    """The lead that a skill should have to beat, and the merit of asking for it."""
+    sizes = np.bincount(labels)
+    low = np.median(lead[labels == 0])
+    in_scope = lead[(labels > 0) & np.isfinite(lead)]
+    width = max(np.median(in_scope) - low, 1e-6) if len(in_scope) else 1e-6
+    thresholds = low + width * np.linspace(0, 1.2, 121) if fixed is None else np.array([fixed])
+    accepted = special.expit((lead - thresholds[:, None]) / (_SMOOTHING * width / 2))
+    counts = accepted @ np.eye(len(sizes))[labels]
+    merit = goal.merit(counts[:, 0], sizes[0], sizes[1:] - counts[:, 1:], sizes[1:])
+    return float(thresholds[merit.argmax()]), float(merit.max())
+
+
+def best_temperature(errors: np.ndarray, labels: np.ndarray) -> float:
+    """The softmax temperature under which the true classes are likeliest."""
+    temperatures = 1e-3 * 1.15 ** np.arange(80)
+    rows = np.arange(len(labels))
+    likelihood = [special.log_softmax(-errors / t, 1)[rows, labels].sum() for t in temperatures]
+    return float(temperatures[np.argmax(likelihood)])
+
+
+def best_novelty_limit(
+    goal: Goal, novelty: np.ndarray, accepted: np.ndarray, labels: np.ndarray, share: float | None
+) -> float:
+    """θ: above every accepted skill prompt, unless a lower one turns away enough general prompts.
+
+    With `share`, the θ that rejects that share of the skill prompts instead.
+    """
+    in_scope = novelty[(labels > 0) & (accepted | (share is not None))]
+    if not len(in_scope):
+        return 0.999
+    shares = np.array([0, 0.0025, 0.005, 0.01] if share is None else [share])
+    limits = np.quantile(in_scope, 1 - shares, method="higher") + np.where(shares, 1e-4, 0.02)
+    sizes = np.bincount(labels)
+    counts = (accepted & (novelty <= limits[:, None])) @ np.eye(len(sizes))[labels]
+    merit = goal.merit(counts[:, 0], sizes[0], sizes[1:] - counts[:, 1:], sizes[1:])
+    return float(min(limits[merit.argmax()], 0.999))

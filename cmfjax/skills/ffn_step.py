@@ -1,0 +1,91 @@
+"""One jitted step of training an FFN skill: select, differentiate, update, judge."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from cmfjax.model import ModelConfig
+from cmfjax.model.forward import readout
+from cmfjax.model.weights import Weights
+from cmfjax.skills.activations import Frozen, top_layers
+from cmfjax.skills.ffn_record import SkillParams, overlay
+from cmfjax.training import Anchors, Guard, GuardState, StepReport
+from cmfjax.training.losses import labelled_mean, token_kl, token_nll
+from cmfjax.training.selection import shuffled_rows
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Lesson:
+    """Everything that stays the same from step to step."""
+
+    config: ModelConfig = field(metadata=_STATIC)
+    task_rows: int = field(metadata=_STATIC)
+    general_rows: int = field(metadata=_STATIC)
+    weights: Weights
+    task: Frozen
+    general: Frozen
+    general_targets: jax.Array
+    """The backbone's last hidden state at the labels of `general`."""
+    retention_weight: jax.Array
+    steps: jax.Array
+    key: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StepLog:
+    task_loss: jax.Array
+    retention_loss: jax.Array
+    guard: StepReport
+
+
+def _anchor_features(
+    config: ModelConfig, weights: Weights, rows: Frozen, labelled: jax.Array, params: SkillParams
+) -> jax.Array:
+    hidden = top_layers(config, min(params), overlay(weights, params), rows.inputs)
+    return rows.at_labels(hidden).reshape(-1, config.hidden)[labelled]
+
+
+def make_anchors(config: ModelConfig, weights: Weights, rows: Frozen) -> Anchors:
+    labels = np.asarray(rows.labels).reshape(-1)
+    labelled = np.flatnonzero(labels >= 0).astype(np.int32)
+    return Anchors(
+        features=Partial(partial(_anchor_features, config), weights, rows, jnp.asarray(labelled)),
+        readout=Partial(partial(readout, config), weights),
+        labels=jnp.asarray(labels[labelled]),
+    )
+
+
+def _losses(
+    params: SkillParams, lesson: Lesson, step: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    config, weights = lesson.config, lesson.weights
+    task_key, general_key = jax.random.split(lesson.key)
+    task = lesson.task.take(shuffled_rows(task_key, step, len(lesson.task), lesson.task_rows))
+    chosen = shuffled_rows(general_key, step, len(lesson.general), lesson.general_rows)
+    general = lesson.general.take(chosen)
+
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.inputs, general.inputs)
+    hidden = top_layers(config, min(params), overlay(weights, params), both)
+    task_logits = readout(config, weights, task.at_labels(hidden[: len(task)]))
+    task_loss = labelled_mean(token_nll(task_logits, task.labels), task.labels)
+    general_logits = readout(config, weights, general.at_labels(hidden[len(task) :]))
+    reference = readout(config, weights, lesson.general_targets[chosen])
+    retention_loss = labelled_mean(token_kl(reference, general_logits), general.labels)
+    return task_loss + lesson.retention_weight * retention_loss, (task_loss, retention_loss)
+
+
+@partial(jax.jit, donate_argnames="state")
+def train_step(lesson: Lesson, guard: Guard, state: GuardState) -> tuple[GuardState, StepLog]:
+    (loss, parts), grads = jax.value_and_grad(_losses, has_aux=True)(
+        state.params, lesson, state.step
+    )
+    state, report = guard.update(state, grads, loss, check=state.step + 1 == lesson.steps)
+    return state, StepLog(*parts, report)

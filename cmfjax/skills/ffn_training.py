@@ -1,0 +1,158 @@
+"""Training an `ffn_replace` skill under the guard."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from cmfjax.files import Json
+from cmfjax.model import Model
+from cmfjax.packing import Example, window_for
+from cmfjax.progress import Progress, silent
+from cmfjax.skills.activations import Frozen, backbone_output, freeze
+from cmfjax.skills.ffn_record import SkillParams, initial_params
+from cmfjax.skills.ffn_step import Lesson, StepLog, make_anchors, train_step
+from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_checkpoint
+
+_CHECKPOINT_EVERY = 100
+_CURVES = ("task_loss", "retention_loss", "retention", "drift", "reason", "scale")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    layers: range
+    steps: int
+    learning_rate: float
+    batch_size: int
+    retention_batch_size: int
+    retention_weight: float
+    bounds: Bounds
+    check_every: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Trained:
+    params: SkillParams
+    """The last state that the canaries accepted."""
+    log: Json
+    """Curves by step, the count of refusals, and `failure`: why the run stopped early, or None."""
+
+
+def train_ffn_skill(
+    backbone: Model,
+    task: Sequence[Example],
+    general: Sequence[Example],
+    anchors: Sequence[Example],
+    recipe: Recipe,
+    checkpoints: Path | None = None,
+    progress: Progress = silent,
+) -> Trained:
+    """Learn `task` while staying close to the backbone on `general`; `anchors` judge the result.
+
+    With `checkpoints`, a run that was interrupted continues from its newest checkpoint.
+    """
+    lesson, guard = prepare(backbone, task, general, anchors, recipe, progress)
+    state = jax.jit(Guard.init)(
+        guard, initial_params(backbone.config, backbone.weights, recipe.layers)
+    )
+    curves = np.full((recipe.steps, len(_CURVES)), np.nan, np.float32)
+    if checkpoints and (saved := sorted(checkpoints.glob("step-" + "[0-9]" * 8))):
+        state, restored = restore_checkpoint(saved[-1], (state, curves))
+        curves = np.array(restored)
+
+    step = int(state.step)
+    while step < recipe.steps and not state.halted:
+        # The host looks only after a check, and steps in between are queued without waiting.
+        end = min(step + recipe.check_every - step % recipe.check_every, recipe.steps)
+        logs = []
+        for _ in range(step, end):
+            state, log = train_step(lesson, guard, state)
+            logs.append(log)
+        curves[step:end] = [_curve_values(log) for log in jax.device_get(logs)]
+        if checkpoints and step // _CHECKPOINT_EVERY < end // _CHECKPOINT_EVERY:
+            _replace_checkpoint(checkpoints, state, curves)
+        step = end
+        progress("Training", step, recipe.steps)
+    return Trained(state.accepted.params, _summarise(guard, state, curves[:step]))
+
+
+def prepare(
+    backbone: Model,
+    task: Sequence[Example],
+    general: Sequence[Example],
+    anchors: Sequence[Example],
+    recipe: Recipe,
+    progress: Progress = silent,
+) -> tuple[Lesson, Guard]:
+    first, window = recipe.layers.start, window_for([*task, *general])
+    # Packing keeps neighbours together, so a file sorted by label is shuffled first.
+    order = np.random.default_rng(recipe.seed).permutation(len(task))
+    seen = [task[index] for index in order[: recipe.steps * recipe.batch_size]]
+    task_rows = freeze(backbone, seen, window, first, progress)
+    general_rows = freeze(backbone, general, window, first, progress)
+
+    def rows_holding(wanted: int, examples: int, rows: Frozen) -> int:
+        return max(round(wanted * len(rows) / examples), 1)
+
+    lesson = Lesson(
+        config=backbone.config,
+        task_rows=rows_holding(recipe.batch_size, len(seen), task_rows),
+        general_rows=rows_holding(recipe.retention_batch_size, len(general), general_rows),
+        weights=backbone.weights,
+        task=task_rows,
+        general=general_rows,
+        general_targets=backbone_output(backbone, first, general_rows),
+        retention_weight=jnp.float32(recipe.retention_weight),
+        steps=jnp.int32(recipe.steps),
+        key=jax.random.key(recipe.seed),
+    )
+    anchor_rows = freeze(backbone, anchors, window_for(anchors), first)
+    held_out = make_anchors(backbone.config, backbone.weights, anchor_rows)
+    return lesson, Guard(_optimizer(recipe), held_out, recipe.bounds, recipe.check_every)
+
+
+def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
+    peak, warmup = recipe.learning_rate, min(math.ceil(recipe.steps / 10), 20)
+    schedule = optax.warmup_cosine_decay_schedule(
+        peak / warmup, peak, warmup, max(recipe.steps, warmup + 1), peak / 50
+    )
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99))
+
+
+def _curve_values(log: StepLog) -> list[jax.Array]:
+    verdict = log.guard.verdict
+    measured = [verdict.retention, verdict.drift, verdict.reason]
+    return [log.task_loss, log.retention_loss, *measured, log.guard.scale]
+
+
+def _replace_checkpoint(folder: Path, state: GuardState, curves: np.ndarray) -> None:
+    older = list(folder.glob("step-*"))
+    save_checkpoint(folder / f"step-{int(state.step):08}", (state, curves))
+    for path in older:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _summarise(guard: Guard, state: GuardState, curves: np.ndarray) -> Json:
+    named = dict(zip(_CURVES, curves.T, strict=True))
+    accepted = int((np.isfinite(named["retention"]) & (named["reason"] == 0)).sum())
+    failure = None
+    if state.halted or not accepted:
+        last = f"the last at {float(named['scale'][-1]):.3g} of the learning rate"
+        failure = f"the guard refused {state.refusals} updates, {last}: {guard.explain(state)}"
+    return {
+        "steps": len(curves),
+        "accepted_checks": accepted,
+        "refusals": int(state.refusals),
+        "last_refusal": guard.explain(state) if state.refusals else None,
+        "failure": failure,
+        "anchor_tokens": len(state.start_correct),
+        "bounds": {"retention": guard.bounds.retention, "drift": guard.bounds.drift},
+        "curves": {name: values.tolist() for name, values in named.items()},
+    }

@@ -1,0 +1,6 @@
+"""The main job: from a model and examples to a gated skill, with a report of the evidence."""
+
+from cmfjax.teach.config import TeachConfig
+from cmfjax.teach.pipeline import teach
+
+__all__ = ["TeachConfig", "teach"]

@@ -1,0 +1,94 @@
+"""The gating stage of `teach`: measure the new skill, and gate the earlier ones again."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from cmfjax.data.rows import distinct
+from cmfjax.files import Json
+from cmfjax.gates import genome_verify, quality_eval, route_eval
+from cmfjax.gates.identity import check_identity
+from cmfjax.gates.quality import agreement
+from cmfjax.gates.route_eval import measure_routing
+from cmfjax.progress import Progress
+from cmfjax.routing import Lanes
+from cmfjax.routing.evidence import Evidence
+from cmfjax.teach.config import TeachConfig
+from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.learning import ordinary_prompts
+
+_SINGLE_PATH_PROMPTS, _AGREEMENT_PROMPTS = 8, 96
+
+
+def run_gates(
+    config: TeachConfig,
+    inputs: Inputs,
+    reference: Lanes,
+    candidate_path: Path,
+    regate: Sequence[str],
+    progress: Progress,
+) -> Json:
+    """Every gate, on the candidate as loaded from disk."""
+    candidate = Lanes(candidate_path, include_quarantine=True)
+    false_accepts, decisions = measure_routing(
+        candidate,
+        inputs.general_gate,
+        "backbone",
+        inputs.sha256["general_gate"],
+        config.false_accept_bound,
+        progress,
+    )
+    recall = route_eval(
+        candidate,
+        inputs.gate,
+        config.id,
+        prompts_sha256=inputs.sha256["gate_examples"],
+        progress=progress,
+    )
+    prompts, tokens = [row.prompt for row in inputs.general_gate], config.identity_tokens
+    g2 = check_identity(reference, candidate, prompts, decisions, tokens, "batched", progress)
+    sample = [i for i, decision in enumerate(decisions) if decision.skill is None][
+        :_SINGLE_PATH_PROMPTS
+    ]
+    g2["single"] = check_identity(
+        reference,
+        candidate,
+        [prompts[i] for i in sample],
+        [decisions[i] for i in sample],
+        tokens,
+        "single",
+        progress,
+    )
+    g2["g2_pass"] &= g2["single"]["g2_pass"]
+    quality = quality_eval(
+        candidate, inputs.gate, config.id, metric=config.metric, progress=progress
+    )
+    if quality["metric"] == "exact_match":
+        reached = {row["line"] for row in recall["rows"] if row["ok"]}
+        answers = (
+            (row["after" if row["line"] in reached else "before"], row["expected"])
+            for row in quality["rows"]
+        )
+        quality["routed_exact_match"] = sum(a == wanted for a, wanted in answers) / len(
+            distinct(inputs.gate)
+        )
+
+    backbone, evidence = candidate.lane(), Evidence.of(candidate.file)
+    assert evidence is not None
+    held_out = ordinary_prompts(
+        backbone, inputs.general_gate, _AGREEMENT_PROMPTS, config.reply_tokens
+    )
+    return {
+        "gates": {
+            "g1": genome_verify(reference.file.path, candidate_path),
+            "g2": g2,
+            "g3_false_accepts": false_accepts,
+            "g3_recall": recall,
+            "quality": quality,
+        },
+        "agreement": agreement(backbone, candidate.lane(config.id), held_out, config.reply_tokens),
+        "earlier_skills": {
+            name: route_eval(candidate, rows, name, progress=progress)
+            for name in regate
+            if (rows := evidence.classes[name].gate_rows)
+        },
+    }

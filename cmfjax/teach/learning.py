@@ -1,0 +1,122 @@
+"""The training stages of `teach`: choose the recipe, collect replies to retain, and train."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from cmfjax import cmf
+from cmfjax.data import Row
+from cmfjax.data.rows import distinct
+from cmfjax.errors import InputError
+from cmfjax.files import Json
+from cmfjax.model import Model, generate
+from cmfjax.packing import Example
+from cmfjax.progress import Progress
+from cmfjax.routing.descriptors import scored_classes
+from cmfjax.skills.ffn_training import Recipe, Trained, train_ffn_skill
+from cmfjax.teach.config import TeachConfig
+from cmfjax.teach.inputs import Inputs
+from cmfjax.training import Bounds
+
+MAX_EXAMPLE_TOKENS = 2048
+_EPOCHS, _MIN_STEPS, _MAX_STEPS = 1.35, 80, 600
+_RETENTION_EPOCHS, _MAX_RETENTION_PROMPTS = 4, 448
+
+
+def make_recipe(config: TeachConfig, inputs: Inputs, base: cmf.CmfFile) -> Recipe:
+    depth = base.header["arch"]["num_layers"]
+    # φ comes from below every skill, so that routing never depends on one.
+    routed_at = (
+        base.header["router"]["phi"]["layer"] if scored_classes(base.header) else config.phi_layer
+    )
+    available = depth - 1 - (routed_at or 0)
+    count = config.layers or min(math.ceil(depth / 5), available)
+    if not 1 <= count <= available:
+        raise InputError(
+            f"a skill can train at most {max(available, 0)} of this model's {depth} layers, since "
+            f"the router reads layer {routed_at or 0}; lower `layers` or `phi_layer`"
+        )
+    wanted = math.ceil(_EPOCHS * len(inputs.train) / config.batch_size)
+    return Recipe(
+        layers=range(depth - count, depth),
+        steps=config.steps or min(max(wanted, _MIN_STEPS), _MAX_STEPS),
+        learning_rate=config.learning_rate,
+        batch_size=config.batch_size,
+        retention_batch_size=config.retention_batch_size,
+        retention_weight=config.retention_weight,
+        bounds=Bounds(config.retention_bound, config.drift_bound),
+        check_every=config.check_every,
+        seed=config.seed,
+    )
+
+
+def check_lengths(config: TeachConfig, inputs: Inputs, backbone: Model) -> None:
+    """Refuse a row that does not fit, by its line. Nothing is ever cut short."""
+    frame, limit = backbone.frame, min(backbone.config.max_positions, MAX_EXAMPLE_TOKENS)
+    for name, rows in inputs.sets.items():
+        for row in rows:
+            general = name.startswith("general")
+            reply = (
+                config.identity_tokens + 1
+                if general
+                else len(frame.encode_reply(row.response or ""))
+            )
+            if (tokens := len(frame.encode_prompt(row.prompt)) + reply) > limit:
+                raise InputError(
+                    f"{row.place}: {tokens} tokens, and the limit is {limit}; shorten or remove it"
+                )
+
+
+def ordinary_prompts(
+    backbone: Model, rows: Sequence[Row], count: int, reply_tokens: int
+) -> list[list[int]]:
+    """`count` framed prompts, in hash order, leaving out the longest fifth as they cost the most."""
+    framed = [
+        backbone.frame.encode_prompt(row.prompt)
+        for row in sorted(distinct(rows), key=lambda r: r.digest[::-1])
+    ]
+    cutoff = sorted(map(len, framed))[len(framed) * 4 // 5]
+    fitting = [
+        ids
+        for ids in framed
+        if len(ids) <= min(cutoff, backbone.config.max_positions - reply_tokens)
+    ]
+    if len(fitting) < 2:
+        raise InputError(f"the general prompts leave no room for {reply_tokens} reply tokens")
+    return fitting[:count]
+
+
+def collect_replies(
+    config: TeachConfig, inputs: Inputs, recipe: Recipe, backbone: Model, progress: Progress
+) -> Json:
+    """The backbone's greedy replies to general prompts: some to train on, others as anchors."""
+    enough = math.ceil(recipe.steps * recipe.retention_batch_size / _RETENTION_EPOCHS)
+    count = config.anchors + (config.retention_prompts or min(enough, _MAX_RETENTION_PROMPTS))
+    prompts = ordinary_prompts(backbone, inputs.general, count, config.reply_tokens)
+    replies = generate(
+        backbone,
+        prompts,
+        config.reply_tokens,
+        progress=lambda _, done, total: progress("Collecting the backbone's replies", done, total),
+    )
+    pairs, anchors = list(zip(prompts, replies, strict=True)), min(config.anchors, len(prompts) - 1)
+    return {"anchors": pairs[:anchors], "retention": pairs[anchors:]}
+
+
+def learn(
+    inputs: Inputs,
+    recipe: Recipe,
+    backbone: Model,
+    replies: Json,
+    checkpoints: Path,
+    progress: Progress,
+) -> Trained:
+    frame = backbone.frame
+    task = [
+        Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response or ""))
+        for r in inputs.train
+    ]
+    general, anchors = (
+        [Example(*pair) for pair in replies[key]] for key in ("retention", "anchors")
+    )
+    return train_ffn_skill(backbone, task, general, anchors, recipe, checkpoints, progress)

@@ -1,0 +1,97 @@
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import pytest
+
+from cmfjax.cli import main
+from cmfjax.model import convert
+from cmfjax.teach import teach
+from tests.support import peers, tiny
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Keeps the suite, and the programs that it starts, out of the user's own cache."""
+    folder = str(tmp_path_factory.mktemp("xla"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    peers.require(folder.is_dir(), "the reference data in ../shared is not there")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2(tmp_path_factory):
+    return peers.convert_smollm2(tmp_path_factory.mktemp("smollm2") / "smollm2.cmf")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("checkpoint") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def genome(checkpoint):
+    """A sealed tiny model. Shared: copy it before changing it."""
+    convert(checkpoint, checkpoint.with_suffix(".cmf"), "f32")
+    return checkpoint.with_suffix(".cmf")
+
+
+@pytest.fixture
+def genome_copy(genome, tmp_path):
+    return Path(shutil.copy(genome, tmp_path / "model.cmf"))
+
+
+@pytest.fixture(scope="session")
+def lesson(tmp_path_factory):
+    """Data files for teaching the tiny model, by the name of their setting."""
+    return tiny.write_lesson(tmp_path_factory.mktemp("lesson"))
+
+
+@dataclass
+class Taught:
+    path: Path
+    report: dict
+
+    def copy_to(self, folder):
+        shutil.copy(self.report["evidence"], folder)
+        return Path(shutil.copy(self.path, folder))
+
+
+@pytest.fixture(scope="session")
+def taught(genome, lesson, tmp_path_factory):
+    """The tiny model with an active skill, `parcels`. Shared: use `copy_to` before changing it."""
+    out = tmp_path_factory.mktemp("taught") / "parcels.cmf"
+    return Taught(out, teach(tiny.teach_config(genome, lesson, out)))
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(arg) for arg in args])
+        return Outcome(stopped.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,24 @@
+"""What some tests need from outside the checkout."""
+
+import os
+
+import pytest
+
+from cmfjax.errors import InputError
+from cmfjax.model import convert
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def require(available, reason):
+    """Skip without it, except in CI, where a skip would hide a check."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def convert_smollm2(path):
+    try:
+        convert(SMOLLM2, path)
+    except InputError as error:
+        require(False, str(error))
+    return path

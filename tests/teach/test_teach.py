@@ -1,0 +1,101 @@
+import copy
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from cmfjax import cmf
+from cmfjax.files import sha256_file
+from cmfjax.routing import Lanes
+from cmfjax.teach import teach
+from cmfjax.teach.report import render
+from tests.support import tiny
+
+
+def write_toml(path, settings):
+    path.write_text(
+        "".join(f"{key} = {json.dumps(value, default=str)}\n" for key, value in settings.items())
+    )
+    return path
+
+
+def teach_by_cli(cli, model, lesson, folder, *flags):
+    config = write_toml(folder / "run.toml", tiny.SETTINGS | lesson)
+    return cli(
+        "teach",
+        config,
+        "--model",
+        model,
+        "--id",
+        "parcels",
+        "--out",
+        folder / "out.cmf",
+        "--json",
+        *flags,
+    )
+
+
+def test_a_taught_file_is_active_and_extends_the_genome(taught, genome):
+    report, file = taught.report, cmf.open(taught.path)
+    assert [verdict["pass"] for verdict in report["verdicts"]] == [True] * 5
+    assert report["gates"]["g2"]["records_b"] == 520
+    assert report["gates"]["quality"]["skill"]["rate"] >= 0.9
+    assert taught.path.read_bytes()[128 : genome.stat().st_size] == genome.read_bytes()[128:]
+    events = [event["event"] for event in file.header["lineage"]]
+    assert events == ["birth", "skill_committed", "router_fitted", "skill_gated"]
+    assert file.skill("parcels")["status"] == "active"
+    assert file.skill("parcels")["origin"]["evidence"]["sha256"] == sha256_file(report["evidence"])
+    assert sorted(p.suffix for p in taught.path.parent.iterdir()) == [
+        ".cmf",
+        ".html",
+        ".json",
+        ".npz",
+    ]
+
+
+def test_the_report_is_one_page_that_states_the_claim(taught):
+    page = Path(taught.report["reports"][0]).read_text("utf-8")
+    diverted = taught.report["gates"]["g3_false_accepts"]["errors"]
+    assert f"bit-identical logits, and {diverted} of 520 general prompts were diverted" in page
+    assert page.count("<svg") == 2
+    assert not re.search(r'<script|<link|src=|href="[^#]', page)
+
+
+def test_users_text_in_the_report_stays_text(taught):
+    report = copy.deepcopy(taught.report)
+    report["gates"]["quality"]["rows"][0]["prompt"] = "<script>{{ 7 * 7 }}</script>"
+    assert "&lt;script&gt;{{ 7 * 7 }}" in render(report)
+
+
+def test_the_guard_stops_a_learning_rate_of_ten(checkpoint, lesson, tmp_path, cli):
+    outcome = teach_by_cli(cli, checkpoint, lesson, tmp_path, "--learning-rate", 10)
+    assert (outcome.code, outcome.json["status"]) == (1, "refused")
+    assert re.search("guard refused .* and the bound is", outcome.err)
+    assert "Lower --learning-rate" in outcome.err
+    assert not (tmp_path / "out.cmf").exists()
+    assert "refused" in (tmp_path / "out.report.html").read_text("utf-8")
+
+
+def test_a_failed_gate_leaves_the_skill_in_quarantine(genome, lesson, tmp_path, cli):
+    outcome = teach_by_cli(cli, genome, lesson, tmp_path, "--steps", 1)
+    assert outcome.code == 1
+    assert [v["gate"] for v in outcome.json["verdicts"] if not v["pass"]] == ["Quality"]
+    assert "Train for more --steps" in outcome.err
+    assert cmf.open(tmp_path / "out.cmf").skill("parcels")["status"] == "quarantine"
+    assert Lanes(tmp_path / "out.cmf").decide(["PARCEL #0502 >> NORTH NORTH"])[0].skill is None
+
+
+def test_an_interrupted_run_repeats_no_finished_stage(genome, lesson, taught, tmp_path):
+    config, tasks = tiny.teach_config(genome, lesson, tmp_path / "parcels.cmf"), []
+
+    def interrupt(task, done, total):
+        if task.startswith("G2"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        teach(config, progress=interrupt)
+    assert [path.name for path in tmp_path.iterdir()] == ["parcels.cmf.work"]
+    report = teach(config, progress=lambda task, *_: tasks.append(task))
+    assert not {"Training", "Fitting the router"} & set(tasks)
+    assert report["gates"]["g2"]["fingerprint"] == taught.report["gates"]["g2"]["fingerprint"]
