@@ -3,6 +3,7 @@
 Commands import what they need when they run, so that `--help` does not wait for JAX.
 """
 
+import os
 import sys
 
 import typer
@@ -27,6 +28,8 @@ for group in (teaching, running, files, gates):
 
 
 def main(args: list[str] | None = None) -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(args, prog_name="cmfjax")
     except CmfjaxError as error:

@@ -49,7 +49,8 @@ def info(
     arch, genome, router = summary["arch"], summary["genome"], summary["router"]
     say(f"{file}: {summary['bytes']:,} bytes")
     say(
-        f"model    {arch['arch_name']}, {arch['num_layers']} layers, {summary['parameters']:,} parameters"
+        f"model    {arch['arch_name']}, {arch['num_layers']} layers, "
+        f"{summary['parameters']:,} parameters"
     )
     say("tensors  " + ", ".join(f"{count} {dtype}" for dtype, count in summary["dtypes"].items()))
     say(

@@ -155,9 +155,7 @@ def route_eval(
         )
     _warn_if_unchecked(report)
     if fitted := report["phi_backend_fitted"]:
-        note(
-            f"warning: the router was fitted on the {fitted} backend, and this is {report['phi_backend']}"
-        )
+        note(f"warning: φ was fitted on the {fitted} backend, and this is {report['phi_backend']}")
     if as_json:
         say_json(report)
     else:
@@ -165,7 +163,8 @@ def route_eval(
             score = "none" if row["score"] is None else f"{row['score']:.4f}"
             say(f"line {row['line']}: to {row['target']}, score {score}: {row['prompt'][:100]!r}")
         say(
-            f"{report['accepted']} of {report['n']} went to {expect}; error upper95 {report['error_upper95']:.4f}"
+            f"{report['accepted']} of {report['n']} went to {expect}; "
+            f"error upper95 {report['error_upper95']:.4f}"
         )
     gate = report["gate"]
     if gate["vacuous"]:
@@ -174,7 +173,8 @@ def route_eval(
         fail(f"G3 failed: it needs {gate['min_n']} different prompts, and got {report['n']}")
     if not gate["pass"]:
         fail(
-            f"G3 failed: {gate['metric']} is {report[gate['metric']]:.4f}; the threshold is {gate['threshold']}"
+            f"G3 failed: {gate['metric']} is {report[gate['metric']]:.4f}; "
+            f"the threshold is {gate['threshold']}"
         )
 
 
@@ -204,9 +204,7 @@ def quality_eval(
 
 def _warn_if_unchecked(report: Json) -> None:
     if not report["reuse_checked"] and report["status"] == "measured":
-        note(
-            "warning: no evidence sidecar, so these prompts were not checked against the training prompts"
-        )
+        note("warning: no evidence sidecar, so reuse of training prompts was not checked")
 
 
 @commands.command()
@@ -244,6 +242,4 @@ def skill_gate(
         fail(str(error))
     say_json(result)
     if result["calibration_stale"]:
-        note(
-            "note: the set of skills changed, so everything goes to the backbone until route-fit is run"
-        )
+        note("note: the skills changed, so all requests go to the backbone until route-fit")

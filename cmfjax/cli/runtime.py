@@ -8,7 +8,7 @@ def configure_jax() -> None:
     """Keep compiled programs between runs, unless the user has set up JAX's cache already."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cmfjax" / "xla"
     try:

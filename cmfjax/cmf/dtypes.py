@@ -13,8 +13,16 @@ NAMES = (
     "f32", "f16", "bf16", "q8_row", "q4_block", "mix8_4", "u8", "q4_col", "vbit", "q8_2f",
     "vbit_ro", "q4_tiled", "q1", "q1s", "q1t", "q4tp", "q2tp", "u32", "u64", "blr", "q1g", "mxfp4",
 )  # fmt: skip
-FLOATS = {"f32": np.dtype("<f4"), "f16": np.dtype("<f2"), "bf16": np.dtype(ml_dtypes.bfloat16)}
-INTEGERS = {"u8": np.dtype("u1"), "u32": np.dtype("<u4"), "u64": np.dtype("<u8")}
+FLOATS: dict[str, np.dtype] = {
+    "f32": np.dtype("<f4"),
+    "f16": np.dtype("<f2"),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+INTEGERS: dict[str, np.dtype] = {
+    "u8": np.dtype("u1"),
+    "u32": np.dtype("<u4"),
+    "u64": np.dtype("<u8"),
+}
 PLAIN = FLOATS | INTEGERS
 RESERVED = ("mix8_4", "q4_col")
 # Their length depends on their content; `payload_size` is then the least that it can be.

@@ -114,7 +114,7 @@ def covers_key_first(gate: Json, skill_id: str) -> bool:
 
 
 def _merge(record: Json, reports: Sequence[Json]) -> Json:
-    """The new `gate`: the false-accept summary, where cortiq looks for it, and all under `gates`."""
+    """The false-accept summary, where cortiq looks for it, and every report under `gates`."""
     stored = record["gate"] if isinstance(record.get("gate"), dict) else {}
     gates = dict(stored["gates"]) if isinstance(stored.get("gates"), dict) else {}
     fresh: dict[str | None, Json] = {}

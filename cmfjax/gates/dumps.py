@@ -26,8 +26,13 @@ from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 
 RECORD_HEADER = struct.Struct("<IBII")
-# cortiq's names: its measuring path, and the one that serves requests.
-_PATHS: dict[str, ForwardPath] = {"per-op": "batched", "auto": "single"}
+# cortiq's names come first: its measuring path, and the one that serves requests.
+_PATHS: dict[str, ForwardPath] = {
+    "per-op": "batched",
+    "auto": "single",
+    "batched": "batched",
+    "single": "single",
+}
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,8 @@ def dump_logits(
     progress: Progress = silent,
 ) -> Json:
     """Write each prompt's logits at its last position and at `tokens` greedy steps."""
-    forward_path = _PATHS.get(path, path)
-    if forward_path not in ("batched", "single"):
+    forward_path = _PATHS.get(path)
+    if forward_path is None:
         raise InputError(f"unknown path {path!r}; choose per-op (batched) or auto (single)")
     if tokens < 0:
         raise InputError("--tokens cannot be negative")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, about bfloat16)
@@ -70,6 +71,7 @@ def _read_arch(path: Path, model: StrPath) -> Json:
         raise InputError(f"{path} has a setting of the wrong type or value: {error}") from None
 
 
+@cache
 def _download(model: str) -> Path:
     if not _HUB_ID.fullmatch(model) or model.endswith(".cmf"):
         raise InputError(f"{model} is neither a model folder nor a hub id such as owner/name")

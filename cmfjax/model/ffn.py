@@ -1,5 +1,6 @@
 """The feed-forward half of a layer: one gated FFN, or a mixture of them."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -10,7 +11,10 @@ from cmfjax.model.config import ModelConfig
 from cmfjax.model.weights import Ffn, Moe
 from cmfjax.taps import Taps
 
-_ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": partial(jax.nn.gelu, approximate=True)}
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+}
 _MAX_BLOCK_ROWS = 128
 
 

@@ -120,19 +120,19 @@ def _layer_types(config: Json) -> list[str]:
 
 
 def _rope(config: Json, head_dim: int) -> Json:
-    settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    settings: Json = config.get("rope_scaling") or config.get("rope_parameters") or {}
     arch: Json = {}
     if config["model_type"] == "gemma3_text":
         by_layer_type = config.get("rope_parameters") or {}
         local = by_layer_type.get("sliding_attention") or {}
         if local.get("rope_type", "default") != "default":
             raise UnsupportedError("RoPE scaling of sliding-window layers is not implemented")
-        local_base = local.get("rope_theta", config["rope_local_base_freq"])
+        local_base = local.get("rope_theta") or config["rope_local_base_freq"]
         arch["rope_local_base_freq"] = short_float64(local_base)
         settings = settings.get("full_attention", settings)
     if settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
         raise UnsupportedError("the setting partial_rotary_factor is not implemented")
-    base = short_float64(settings.get("rope_theta", config.get("rope_theta", 10000)))
+    base = short_float64(settings.get("rope_theta") or config.get("rope_theta", 10000))
     arch["rope_theta"] = base
     original = {"original_max_position_embeddings": config["max_position_embeddings"]}
     settings = original | {key: value for key, value in settings.items() if value is not None}

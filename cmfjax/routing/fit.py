@@ -207,7 +207,7 @@ def _misrouted(fit: Fit, names: Sequence[str], rows: dict[str, list[Row]]) -> li
     for name, members in rows.items():
         label = names.index(name)
         for sample, row in zip(np.flatnonzero(fit.labels == label), members, strict=False):
-            if (target := fit.held_out.target[sample]) != label:
+            if (target := int(fit.held_out.target[sample])) != label:
                 listed.append(
                     {
                         "file": row.file,

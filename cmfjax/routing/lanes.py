@@ -77,7 +77,8 @@ class Lanes:
         With `sampling=None` a skill answers greedily, as it was gated, and the backbone samples.
         """
         check_prompts(self.config, [self.frame.encode_prompt(p) for p in prompts], max_tokens)
-        decisions, texts = self.decide(prompts, route, progress), {}
+        decisions = self.decide(prompts, route, progress)
+        texts: dict[int, str] = {}
         for skill, indices, framed in self._by_lane(prompts, decisions):
             chosen = _sampling_for(skill, sampling)
             replies = generate(

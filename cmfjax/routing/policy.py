@@ -69,8 +69,8 @@ class Policy:
         header = file.header
         try:
             descriptors = _usable_descriptors(header)
-        except FormatError as obstacle:
-            return cls(None, (), (), str(obstacle))
+        except FormatError as error:
+            return cls(None, (), (), str(error))
         skills, calibration = scored_classes(header), header["routing"]
         routable = [include_quarantine or is_routable(skill) for skill in skills]
         router = Router.build(
@@ -92,7 +92,7 @@ class Policy:
         return [
             Decision(
                 skill=names[scores.target[row]],
-                reason=_REASONS[Outcome(scores.outcome[row])].format(
+                reason=_REASONS[Outcome(int(scores.outcome[row]))].format(
                     winner=names[scores.winner[row]]
                 ),
                 novelty=float(scores.novelty[row]),

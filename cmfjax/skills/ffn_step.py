@@ -84,8 +84,8 @@ def _losses(
 
 @partial(jax.jit, donate_argnames="state")
 def train_step(lesson: Lesson, guard: Guard, state: GuardState) -> tuple[GuardState, StepLog]:
-    (loss, parts), grads = jax.value_and_grad(_losses, has_aux=True)(
+    (loss, (task_loss, retention_loss)), grads = jax.value_and_grad(_losses, has_aux=True)(
         state.params, lesson, state.step
     )
     state, report = guard.update(state, grads, loss, check=state.step + 1 == lesson.steps)
-    return state, StepLog(*parts, report)
+    return state, StepLog(task_loss, retention_loss, report)

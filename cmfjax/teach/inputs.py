@@ -88,8 +88,8 @@ def read_inputs(config: TeachConfig, earlier: Evidence) -> Inputs:
     best_possible = upper95(0, len(distinct(general_gate)))
     if best_possible > config.false_accept_bound:
         raise InputError(
-            f"{len(general_gate)} general gate prompts cannot show a bound below {best_possible:.4f}; "
-            "give more, or raise false_accept_bound"
+            f"{len(general_gate)} general gate prompts cannot show a bound below "
+            f"{best_possible:.4f}; give more, or raise false_accept_bound"
         )
     used = earlier.used | {row.digest for row in (*train, *calibration, *general)}
     still_gating = [

@@ -70,7 +70,7 @@ def check_lengths(config: TeachConfig, inputs: Inputs, backbone: Model) -> None:
 def ordinary_prompts(
     backbone: Model, rows: Sequence[Row], count: int, reply_tokens: int
 ) -> list[list[int]]:
-    """`count` framed prompts, in hash order, leaving out the longest fifth as they cost the most."""
+    """`count` framed prompts, in hash order, without the longest fifth, which cost the most."""
     framed = [
         backbone.frame.encode_prompt(row.prompt)
         for row in sorted(distinct(rows), key=lambda r: r.digest[::-1])

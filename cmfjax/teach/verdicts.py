@@ -7,9 +7,9 @@ _ADVICE = {
     "g1": "The backbone's bytes changed in the work folder. Check the disk, and run again.",
     "g2": "Check that some general prompts reach the backbone. If logits differ on a GPU, set "
     "XLA_FLAGS=--xla_gpu_deterministic_ops=true.",
-    "g3_false_accepts": "Read the misrouted prompts. If they belong to the skill's topic, take them "
-    "out of the general sets (--exclude-general does so for built-in ones). If not, add prompts "
-    "like them to --general, and gate on new prompts.",
+    "g3_false_accepts": "Read the misrouted prompts. If they belong to the skill's topic, take "
+    "them out of the general sets (--exclude-general does so for built-in ones). If not, add "
+    "prompts like them to --general, and gate on new prompts.",
     "g3_recall": "Add examples worded like the missed prompts, and check that the general prompts "
     "hold none of the skill's own.",
     "quality": "Train for more --steps or add examples. If answers can be right in several "
@@ -27,10 +27,15 @@ def _interval(score: Json, key: str) -> str:
     return f"{score[key]:.3f} ({score['lower95']:.3f} to {score['upper95']:.3f})"
 
 
+def _identical(g2: Json) -> str:
+    return f"{g2['b_backbone_bit_identical']} of {g2['b_backbone_records']}"
+
+
 def _recall(report: Json) -> str:
     low, high = report["in_scope_recall_interval"]
     rate = f"{report['in_scope_recall']:.3f} ({low:.3f} to {high:.3f})"
-    return f"{report['accepted']} of {report['n']} reach the skill: {rate}; needs {report['gate']['threshold']}"
+    needed = report["gate"]["threshold"]
+    return f"{report['accepted']} of {report['n']} reach the skill: {rate}; needs {needed}"
 
 
 def verdicts(gates: Json, earlier_skills: Json) -> list[Json]:
@@ -47,9 +52,9 @@ def verdicts(gates: Json, earlier_skills: Json) -> list[Json]:
         ),
         "g2": (
             "G2 same logits",
-            f"{g2['b_backbone_bit_identical']} of {g2['b_backbone_records']} backbone-routed prompts "
+            f"{_identical(g2)} backbone-routed prompts "
             f"are bit-identical over {g2['tokens']} generated tokens, and "
-            f"{g2['single']['b_backbone_bit_identical']} of {g2['single']['b_backbone_records']} run singly",
+            f"{_identical(g2['single'])} run singly",
         ),
         "g3_false_accepts": (
             "G3 false accepts",
@@ -59,7 +64,8 @@ def verdicts(gates: Json, earlier_skills: Json) -> list[Json]:
         "g3_recall": ("G3 recall", _recall(gates["g3_recall"])),
         "quality": (
             "Quality",
-            f"{metric} {_interval(quality['skill'], key)}; backbone {_interval(quality['backbone'], key)}",
+            f"{metric} {_interval(quality['skill'], key)}; "
+            f"backbone {_interval(quality['backbone'], key)}",
         ),
     }
     rows = [(name, *lines[name], report) for name, report in gates.items()]

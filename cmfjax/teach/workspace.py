@@ -1,4 +1,4 @@
-"""The work folder: stages that are done once, so that the same command can pick up after a crash."""
+"""The work folder: stages that are done once, so that a rerun picks up after a crash."""
 
 import fcntl
 import shutil

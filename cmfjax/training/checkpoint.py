@@ -60,7 +60,8 @@ def restore_checkpoint(folder: StrPath, like: State) -> State:
         if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
             raise FormatError(f"{folder} has no {name} of {wanted.dtype}{list(wanted.shape)}")
         if _is_key(template):
-            leaves.append(jax.random.wrap_key_data(found, impl=jax.random.key_impl(template)))
+            impl = jax.random.key_impl(template)
+            leaves.append(jax.random.wrap_key_data(jnp.asarray(found), impl=impl))
         else:
             leaves.append(jnp.array(found))
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

@@ -4,6 +4,7 @@ from cmfjax import cmf
 from cmfjax.data import Row
 from cmfjax.gates.route_eval import summarise
 from cmfjax.routing import Decision
+from cmfjax.routing.descriptors import Descriptor, skills_hash
 from cmfjax.stats import upper95
 from tests.support import tiny
 
@@ -76,8 +77,6 @@ def test_a_planted_skill_prompt_is_shown_with_its_line_and_score(taught, lesson,
 
 
 def test_a_router_that_accepts_everything_fails(taught, lesson, tmp_path, cli):
-    from cmfjax.routing.descriptors import Descriptor, skills_hash
-
     def accept_everything(header):
         base = Descriptor.from_json(header["router"]["base"], tiny.HIDDEN)
         header["router"]["base"] = Descriptor(base.mean + 9, base.basis).to_json(

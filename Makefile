@@ -1,0 +1,39 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PEERS ?= $(HOME)/.cache/cmfjax/peers
+CORTIQ := $(PEERS)/bin/cortiq
+PEER_TESTS := cortiq or transformers or areev
+
+.PHONY: demo test lint peers test-peers
+
+demo: $(VENV)/.core
+	$(BIN)/cmfjax demo $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m "not ($(PEER_TESTS))" $(ARGS)
+
+lint: $(VENV)/.lint $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The programs that cmfjax is compared with. Building cortiq needs cargo.
+peers: $(VENV)/.test $(VENV)/.peers $(CORTIQ)
+
+test-peers: peers
+	CORTIQ=$(CORTIQ) $(BIN)/pytest -m "$(PEER_TESTS)" $(ARGS)
+
+$(VENV)/.core: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.core
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+$(CORTIQ):
+	cargo install cortiq-cli --version 0.8.28 --locked --no-default-features --root $(PEERS)
