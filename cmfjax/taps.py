@@ -1,22 +1,87 @@
-"""Named observation points inside a jitted function."""
+"""Named observation points inside jitted functions."""
 
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
 
 import jax
+import numpy as np
+
+Tap: TypeAlias = Callable[[str, jax.Array], jax.Array]
+Key: TypeAlias = tuple[int | None, str]
+"""A layer, or None for the whole model, and a stage."""
+
+_EVERY_STAGE = "every stage"
+# Part of jit's cache key, so that a function compiled with no capture is never reused for one.
+_wanted = jax.make_user_context(None)
+_one_at_a_time = threading.RLock()
 
 
-class Taps:
-    """Collects the values of the wanted stages while a function is traced.
+@dataclass
+class Capture:
+    """The values that passed through `tap`, in the order they were first computed."""
 
-    A function creates one, passes its intermediates through it, and returns `values` beside its
-    result. With nothing wanted, the compiled program is the one it would be without taps.
+    layers: Collection[int] | None = None
+    precision: str = "default"
+    """JAX's default matmul precision when the capture began."""
+    calls: dict[Key, list[np.ndarray]] = field(default_factory=dict)
+
+    @property
+    def values(self) -> dict[Key, np.ndarray]:
+        """One array for each tap. If a tap ran more than once, its values are stacked."""
+        return {key: v[0] if len(v) == 1 else _stack(v) for key, v in self.calls.items()}
+
+
+def _stack(values: list[np.ndarray]) -> np.ndarray:
+    if len({value.shape for value in values}) == 1:
+        return np.stack(values)
+    return np.concatenate([value.reshape(-1) for value in values])
+
+
+_open: list[Capture] = []
+
+
+def tap(stage: str, value: jax.Array, layer: int | jax.Array | None = None) -> jax.Array:
+    """Return `value`, and record it if a `capture` wants `stage`.
+
+    Outside a capture it adds nothing to the compiled program. It works under `jit`, `scan`, `vmap`
+    and `grad`, and `layer` may be a traced integer.
     """
+    wanted = _wanted.value
+    if wanted is not None and (wanted == _EVERY_STAGE or stage in wanted):
+        jax.debug.callback(partial(_record, stage), value, layer, ordered=True)
+    return value
 
-    def __init__(self, wanted: Collection[str] = ()) -> None:
-        self.wanted = wanted
-        self.values: dict[str, jax.Array] = {}
 
-    def __call__(self, stage: str, value: jax.Array) -> jax.Array:
-        if stage in self.wanted:
-            self.values[stage] = value
-        return value
+def untapped(stage: str, value: jax.Array) -> jax.Array:
+    """A `Tap` for code whose values are not stages of their own."""
+    return value
+
+
+def _record(stage: str, value: jax.Array, traced_layer: jax.Array | None) -> None:
+    layer = None if traced_layer is None else int(traced_layer)
+    if _open and (layer is None or _open[-1].layers is None or layer in _open[-1].layers):
+        _open[-1].calls.setdefault((layer, stage), []).append(np.array(value))
+
+
+@contextmanager
+def capture(
+    stages: Collection[str] | None = None, layers: Collection[int] | None = None
+) -> Iterator[Capture]:
+    """Record the taps that run inside the block: all of them, or these `stages` and `layers`.
+
+    The result is complete once the block ends. Functions are compiled again for each set of stages.
+    """
+    names = [stages] if isinstance(stages, str) else stages
+    captured = Capture(layers, str(jax.config.values["jax_default_matmul_precision"] or "default"))
+    with _one_at_a_time, _wanted(_EVERY_STAGE if names is None else frozenset(names)):
+        jax.effects_barrier()
+        _open.append(captured)
+        try:
+            yield captured
+            jax.effects_barrier()
+        finally:
+            _open.pop()

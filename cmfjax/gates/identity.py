@@ -7,6 +7,7 @@ from cmfjax.files import Json
 from cmfjax.gates.compare import Difference, Run, compare_runs
 from cmfjax.gates.dumps import Record, describe_run, refuse_masks, route_codes
 from cmfjax.model.paths import ForwardPath
+from cmfjax.model.tracing import first_divergence
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 
@@ -54,4 +55,17 @@ def check_identity(
         ]
         return Difference(False, Difference.between(*again).largest)
 
-    return compare_runs(runs[0], runs[1], difference) | {"tokens": tokens}
+    report = compare_runs(runs[0], runs[1], difference)
+    changed = [index for index in report["differing_indices"] if decisions[index].skill is None]
+    located = _locate(reference, candidate, prompts[changed[0]], tokens) if changed else None
+    return report | {
+        "tokens": tokens,
+        "first_divergence": located and located | {"prompt_index": changed[0]},
+    }
+
+
+def _locate(reference: Lanes, candidate: Lanes, prompt: str, tokens: int) -> Json | None:
+    """Trace both backbones over the prompt and the reference's reply."""
+    [(_, logits)] = reference.logits([prompt], reference.decide([prompt], "backbone"), tokens)
+    ids = reference.frame.encode_prompt(prompt) + logits[:-1].argmax(1).tolist()
+    return first_divergence(reference.lane(), candidate.lane(), ids)

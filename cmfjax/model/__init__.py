@@ -6,5 +6,18 @@ from cmfjax.model.forward import forward
 from cmfjax.model.generation import generate, stream
 from cmfjax.model.loading import Model, load
 from cmfjax.model.sampling import Sampling
+from cmfjax.model.tracing import trace_model
+from cmfjax.model.transformers_trace import trace_transformers
 
-__all__ = ["Model", "ModelConfig", "Sampling", "convert", "forward", "generate", "load", "stream"]
+__all__ = [
+    "Model",
+    "ModelConfig",
+    "Sampling",
+    "convert",
+    "forward",
+    "generate",
+    "load",
+    "stream",
+    "trace_model",
+    "trace_transformers",
+]

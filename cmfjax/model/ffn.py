@@ -9,7 +9,7 @@ from jax import lax
 
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.weights import Ffn, Moe
-from cmfjax.taps import Taps
+from cmfjax.taps import Tap, untapped
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -18,14 +18,14 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 _MAX_BLOCK_ROWS = 128
 
 
-def gated_ffn(config: ModelConfig, ffn: Ffn, x: jax.Array, tap: Taps) -> jax.Array:
+def gated_ffn(config: ModelConfig, ffn: Ffn, x: jax.Array, tap: Tap) -> jax.Array:
     gate = tap("ffn_gate", ffn.gate(x, config.precision))
     up = tap("ffn_up", ffn.up(x, config.precision))
     activated = tap("ffn_silu", _ACTIVATIONS[config.activation](gate))
     return ffn.down(tap("ffn_swigl", activated * up), config.precision)
 
 
-def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Taps) -> jax.Array:
+def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Tap) -> jax.Array:
     assert config.moe is not None
     shares, chosen = lax.top_k(jax.nn.softmax(moe.router(x, config.precision)), config.moe.top_k)
     if config.moe.renormalise:
@@ -37,7 +37,7 @@ def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Taps) -> jax.Array
     mixed = (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(-2)
     if moe.shared is None:
         return mixed
-    shared = gated_ffn(config, moe.shared, x, Taps())
+    shared = gated_ffn(config, moe.shared, x, untapped)
     if moe.shared_gate is not None:
         shared *= jax.nn.sigmoid(moe.shared_gate(x, config.precision))
     return mixed + shared
@@ -63,7 +63,7 @@ def _run_chosen(config: ModelConfig, bank: Ffn, tokens: jax.Array, chosen: jax.A
 
     def run_block(work: tuple[jax.Array, jax.Array]) -> jax.Array:
         owner, rows = work
-        return gated_ffn(config, jax.tree.map(lambda leaf: leaf[owner], bank), rows, Taps())
+        return gated_ffn(config, jax.tree.map(lambda leaf: leaf[owner], bank), rows, untapped)
 
     outputs = lax.map(run_block, (owners, inputs.reshape(blocks, block, -1)))
     return outputs.reshape(blocks * block, -1)[slots]

@@ -13,16 +13,16 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from cmfjax import taps
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.ffn import gated_ffn, mixture
 from cmfjax.model.linear import Linear
 from cmfjax.model.rope import rotate
 from cmfjax.model.weights import Attention, Layer, Moe, Weights
-from cmfjax.taps import Taps
+from cmfjax.taps import Tap
 
 KeysValues: TypeAlias = tuple[jax.Array, jax.Array]
 """One layer's keys and values, each `[B, kv_heads, slots, head_dim]`."""
-Tapped: TypeAlias = dict[str, jax.Array]
 # Finite, so that a row with nothing to attend to gives no NaN.
 _MASKED = -1e30
 
@@ -43,7 +43,6 @@ class Scope:
 class Output:
     hidden: jax.Array
     cache: tuple[KeysValues, ...]
-    taps: tuple[Tapped, ...]
 
 
 def rms_norm(config: ModelConfig, weight: jax.Array | None, x: jax.Array) -> jax.Array:
@@ -80,7 +79,7 @@ def _attend(
     x: jax.Array,
     scope: Scope,
     cache: KeysValues | None,
-    tap: Taps,
+    tap: Tap,
 ) -> tuple[jax.Array, KeysValues]:
     batch, length, _ = x.shape
     parts = [project(x, config.precision) for project in (weights.q, weights.k, weights.v)]
@@ -110,16 +109,16 @@ def _attend(
     return weights.out(mixed, config.precision), (k, v)
 
 
-@partial(jax.jit, static_argnames=("config", "taps"))
+@partial(jax.jit, static_argnames="config")
 def _layer(
     config: ModelConfig,
     layer: Layer,
     x: jax.Array,
     scope: Scope,
     cache: KeysValues | None,
-    taps: frozenset[str],
-) -> tuple[jax.Array, KeysValues, Tapped]:
-    tap = Taps(taps)
+    index: int,
+) -> tuple[jax.Array, KeysValues]:
+    tap = partial(taps.tap, layer=index)
     normed = tap("attn_norm", rms_norm(config, layer.attention_norm, x))
     attended, cache = _attend(config, layer.attention, normed, scope, cache, tap)
     attended = rms_norm(config, layer.attention_out_norm, tap("attn_out", attended))
@@ -130,7 +129,7 @@ def _layer(
     else:
         update = tap("ffn_out", gated_ffn(config, layer.ffn, normed, tap))
     x = tap("post_ffn_residual", x + rms_norm(config, layer.ffn_out_norm, update))
-    return x, cache, tap.values
+    return x, cache
 
 
 def run_layers(
@@ -142,7 +141,6 @@ def run_layers(
     *,
     layers: range | None = None,
     cache: Sequence[KeysValues] | None = None,
-    taps: frozenset[str] = frozenset(),
 ) -> Output:
     """Run some or all layers over `hidden` `[B, T, H]`.
 
@@ -150,7 +148,6 @@ def run_layers(
         positions: `[B, T]`, for RoPE and sliding windows. With a cache, also the slots written.
         mask: `[B, T, keys]`, true where a token may attend. By default, causal by position.
         cache: Each layer's earlier keys and values. Without it the `T` tokens are the keys.
-        taps: Stage names whose values to return for every layer that runs.
     """
     chex.assert_shape(hidden, (*positions.shape, config.hidden))
     capacity = None if cache is None else cache[0][0].shape[2]
@@ -159,19 +156,18 @@ def run_layers(
     scopes = {
         w: _scope(config, w, positions, mask, capacity) for w in dict.fromkeys(config.windows)
     }
-    caches, tapped = [], []
+    caches = []
     for index in range(config.layers) if layers is None else layers:
         past = None if cache is None else cache[index]
         scope = scopes[config.windows[index]]
-        hidden, present, values = _layer(config, weights.layers[index], hidden, scope, past, taps)
+        hidden, present = _layer(config, weights.layers[index], hidden, scope, past, index)
         caches.append(present)
-        tapped.append(values)
-    return Output(hidden, tuple(caches), tuple(tapped))
+    return Output(hidden, tuple(caches))
 
 
 @partial(jax.jit, static_argnames="config")
 def _embed(config: ModelConfig, embedding: Linear, tokens: jax.Array) -> jax.Array:
-    return embedding.rows(tokens) * config.embedding_scale
+    return taps.tap("embedding", embedding.rows(tokens) * config.embedding_scale, layer=0)
 
 
 def embed(config: ModelConfig, weights: Weights, tokens: jax.Array) -> jax.Array:
@@ -180,8 +176,8 @@ def embed(config: ModelConfig, weights: Weights, tokens: jax.Array) -> jax.Array
 
 @partial(jax.jit, static_argnames="config")
 def _readout(config: ModelConfig, norm: jax.Array, head: Linear, hidden: jax.Array) -> jax.Array:
-    logits = head(rms_norm(config, norm, hidden), config.precision)
-    return _softcap(logits * config.logit_scale, config.logit_softcap)
+    logits = head(taps.tap("final_norm", rms_norm(config, norm, hidden)), config.precision)
+    return taps.tap("lm_head", _softcap(logits * config.logit_scale, config.logit_softcap))
 
 
 def readout(config: ModelConfig, weights: Weights, hidden: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 from cmfjax.files import Json
 from cmfjax.gates.activation import passed
+from cmfjax.trace.compare import describe_place
 
 _ADVICE = {
     "g1": "The backbone's bytes changed in the work folder. Check the disk, and run again.",
@@ -31,6 +32,16 @@ def _identical(g2: Json) -> str:
     return f"{g2['b_backbone_bit_identical']} of {g2['b_backbone_records']}"
 
 
+def _divergence(g2: Json) -> str:
+    if found := g2["first_divergence"] or g2["single"]["first_divergence"]:
+        return f"; the first differing prompt diverges at {describe_place(found)}"
+    if any(
+        run["b_backbone_bit_identical"] < run["b_backbone_records"] for run in (g2, g2["single"])
+    ):
+        return "; traced again, the first differing prompt agrees, so the backend is not repeatable"
+    return ""
+
+
 def _recall(report: Json) -> str:
     low, high = report["in_scope_recall_interval"]
     rate = f"{report['in_scope_recall']:.3f} ({low:.3f} to {high:.3f})"
@@ -54,7 +65,7 @@ def verdicts(gates: Json, earlier_skills: Json) -> list[Json]:
             "G2 same logits",
             f"{_identical(g2)} backbone-routed prompts "
             f"are bit-identical over {g2['tokens']} generated tokens, and "
-            f"{_identical(g2['single'])} run singly",
+            f"{_identical(g2['single'])} run singly" + _divergence(g2),
         ),
         "g3_false_accepts": (
             "G3 false accepts",

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from cmfjax.model import convert, forward, load
-from cmfjax.model.forward import embed, run_layers
 from cmfjax.model.generation import greedy_logits
 from tests.support import reference, tiny
 
@@ -51,20 +50,4 @@ def test_explicit_positions_and_mask_let_tokens_come_in_any_order(genome):
     logits = forward(model.config, model.weights, TOKENS[order][None], order[None], mask[None])
     np.testing.assert_allclose(
         logits[0], reference.logits(tiny.random_tensors(), TOKENS)[order], atol=1e-4
-    )
-
-
-def test_taps_return_the_named_stages_of_the_layers_that_ran(genome):
-    model = load(genome)
-    hidden, wanted = (
-        embed(model.config, model.weights, TOKENS[None]),
-        frozenset({"post_ffn_residual"}),
-    )
-    output = run_layers(
-        model.config, model.weights, hidden, np.arange(12)[None], layers=range(2), taps=wanted
-    )
-    expected = reference.hidden_states(tiny.random_tensors(), TOKENS)[:2]
-    assert [set(taps) for taps in output.taps] == [wanted, wanted]
-    np.testing.assert_allclose(
-        [taps["post_ffn_residual"][0] for taps in output.taps], expected, atol=1e-4
     )

@@ -10,7 +10,7 @@ from cmfjax.files import sha256_file
 from cmfjax.routing import Lanes
 from cmfjax.teach import teach
 from cmfjax.teach.report import render
-from tests.support import tiny
+from tests.support import edits, tiny
 
 
 def write_toml(path, settings):
@@ -99,3 +99,19 @@ def test_an_interrupted_run_repeats_no_finished_stage(genome, lesson, taught, tm
     report = teach(config, progress=lambda task, *_: tasks.append(task))
     assert not {"Training", "Fitting the router"} & set(tasks)
     assert report["gates"]["g2"]["fingerprint"] == taught.report["gates"]["g2"]["fingerprint"]
+
+
+def test_a_damaged_backbone_fails_g1_and_g2_and_the_report_says_where(genome, lesson, tmp_path):
+    def damage(task, done, total):
+        if task == "Fitting the router" and done == total:
+            [candidate] = tmp_path.glob("*.work/*.candidate")
+            edits.swap_rows(candidate, "model.layers.1.mlp.up_proj.weight")
+
+    report = teach(tiny.teach_config(genome, lesson, tmp_path / "p.cmf"), progress=damage)
+    assert (report["status"], [v["pass"] for v in report["verdicts"][:2]]) == (
+        "quarantine",
+        [False, False],
+    )
+    page = (tmp_path / "p.report.html").read_text("utf-8")
+    assert "diverges at layer 1, ffn_up" in page
+    assert "No claim is made" in page

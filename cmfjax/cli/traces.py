@@ -1,0 +1,174 @@
+"""Commands that write and compare traces."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cmfjax.cli.files import ModelFile
+from cmfjax.cli.output import ForceFlag, JsonFlag, fail, note, say, say_json
+from cmfjax.cli.runtime import configure_jax
+from cmfjax.errors import InputError
+from cmfjax.files import Json, refuse_existing
+
+commands = typer.Typer()
+Prompt = Annotated[str, typer.Option("--prompt", "-p", help="The prompt to run.")]
+Folder = Annotated[Path, typer.Option("--save-tensor-dir", help="A new or empty folder.")]
+Stages = Annotated[str, typer.Option("--save-tensor", help="Stages, with commas, or all.")]
+Layers = Annotated[
+    str | None,
+    typer.Option("--layers", "--save-tensor-layers", help="Such as 0,4-7. Default: all."),
+]
+Raw = Annotated[bool, typer.Option("--raw", help="Encode the prompt with no chat frame.")]
+
+
+@commands.command()
+def trace(
+    file: ModelFile,
+    prompt: Prompt,
+    folder: Folder,
+    stages: Stages = "all",
+    layers: Layers = None,
+    route: Annotated[str, typer.Option(help="auto, backbone or a skill.")] = "auto",
+    precision: Annotated[
+        str, typer.Option(help="Of matmuls: highest, high or default.")
+    ] = "highest",
+    raw: Raw = False,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Save the stages of one prompt's forward pass as APRT files."""
+    if precision not in ("highest", "high", "default"):
+        raise InputError(f"unknown precision {precision!r}; choose highest, high or default")
+    configure_jax()
+    from cmfjax.model import trace_model
+    from cmfjax.routing import Lanes
+    from cmfjax.trace.stages import parse_layers, parse_stages
+
+    wanted, lanes = parse_stages(stages), Lanes(file)
+    chosen = parse_layers(layers, lanes.config.layers)
+    [decision] = lanes.decide([prompt], route)
+    model = replace(lanes.lane(decision.skill), config=replace(lanes.config, precision=precision))
+    ids = lanes.frame.encode(prompt) if raw else lanes.frame.encode_prompt(prompt)
+    details = {"model": str(file), "route": decision.target}
+    sidecar = trace_model(
+        model, ids, folder, stages=wanted, layers=chosen, details=details, overwrite=force
+    )
+    if sidecar["capture_changed_logits"]:
+        note(
+            f"note: capturing changed the logits, by at most {sidecar['capture_max_abs_diff']:.2e}"
+        )
+    _report_trace(sidecar, folder, as_json)
+
+
+@commands.command()
+def trace_transformers(
+    model: Annotated[str, typer.Argument(help="A hub id or a Hugging Face folder.")],
+    prompt: Prompt,
+    folder: Folder,
+    stages: Stages = "all",
+    layers: Layers = None,
+    raw: Raw = False,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Save the same stages from transformers, as a reference. Needs torch and transformers."""
+    from cmfjax.model import trace_transformers
+    from cmfjax.model.checkpoint import Checkpoint
+    from cmfjax.model.frame import Frame
+    from cmfjax.model.transformers_trace import load_transformers
+    from cmfjax.trace.stages import parse_layers, parse_stages
+
+    wanted, source = parse_stages(stages), Checkpoint.open(model)
+    chosen, frame = (
+        parse_layers(layers, source.arch["num_layers"]),
+        Frame(source.tokenizer, source.tokenizer_config),
+    )
+    ids = frame.encode(prompt) if raw else frame.encode_prompt(prompt)
+    sidecar = trace_transformers(
+        load_transformers(model), ids, folder, stages=wanted, layers=chosen, overwrite=force
+    )
+    _report_trace(sidecar, folder, as_json)
+
+
+def _report_trace(sidecar: Json, folder: Path, as_json: bool) -> None:
+    if as_json:
+        say_json(sidecar)
+    else:
+        say(f"{folder}: {len(sidecar['stages'])} tensors for {len(sidecar['token_ids'])} tokens")
+
+
+@commands.command()
+def diff(
+    a: Annotated[Path, typer.Argument(help="The reference: an APRT file or folder.")],
+    b: Path,
+    atol: Annotated[
+        float | None, typer.Option(help="Absolute tolerance. Default: bitwise.")
+    ] = None,
+    rtol: Annotated[float | None, typer.Option(help="Tolerance relative to A's value.")] = None,
+    stages: Annotated[str | None, typer.Option(help="Compare only these, with commas.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw error by layer into this file.")] = None,
+    limit: Annotated[
+        int, typer.Option(min=0, help="Differing stages to list; 0 for all stages.")
+    ] = 12,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the first layer and stage at which two traces differ."""
+    from cmfjax.trace import diff
+    from cmfjax.trace.compare import describe_place
+
+    if plot:
+        refuse_existing(plot, force)
+    report = diff(a, b, atol=atol, rtol=rtol, stages=stages)
+    if plot:
+        from cmfjax.trace.plot import plot_errors
+
+        plot_errors(report, plot)
+    for remark in report["notes"]:
+        note(f"note: {remark}")
+    rows = report["stages"]
+    unequal = [row for row in rows if row["status"] != "equal"]
+    if as_json:
+        say_json(report)
+    else:
+        _print_table(unequal[:limit] if limit else rows)
+        say(f"{len(rows) - len(unequal)} of {len(rows)} stages are equal")
+    if first := report["first_divergence"]:
+        fail(f"first divergence: {describe_place(first)} ({first['status'].replace('_', ' ')})")
+
+
+def _print_table(rows: list[Json]) -> None:
+    layout = "{:>5}  {:<18} {:<16} {:>9} {:>9} {:>9} {:>10} {:>10}  {}"
+    if rows:
+        say(
+            layout.format(
+                "layer",
+                "stage",
+                "status",
+                "max abs",
+                "max rel",
+                "RMS",
+                "cosine",
+                "non-finite",
+                "worst",
+            )
+        )
+    for row in rows:
+        cells = [*[""] * 5, f"lengths {row['count_a']} and {row['count_b']}"]
+        if "rms" in row:
+            worst = row["worst"]
+            cells = [
+                *(f"{row[key]:.2e}" for key in ("max_abs", "max_rel", "rms")),
+                "" if row["cosine"] is None else f"{row['cosine']:.7f}",
+                f"{row['non_finite_a']}/{row['non_finite_b']}",
+                f"{worst.get('position', worst['index'])}: {worst['a']:.7g} and {worst['b']:.7g}"
+                if worst
+                else "",
+            ]
+        say(
+            layout.format(
+                "-" if row["layer"] is None else row["layer"], row["stage"], row["status"], *cells
+            )
+        )

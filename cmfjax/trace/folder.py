@@ -1,0 +1,130 @@
+"""A trace on disk: `layer-N/STAGE.bin`, `STAGE.bin` for the whole model, and `trace.json`."""
+
+import math
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+from cmfjax.errors import FormatError, InputError
+from cmfjax.files import Json, StrPath, explain_os_errors, read_json_object, write_json
+from cmfjax.taps import Capture, Key
+from cmfjax.trace.aprt import TensorFile, write_tensor
+from cmfjax.trace.stages import canonical_name
+
+SIDECAR, _VERSION = "trace.json", 1
+_STAGE_NAME = re.compile(r"\w[\w.-]{0,99}")
+_LAYER_FOLDER = re.compile(r"layer-([0-9]{1,10})")
+
+
+@dataclass(frozen=True)
+class StoredTrace:
+    files: dict[Key, TensorFile]
+    sidecar: Json
+    shapes: dict[Key, tuple[int, ...]]
+    """From the sidecar, in the order that the stages were computed."""
+
+
+def _relative_path(layer: int | None, stage: str) -> Path:
+    if not _STAGE_NAME.fullmatch(stage):
+        raise InputError(
+            f"the stage name {stage!r} cannot be a file name; use letters, digits and _"
+        )
+    return Path("" if layer is None else f"layer-{layer}") / f"{stage}.bin"
+
+
+def check_destination(folder: StrPath, overwrite: bool) -> None:
+    """Only an empty folder is filled, and only a trace is ever replaced."""
+    folder = Path(folder)
+    if folder.is_file():
+        raise InputError(f"{folder} is a file; name a folder for the trace")
+    contents = [path for path in folder.rglob("*") if not path.is_dir()]
+    if any(path.suffix != ".bin" and path.name != SIDECAR for path in contents) or (
+        contents and not (folder / SIDECAR).exists()
+    ):
+        raise InputError(
+            f"{folder} holds files that cmfjax did not write; name a new or empty folder"
+        )
+    if contents and not overwrite:
+        raise InputError(f"{folder} already holds a trace; name another folder or pass --force")
+
+
+def save(
+    captured: Capture,
+    folder: StrPath,
+    details: Mapping[str, object] | None = None,
+    *,
+    overwrite: bool = False,
+) -> Json:
+    """Write a capture as an APRT folder, and return its sidecar. `details` are added to that."""
+    check_destination(folder, overwrite)
+    folder, values = Path(folder), captured.values
+    if not values:
+        raise InputError("nothing was captured: no tap of the chosen stages and layers ran")
+    sidecar = {
+        "version": _VERSION,
+        "backend": jax.default_backend(),
+        "precision": captured.precision,
+        **(details or {}),
+        "stages": [
+            {"layer": layer, "stage": stage, "shape": list(value.shape), "dtype": str(value.dtype)}
+            for (layer, stage), value in values.items()
+        ],
+    }
+    with explain_os_errors("write", folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", f"{folder.name}.", folder.parent) as scratch:
+            staged = Path(scratch) / "trace"
+            for (layer, stage), value in values.items():
+                path = staged / _relative_path(layer, stage)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_tensor(path, layer, value)
+            write_json(staged / SIDECAR, sidecar)
+            if not folder.exists():
+                staged.rename(folder)
+                return sidecar
+            # The folder itself stays, since it may be a link or someone's working directory.
+            for old in list(folder.iterdir()):
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
+            for new in list(staged.iterdir()):
+                shutil.move(new, folder)
+    return sidecar
+
+
+def open_folder(folder: Path) -> StoredTrace:
+    files: dict[Key, TensorFile] = {}
+    for path in sorted([*folder.glob("*.bin"), *folder.glob("layer-*/*.bin")]):
+        named = _LAYER_FOLDER.fullmatch(path.parent.name) if path.parent != folder else None
+        if path.name.startswith(".") or (path.parent != folder and not named):
+            continue
+        file = TensorFile.open(path)
+        if named and file.layer != int(named[1]):
+            raise FormatError(
+                f"{path}: its header says layer {file.layer}, and its folder {named[1]}"
+            )
+        files[file.layer, canonical_name(path.stem)] = file
+    if not files:
+        raise InputError(f"{folder} is empty of traces: it has no STAGE.bin or layer-N/STAGE.bin")
+    if not (folder / SIDECAR).exists():
+        return StoredTrace(files, {}, {})
+    sidecar = read_json_object(folder / SIDECAR)
+    if sidecar.get("version") != _VERSION:
+        raise FormatError(
+            f"{folder / SIDECAR} has version {sidecar.get('version')}, not {_VERSION}"
+        )
+    try:
+        shapes = {
+            (item["layer"], canonical_name(item["stage"])): tuple(map(int, item["shape"]))
+            for item in sidecar["stages"]
+        }
+    except (KeyError, TypeError, ValueError) as error:
+        raise FormatError(f"{folder / SIDECAR} has a malformed list of stages: {error!r}") from None
+    # A file that was replaced by hand keeps its place in the order, but not its old shape.
+    for key in shapes.keys() & files.keys():
+        if math.prod(shapes[key]) != files[key].count or min(shapes[key], default=0) < 0:
+            shapes[key] = (files[key].count,)
+    return StoredTrace(files, sidecar, shapes)
