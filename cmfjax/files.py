@@ -55,6 +55,17 @@ def read_bytes(path: StrPath) -> bytes:
         return Path(path).read_bytes()
 
 
+def read_text(path: StrPath) -> str:
+    """UTF-8 or UTF-16, with every kind of line ending as a newline."""
+    data = read_bytes(path)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path} line {line}: not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def read_json(path: StrPath) -> Any:
     data = read_bytes(path)
     try:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cmfjax.cli.output import ForceFlag, JsonFlag, fail, progress_bars, say, say_json
+from cmfjax.cli.runtime import configure_jax
 
 commands = typer.Typer()
 ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .cmf file.")]
@@ -89,3 +90,48 @@ def verify(file: ModelFile, as_json: JsonFlag = False) -> None:
         say(f"{file}: all hashes match ({len(opened.tensors)} tensors)")
     if problems:
         fail("\n".join(problems))
+
+
+@commands.command()
+def dequant(
+    file: ModelFile,
+    name: Annotated[str, typer.Option(help="A tensor, or a prefix with --all.")],
+    out: Annotated[Path, typer.Option(help="A file, or a folder with --all.")],
+    dtype: Annotated[str, typer.Option(help="f32, bf16, or raw for the stored bytes.")] = "f32",
+    as_prefix: Annotated[bool, typer.Option("--all", help="Write every matching tensor.")] = False,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a tensor's values as a bare little-endian array, row by row."""
+    from cmfjax import cmf
+    from cmfjax.cmf.extract import extract
+
+    written = extract(cmf.open(file), name, out, dtype, as_prefix, force)
+    if as_json:
+        say_json(written)
+        return
+    for tensor in written:
+        say(f"{tensor['name']} {tensor['dtype']} {tensor['shape']} -> {tensor['out']}")
+
+
+@commands.command()
+def export(
+    file: ModelFile,
+    out: Annotated[Path, typer.Option("--out", "--output", help="A new folder.")],
+    skill: Annotated[str | None, typer.Option(help="Merge this skill into the weights.")] = None,
+    general: Annotated[
+        Path | None, typer.Option(help="Prompts for measuring agreement. Default: built in.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a Hugging Face folder. G2 and G3 do not apply to a merged skill: it has no router."""
+    configure_jax()
+    from cmfjax.data import read_prompts
+    from cmfjax.model import export
+
+    prompts = [row.prompt for row in read_prompts(general)] if general else None
+    summary = export(file, out, skill, general=prompts)
+    if as_json:
+        say_json(summary)
+    else:
+        say(f"{out}: {summary['notice']}")

@@ -9,8 +9,12 @@ from cmfjax.cli.files import ModelFile
 from cmfjax.cli.output import JsonFlag, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
+from cmfjax.files import read_text
 
 commands = typer.Typer()
+Packed = Annotated[
+    bool, typer.Option("--packed", help="Keep 8-bit and 4-bit weights packed in memory.")
+]
 
 
 @commands.command()
@@ -29,6 +33,10 @@ def run(
     top_k: Annotated[int | None, typer.Option(help="0 for no limit.  [default: 40]")] = None,
     top_p: Annotated[float | None, typer.Option(help="[default: 0.9]")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    task: Annotated[
+        str | None, typer.Option("--task", "-t", help="A mask of the file, or none.")
+    ] = None,
+    packed: Packed = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer prompts, each on the lane that the router picks.
@@ -49,7 +57,7 @@ def run(
     given: dict = {name: value for name, value in asked.items() if value is not None}
     sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
     texts = [row.prompt for row in read_prompts(prompts_jsonl)] if prompts_jsonl else []
-    lanes = Lanes(file)
+    lanes = Lanes(file, task=task, packed=packed)
     if prompt is not None:
         decision, pieces = lanes.stream(prompt, max_tokens, route=route, sampling=sampling, key=key)
         note(f"[{decision.target}] {decision.reason}")
@@ -69,3 +77,28 @@ def run(
         return
     for reply in replies:
         say(f"[{reply.decision.target}] {reply.text}")
+
+
+@commands.command()
+def ppl(
+    model: ModelFile,
+    file: Annotated[Path, typer.Option("--file", "-f", help="The text to score.")],
+    tokens: Annotated[int, typer.Option(min=2, help="How much of its beginning.")] = 1024,
+    windows: Annotated[int | None, typer.Option(min=1, help="Score evenly spaced windows.")] = None,
+    window_len: Annotated[int, typer.Option(min=2)] = 512,
+    skill: Annotated[str | None, typer.Option(help="Score under this skill.")] = None,
+    task: Annotated[str, typer.Option(help="Score under this mask.")] = "none",
+    packed: Packed = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure perplexity on a text file."""
+    configure_jax()
+    from cmfjax.model import load
+    from cmfjax.model.scoring import perplexity
+
+    text, loaded = read_text(file), load(model, skill, task=task, packed=packed)
+    result = perplexity(loaded, text, window_len if windows else tokens, windows)
+    if as_json:
+        say_json(result)
+    else:
+        say(f"PPL = {result['ppl']:.3f} over {result['tokens']} tokens")

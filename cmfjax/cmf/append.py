@@ -7,6 +7,7 @@ therefore leaves the old model or the new one.
 import copy
 import fcntl
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from cmfjax.cmf import directory, envelope, genome, jsontext
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.envelope import Feature, Span
 from cmfjax.cmf.hashing import Bytes, as_bytes, hash64
-from cmfjax.cmf.reader import Part, check_contents, map_part
+from cmfjax.cmf.reader import Part, check_contents, map_part, open_part
 from cmfjax.cmf.records import Contents, check_lookup_is_writable
 from cmfjax.cmf.writer import Tensor
 from cmfjax.errors import FormatError, InputError, LockedError
@@ -173,3 +174,17 @@ def _write_at(descriptor: int, offset: int, data: Bytes) -> None:
     while len(rest):
         written = os.pwrite(descriptor, rest.data, offset)
         rest, offset = rest[written:], offset + written
+
+
+def seal(path: StrPath, genome_id: str) -> Appended:
+    """Make a plain model file a genome, so that it can take skills. No earlier byte changes."""
+    file = open_part(Path(path))
+    matrices = Counter(entry.dtype for entry in file.entries.values() if len(entry.shape) > 1)
+
+    def edit(header: Json) -> None:
+        trunk = genome.trunk_hash(header, file.entries.values(), file.sections)
+        genome.seal(
+            header, genome_id, max(matrices, key=matrices.__getitem__, default="f32"), trunk
+        )
+
+    return update_header(path, edit)

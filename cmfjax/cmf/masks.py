@@ -32,12 +32,12 @@ class Mask:
     priority: str
     rows: dict[str, tuple[np.ndarray, int]]
 
-    def bits(self, part: str) -> np.ndarray | None:
-        """True where active: `ffn`, `heads` and `experts` by layer, and one row of `layers`."""
-        if part not in self.rows:
-            return None
-        packed, width = self.rows[part]
-        return np.unpackbits(packed, axis=1, count=width, bitorder="little").astype(bool)
+    def bits(self) -> dict[str, np.ndarray]:
+        """True where active: `ffn`, `heads` and any `experts` by layer, and one row of `layers`."""
+        return {
+            part: np.unpackbits(packed, axis=1, count=width, bitorder="little").astype(bool)
+            for part, (packed, width) in self.rows.items()
+        }
 
 
 def parse_masks(section: np.ndarray, arch: Json) -> tuple[Mask, ...]:

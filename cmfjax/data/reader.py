@@ -7,7 +7,7 @@ from typing import Any
 
 from cmfjax.data.rows import Row
 from cmfjax.errors import InputError
-from cmfjax.files import StrPath, read_bytes
+from cmfjax.files import StrPath, read_text
 
 _PROMPT_KEYS = ("prompt", "text")
 _RESPONSE_KEYS = ("response", "completion", "label")
@@ -31,18 +31,13 @@ def read_examples(path: StrPath) -> list[Row]:
 
 
 def _records(path: Path) -> Iterator[tuple[int, Any]]:
-    data = read_bytes(path)
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path} line {line}: not UTF-8; save the file as UTF-8") from None
+    text = read_text(path)
     # Not splitlines: that also cuts at separators which JSON strings may hold.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = text.split("\n")
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     opening = text.lstrip()[:1]
     if opening == "[" and path.suffix.lower() == ".json":
-        yield from enumerate(_parse("\n".join(lines), path, 1), 1)
+        yield from enumerate(_parse(text, path, 1), 1)
     elif opening == "{" or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         yield from ((number, _parse(line, path, number)) for number, line in numbered)
     else:

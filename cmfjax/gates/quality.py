@@ -117,21 +117,3 @@ def _by_loss(
     scores["improvement"] = mean_interval(losses["backbone"] - losses["skill"])
     answers = _answers(models, examples[:_SHOWN_FOR_FREE_TEXT], _SHOWN_TOKENS, progress)
     return scores, answers, scores["improvement"]["lower95"] > 0
-
-
-def agreement(backbone: Model, other: Model, prompts: Sequence[Sequence[int]], tokens: int) -> Json:
-    """The share of the backbone's greedy reply tokens that are also the top token of `other`.
-
-    Tokens of one reply are not independent, so the interval is taken over replies.
-    """
-    replies = generate(backbone, prompts, tokens)
-    scores = score_replies(other, [Example(p, r) for p, r in zip(prompts, replies, strict=True)])
-    rate = float(scores.predicted.sum() / scores.tokens.sum())
-    spread = mean_interval((scores.predicted - rate * scores.tokens) / scores.tokens.mean())
-    return {
-        "rate": rate,
-        "lower95": max(rate + spread["lower95"], 0.0),
-        "upper95": min(rate + spread["upper95"], 1.0),
-        "tokens": int(scores.tokens.sum()),
-        "prompts": len(prompts),
-    }

@@ -2,6 +2,7 @@
 
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.convert import convert
+from cmfjax.model.export import export
 from cmfjax.model.forward import forward
 from cmfjax.model.generation import generate, stream
 from cmfjax.model.loading import Model, load
@@ -14,6 +15,7 @@ __all__ = [
     "ModelConfig",
     "Sampling",
     "convert",
+    "export",
     "forward",
     "generate",
     "load",

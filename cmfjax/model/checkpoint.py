@@ -1,7 +1,8 @@
 """A Hugging Face checkpoint, from a folder or the hub, read one tensor at a time."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from safetensors import SafetensorError, safe_open
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.files import Json, StrPath, read_bytes, read_json_object
 from cmfjax.model.frame import Frame
-from cmfjax.model.hf_config import arch_from_config
+from cmfjax.model.hf_config import arch_from_config, rope_settings, text_config
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_IMAGE_ENCODER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _DTYPES = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 
 
@@ -24,11 +27,17 @@ class StoredTensor:
     key: str
     dtype: str
     shape: tuple[int, ...]
+    part: tuple[int, slice] | None = None
+    """Which expert and rows, if the stored tensor is a fused bank."""
 
     def read(self) -> np.ndarray:
         # Reopened each time, so that pages of tensors already converted are let go.
         with safe_open(self.file, "numpy") as tensors:
-            return tensors.get_tensor(self.key)
+            return (
+                tensors.get_tensor(self.key)
+                if self.part is None
+                else tensors.get_slice(self.key)[self.part]
+            )
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Checkpoint:
     name: str
     revision: str | None
     arch: Json
+    rope_settings: Json
     tokenizer: bytes
     tokenizer_config: Json
     tensors: dict[str, StoredTensor]
@@ -45,7 +55,7 @@ class Checkpoint:
         """Read the settings and the list of tensors. A hub id is downloaded first."""
         local = Path(model).is_dir()
         folder = Path(model) if local else _download(str(model))
-        arch = _read_arch(folder / "config.json", model)
+        arch, rope = _read_arch(folder / "config.json", model)
         if not (folder / "tokenizer.json").is_file():
             raise UnsupportedError(f"{model} has no tokenizer.json; save it with a fast tokenizer")
         tokenizer = read_bytes(folder / "tokenizer.json")
@@ -53,16 +63,17 @@ class Checkpoint:
             name=folder.resolve().name if local else str(model),
             revision=None if local else folder.name,
             arch=arch,
+            rope_settings=rope,
             tokenizer=tokenizer,
             tokenizer_config=_tokenizer_config(folder, Frame(tokenizer, {})),
             tensors=_list_tensors(folder),
         )
 
 
-def _read_arch(path: Path, model: StrPath) -> Json:
+def _read_arch(path: Path, model: StrPath) -> tuple[Json, Json]:
     config = read_json_object(path)
     try:
-        return arch_from_config(config)
+        return arch_from_config(text_config(config)), rope_settings(text_config(config))
     except UnsupportedError as error:
         raise UnsupportedError(f"{model}: {error}") from None
     except KeyError as error:
@@ -73,7 +84,9 @@ def _read_arch(path: Path, model: StrPath) -> Json:
 
 @cache
 def _download(model: str) -> Path:
-    if not _HUB_ID.fullmatch(model) or model.endswith(".cmf"):
+    if model.endswith(".cmf"):
+        raise InputError(f"{model} is a CMF file, which is never rewritten; convert its checkpoint")
+    if not _HUB_ID.fullmatch(model):
         raise InputError(f"{model} is neither a model folder nor a hub id such as owner/name")
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
@@ -138,7 +151,28 @@ def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
         for key, (dtype, shape) in listing.items():
             if dtype not in _DTYPES:
                 raise UnsupportedError(f"{file}: tensor {key} has the unsupported dtype {dtype}")
-            if key in tensors:
-                raise InputError(f"{file}: tensor {key} is also in another shard")
-            tensors[key] = StoredTensor(file, key, _DTYPES[dtype], shape)
+            for name, tensor in _under_cmf_names(StoredTensor(file, key, _DTYPES[dtype], shape)):
+                if name in tensors:
+                    raise InputError(f"{file}: tensor {name} is stored twice")
+                tensors[name] = tensor
     return tensors
+
+
+def _under_cmf_names(stored: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    """A fused expert bank becomes one tensor for each matrix, and an image encoder is left out."""
+    if _IMAGE_ENCODER.match(stored.key):
+        return
+    name = stored.key.removeprefix("language_model.").replace("model.language_model.", "model.")
+    bank, _, fused = name.rpartition(".")
+    if not bank.endswith(".mlp.experts") or fused not in _FUSED or len(stored.shape) != 3:
+        yield name, stored
+        return
+    experts, rows, columns = stored.shape
+    rows //= len(_FUSED[fused])
+    for expert in range(experts):
+        for index, matrix in enumerate(_FUSED[fused]):
+            part = (expert, slice(index * rows, (index + 1) * rows))
+            yield (
+                f"{bank}.{expert}.{matrix}.weight",
+                replace(stored, shape=(rows, columns), part=part),
+            )

@@ -60,6 +60,8 @@ class ModelConfig:
     moe: MoeConfig | None
     precision: str = "highest"
     """Matmul precision. JAX's default would round float32 products to TF32 on a GPU."""
+    packed: bool = False
+    """Whether quantised weights stay packed, which changes the last bits of each product."""
 
     @property
     def layers(self) -> int:

@@ -59,6 +59,7 @@ def convert(
             "tool": f"cmfjax {cmfjax.__version__}",
             "source_model": source.name,
             "source_revision": source.revision,
+            "rope_scaling": source.rope_settings,
         },
         "tokenizer_config": source.tokenizer_config,
     }

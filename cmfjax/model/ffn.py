@@ -27,7 +27,10 @@ def gated_ffn(config: ModelConfig, ffn: Ffn, x: jax.Array, tap: Tap) -> jax.Arra
 
 def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Tap) -> jax.Array:
     assert config.moe is not None
-    shares, chosen = lax.top_k(jax.nn.softmax(moe.router(x, config.precision)), config.moe.top_k)
+    shares = jax.nn.softmax(moe.router(x, config.precision))
+    if moe.admitted is not None:
+        shares = jnp.where(jnp.broadcast_to(moe.admitted, shares.shape), shares, 0)
+    shares, chosen = lax.top_k(shares, config.moe.top_k)
     if config.moe.renormalise:
         shares /= shares.sum(-1, keepdims=True)
     tap("moe_router", shares)

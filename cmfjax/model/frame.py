@@ -26,7 +26,7 @@ class Frame:
     """
 
     def __init__(self, tokenizer_json: bytes, settings: Json) -> None:
-        self._json = tokenizer_json
+        self.tokenizer_json = tokenizer_json
         self.tokenizer = _parse_tokenizer(tokenizer_json)
         added = self.tokenizer.get_added_tokens_decoder().values()
         self._markers = [token.content for token in added if token.content.strip()]
@@ -77,6 +77,11 @@ class Frame:
             )
         return [*self.encode_plain(text), self.end_of_turn]
 
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """`ids` after whatever the tokenizer itself puts before a bare text."""
+        leading = self.encode(self._leading_tokens())
+        return ids if ids[: len(leading)] == leading else leading + ids
+
     def decode(self, ids: Iterable[int]) -> str:
         kept = [token for token in ids if token not in self.stop_ids]
         return self.tokenizer.decode(kept, skip_special_tokens=False)
@@ -99,7 +104,9 @@ class Frame:
 
     @cached_property
     def _plain_tokenizer(self) -> Tokenizer:
-        return _parse_tokenizer(json.dumps(json.loads(self._json) | {"added_tokens": []}).encode())
+        return _parse_tokenizer(
+            json.dumps(json.loads(self.tokenizer_json) | {"added_tokens": []}).encode()
+        )
 
     def _leading_tokens(self) -> str:
         """What the tokenizer itself puts before a text, such as a BOS token."""

@@ -47,6 +47,20 @@ _LAYER_TYPES = {"full_attention": "FullAttention", "sliding_attention": "Sliding
 _REFUSED_IF_SET = ("quantization_config", "use_bidirectional_attention", "mlp_bias")
 
 
+def text_config(config: Json) -> Json:
+    """The language model's settings, which a multimodal Gemma 3 nests and gives only in part."""
+    if config.get("model_type") != "gemma3":
+        return config
+    defaults = {"model_type": "gemma3_text", "num_attention_heads": 8, "vocab_size": 262208}
+    return defaults | {key: config.get(key) for key in _REFUSED_IF_SET} | config["text_config"]
+
+
+def rope_settings(config: Json) -> Json:
+    """The RoPE settings of full-attention layers, in either spelling."""
+    settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return settings.get("full_attention", settings)
+
+
 def arch_from_config(config: Json) -> Json:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in _FAMILY_DEFAULTS:
@@ -120,7 +134,7 @@ def _layer_types(config: Json) -> list[str]:
 
 
 def _rope(config: Json, head_dim: int) -> Json:
-    settings: Json = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    settings = rope_settings(config)
     arch: Json = {}
     if config["model_type"] == "gemma3_text":
         by_layer_type = config.get("rope_parameters") or {}
@@ -129,7 +143,6 @@ def _rope(config: Json, head_dim: int) -> Json:
             raise UnsupportedError("RoPE scaling of sliding-window layers is not implemented")
         local_base = local.get("rope_theta") or config["rope_local_base_freq"]
         arch["rope_local_base_freq"] = short_float64(local_base)
-        settings = settings.get("full_attention", settings)
     if settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
         raise UnsupportedError("the setting partial_rotary_factor is not implemented")
     base = short_float64(settings.get("rope_theta") or config.get("rope_theta", 10000))

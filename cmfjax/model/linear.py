@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 
@@ -38,3 +39,21 @@ class Dense:
     def matrix(self) -> jax.Array:
         """`W` as `[out, in]`, the orientation of files."""
         return self.weight.T if self.transposed else self.weight
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Masked:
+    """A linear layer whose inputs are switched off where `keep` is false."""
+
+    inner: Linear
+    keep: jax.Array
+
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        return self.inner(self._kept(x), precision)
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        return self._kept(self.inner.rows(indices))
+
+    def _kept(self, x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.broadcast_to(self.keep, x.shape), x, 0)

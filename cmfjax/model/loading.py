@@ -1,6 +1,6 @@
 """From a file to arrays on the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -17,6 +17,8 @@ from cmfjax.model import layout
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.frame import Frame
 from cmfjax.model.linear import Dense, Linear
+from cmfjax.model.masking import apply_mask, choose_mask
+from cmfjax.model.packed import read_packed
 from cmfjax.model.weights import Attention, Ffn, Layer, Moe, Weights
 
 
@@ -29,9 +31,22 @@ class Model:
     frame: Frame
 
 
-def load(file: StrPath | cmf.CmfFile, skill: str | None = None) -> Model:
-    """Load the backbone of a `.cmf` file, with the tensors of `skill` laid over it if given."""
-    return Loader(file if isinstance(file, cmf.CmfFile) else cmf.open(file)).load(skill)
+def load(
+    file: StrPath | cmf.CmfFile,
+    skill: str | None = None,
+    *,
+    task: str | None = None,
+    packed: bool = False,
+) -> Model:
+    """Load the backbone of a `.cmf` file, with the tensors of `skill` laid over it if given.
+
+    Args:
+        task: Which of the file's masks to apply, or `none`. By default, its fallback mask.
+        packed: Keep 8-bit and 4-bit matrices packed in memory, and widen them as they are used.
+    """
+    return Loader(file if isinstance(file, cmf.CmfFile) else cmf.open(file), task, packed).load(
+        skill
+    )
 
 
 @partial(jax.jit, static_argnames="transposed")
@@ -42,14 +57,12 @@ def _widen(stored: jax.Array, transposed: bool) -> jax.Array:
 class Loader:
     """Loads a file's backbone and skills on demand. They share every array that is the same."""
 
-    def __init__(self, file: cmf.CmfFile) -> None:
-        self.file = file
+    def __init__(self, file: cmf.CmfFile, task: str | None = None, packed: bool = False) -> None:
+        self.file, self.mask = file, choose_mask(file, task)
         try:
             if file.parts[0].envelope.features & (Feature.SKILL_FILE | Feature.DECISION):
                 raise UnsupportedError("it is not a runnable language model")
-            if file.masks:
-                raise UnsupportedError("mask catalogs are not implemented")
-            self.config = ModelConfig.from_arch(file.header["arch"])
+            self.config = replace(ModelConfig.from_arch(file.header["arch"]), packed=packed)
             shapes = {name: entry.shape for name, entry in file.tensors.items() if is_trunk(name)}
             layout.check_tensors(self.config, shapes)
             self.frame = Frame.from_file(file)
@@ -59,9 +72,13 @@ class Loader:
         self._linears: dict[tuple[str, ...], Linear] = {}
 
     def load(self, skill: str | None = None) -> Model:
-        return Model(self.config, _Reader(self, self._replacements(skill)).weights(), self.frame)
+        weights = _Reader(self, self.replacements(skill)).weights()
+        if self.mask is not None:
+            weights = apply_mask(self.config, weights, self.mask)
+        return Model(self.config, weights, self.frame)
 
-    def _replacements(self, skill: str | None) -> dict[str, str]:
+    def replacements(self, skill: str | None) -> dict[str, str]:
+        """For each trunk tensor that `skill` replaces, the name of the skill's own."""
         if skill is None:
             return {}
         kind = self.file.skill(skill).get("kind")
@@ -88,12 +105,14 @@ class Loader:
         """Several matrices as one, with a new leading axis on every leaf."""
         key = ("stack", *names)
         if key not in self._linears:
-            self._linears[key] = jax.tree.map(
-                lambda *x: jnp.stack(x), *map(self._read_linear, names)
-            )
+            alike = len({self.file.tensors[name].dtype for name in names}) == 1
+            matrices = [self._read_linear(name, may_pack=alike) for name in names]
+            self._linears[key] = jax.tree.map(lambda *leaves: jnp.stack(leaves), *matrices)
         return self._linears[key]
 
-    def _read_linear(self, name: str) -> Linear:
+    def _read_linear(self, name: str, may_pack: bool = True) -> Linear:
+        if self.config.packed and may_pack and (packed := read_packed(self.file, name)):
+            return packed
         entry = self.file.tensors[name]
         if entry.dtype in dtypes.FLOATS:
             stored = self.file.raw(name).view(dtypes.FLOATS[entry.dtype]).reshape(entry.shape)

@@ -92,5 +92,6 @@ def describe_path(config: ModelConfig, path: ForwardPath) -> Json:
         "machine": platform.machine(),
         "jax": jax.__version__,
         "precision": config.precision,
+        "packed": config.packed,
     }
     return description | {"fingerprint": sha256_json(description)[:16]}

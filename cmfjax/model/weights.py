@@ -24,6 +24,8 @@ class Moe:
     """Every leaf has a leading expert axis."""
     shared: Ffn | None
     shared_gate: Linear | None
+    admitted: jax.Array | None = None
+    """Which experts a task mask lets the router choose. The others keep their softmax share."""
 
 
 @jax.tree_util.register_dataclass

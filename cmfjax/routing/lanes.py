@@ -31,12 +31,20 @@ class Lanes:
     A lane is loaded when a prompt first needs it. Lanes share the backbone's arrays, and every
     request starts from an empty KV cache.
 
-    `route` is `auto` to ask the router, `backbone` (or `none`), or a skill's id.
+    `route` is `auto` to ask the router, `backbone` (or `none`), or a skill's id. `task` and
+    `packed` are as in `cmfjax.model.load`.
     """
 
-    def __init__(self, file: StrPath | cmf.CmfFile, *, include_quarantine: bool = False) -> None:
+    def __init__(
+        self,
+        file: StrPath | cmf.CmfFile,
+        *,
+        include_quarantine: bool = False,
+        task: str | None = None,
+        packed: bool = False,
+    ) -> None:
         self.file = file if isinstance(file, cmf.CmfFile) else cmf.open(file)
-        self._loader = Loader(self.file)
+        self._loader = Loader(self.file, task, packed)
         self._lanes: dict[str | None, Model] = {}
         self.config, self.frame = self._loader.config, self._loader.frame
         self.include_quarantine = include_quarantine

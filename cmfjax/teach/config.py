@@ -48,6 +48,7 @@ class TeachConfig:
     general_gate: Path | None = None
     exclude_general: tuple[str, ...] = ()
     quant: str = "auto"
+    packed: bool = False
 
     steps: int | None = None
     learning_rate: float = 1e-3
@@ -115,13 +116,19 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
         return None
     if wanted in (Path, str) and isinstance(value, str | Path):
         return wanted(value)
-    if wanted is int and type(value) is int:
+    if wanted in (int, bool) and type(value) is wanted:
         return value
     if wanted is float and type(value) in (int, float) and math.isfinite(value):
         return float(value)
     if wanted == tuple[str, ...] and isinstance(value, list | tuple):
         return tuple(map(str, value))
-    words = {Path: "a path", str: "text", int: "a whole number", float: "a finite number"}
+    words = {
+        Path: "a path",
+        str: "text",
+        int: "a whole number",
+        float: "a finite number",
+        bool: "true or false",
+    }
     raise InputError(f"{name} must be {words.get(wanted, 'a list')}, not {value!r}")
 
 

@@ -7,8 +7,8 @@ from cmfjax.data.rows import distinct
 from cmfjax.files import Json
 from cmfjax.gates import genome_verify, quality_eval, route_eval
 from cmfjax.gates.identity import check_identity
-from cmfjax.gates.quality import agreement
 from cmfjax.gates.route_eval import measure_routing
+from cmfjax.model.scoring import agreement
 from cmfjax.progress import Progress
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
@@ -28,7 +28,7 @@ def run_gates(
     progress: Progress,
 ) -> Json:
     """Every gate, on the candidate as loaded from disk."""
-    candidate = Lanes(candidate_path, include_quarantine=True)
+    candidate = Lanes(candidate_path, include_quarantine=True, packed=config.packed)
     false_accepts, decisions = measure_routing(
         candidate,
         inputs.general_gate,

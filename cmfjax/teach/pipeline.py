@@ -7,11 +7,13 @@ from pathlib import Path
 
 import cmfjax
 from cmfjax import cmf
+from cmfjax.cmf.append import seal
 from cmfjax.data.rows import distinct
 from cmfjax.errors import InputError
 from cmfjax.files import Json, refuse_existing, sha256_file, sha256_json
 from cmfjax.gates import GateError, skill_gate
 from cmfjax.gates.activation import passed
+from cmfjax.gates.dumps import refuse_masks
 from cmfjax.model import convert
 from cmfjax.model.checkpoint import Checkpoint
 from cmfjax.progress import Progress, silent
@@ -86,8 +88,9 @@ def _open_base(config: TeachConfig) -> cmf.CmfFile | None:
     if not path.is_file() and path.suffix != ".cmf":
         return None
     base = cmf.open(path)
-    if not base.header.get("genome"):
-        raise InputError(f"{path} is not a sealed genome; make one with `cmfjax convert`")
+    refuse_masks(base)
+    if len(base.parts) > 1 or not base.vocab:
+        raise InputError(f"{path} is sharded or embeds no tokenizer, so it cannot take a skill")
     if config.id in base.skills:
         raise InputError(f"{path} already has a skill {config.id!r}; choose another id")
     return base
@@ -114,19 +117,23 @@ def _run_stages(
     work: Workspace,
     progress: Progress,
 ) -> Json:
-    def seal() -> Json:
-        if base is None:
+    sealed = base.path if base and base.header.get("genome") else work.folder / "backbone.cmf"
+
+    def make_genome() -> Json:
+        if base and sealed != base.path:
+            seal(shutil.copyfile(base.path, sealed), base.path.stem)
+        elif base is None:
             convert(
                 config.model,
-                work.folder / "backbone.cmf",
+                sealed,
                 config.quant,
                 overwrite=True,
                 progress=progress,
             )
         return {}
 
-    work.stage("convert", seal)
-    reference = Lanes(base or work.folder / "backbone.cmf")
+    work.stage("convert", make_genome)
+    reference = Lanes(sealed, packed=config.packed)
     backbone, recipe = reference.lane(), learning.make_recipe(config, inputs, reference.file)
     learning.check_lengths(config, inputs, backbone)
     replies = work.stage(

@@ -1,16 +1,15 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from cmfjax import trace
 from cmfjax.model import convert, forward, load
 from cmfjax.model.generation import greedy_logits
-from tests.support import reference, tiny
+from tests.support import peers, reference, tiny
 
-FAMILIES = [
-    "llama", "llama-rope-llama3", "mistral-window", "qwen2", "qwen3-yarn", "qwen2-moe",
-    "qwen3-moe", "gemma2", "gemma3",
-]  # fmt: skip
 TOKENS = np.random.default_rng(0).integers(3, tiny.VOCAB, 12)
 
 
@@ -20,7 +19,7 @@ def dumped(model, prompts_file, path="batched"):
     return np.stack([logits[index] for index in range(len(prompts))])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", peers.FAMILIES)
 def test_families_match_transformers(shared, tmp_path, family):
     convert(shared / "hf" / family, tmp_path / "m.cmf", "f32")
     logits = dumped(load(tmp_path / "m.cmf"), shared / "hf/prompts.jsonl")
@@ -50,4 +49,19 @@ def test_explicit_positions_and_mask_let_tokens_come_in_any_order(genome):
     logits = forward(model.config, model.weights, TOKENS[order][None], order[None], mask[None])
     np.testing.assert_allclose(
         logits[0], reference.logits(tiny.random_tensors(), TOKENS)[order], atol=1e-4
+    )
+
+
+def test_experts_that_no_token_chose_are_not_computed(shared, tmp_path):
+    convert(shared / "hf/qwen3-moe", tmp_path / "m.cmf", "f32")
+    model, token = load(tmp_path / "m.cmf"), np.array([[7]])
+    with trace.capture(["moe_router_indices"]) as captured:
+        clean = forward(model.config, model.weights, token)
+    chosen = np.isin(np.arange(4), captured.values[0, "moe_router_indices"])[:, None, None]
+    moe = model.weights.layers[0].ffn
+    poisoned = replace(
+        moe, experts=jax.tree.map(lambda w: jnp.where(chosen, w, jnp.nan), moe.experts)
+    )
+    np.testing.assert_allclose(
+        forward(model.config, model.weights.with_ffns({0: poisoned}), token), clean, atol=1e-6
     )

@@ -5,20 +5,14 @@ from cmfjax.model.frame import Frame
 from cmfjax.routing.phi import phi_spec
 from tests.support import tiny
 
-MARKERS = ("<s>", "<turn>", "</turn>", "</s>")
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}</turn>\n"
-    "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
-)
-
 
 def chatml():
     return Frame(tiny.tokenizer_json().encode(), {"eos_token_ids": [2], "chat_template": "unused"})
 
 
-def templated(template=TEMPLATE):
+def templated(template=tiny.TEMPLATE):
     settings = {"eos_token_ids": [3], "bos_token_id": 0, "chat_template": template}
-    return Frame(tiny.tokenizer_json(MARKERS, bos="<s>").encode(), settings)
+    return Frame(tiny.tokenizer_json(tiny.MARKERS, bos="<s>").encode(), settings)
 
 
 def test_the_markers_in_a_vocabulary_select_the_cmf_frame():

@@ -8,6 +8,10 @@ from cmfjax.errors import InputError
 from cmfjax.model import convert
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = [
+    "llama", "llama-rope-llama3", "mistral-window", "qwen2", "qwen3-yarn", "qwen2-moe",
+    "qwen3-moe", "gemma2", "gemma3",
+]  # fmt: skip
 
 
 def require(available, reason):

@@ -12,6 +12,11 @@ from cmfjax.teach import TeachConfig
 
 HIDDEN, WIDTH, LAYERS, VOCAB = 64, 96, 3, 768
 CHATML = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+MARKERS = ("<s>", "<turn>", "</turn>", "</s>")
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}</turn>\n"
+    "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
 CONFIG = {
     "model_type": "llama",
     "hidden_size": HIDDEN,

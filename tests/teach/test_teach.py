@@ -115,3 +115,14 @@ def test_a_damaged_backbone_fails_g1_and_g2_and_the_report_says_where(genome, le
     page = (tmp_path / "p.report.html").read_text("utf-8")
     assert "diverges at layer 1, ffn_up" in page
     assert "No claim is made" in page
+
+
+def test_a_packed_four_bit_backbone_with_its_own_chat_template(lesson, tmp_path):
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": tiny.TEMPLATE}
+    tokenizer = tiny.tokenizer_json(tiny.MARKERS, bos="<s>")
+    folder = tiny.write_checkpoint(tmp_path / "hf", tokenizer=tokenizer, tokenizer_config=settings)
+    report = teach(tiny.teach_config(folder, lesson, tmp_path / "p.cmf", quant="q4", packed=True))
+    file = cmf.open(tmp_path / "p.cmf")
+    assert (report["status"], file.header["genome"]["encoding"]) == ("active", "q4_block")
+    assert file.skill("parcels")["prompt_contract"].startswith("chat-template:")
+    assert Lanes(file).run(["PARCEL #0503 >> SOUTH SOUTH"], 6)[0].text == "s"

@@ -1,0 +1,218 @@
+"""Files cross between cmfjax and the real cortiq 0.8.28, in both directions."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from cmfjax import cmf
+from cmfjax.data import read_prompts
+from cmfjax.gates import dump_logits, genome_verify, logits_compare, route_eval
+from cmfjax.model import convert, load
+from cmfjax.model.scoring import perplexity
+from cmfjax.routing import Lanes
+from cmfjax.teach import teach
+from tests.support import peers, tiny
+
+pytestmark = pytest.mark.cortiq
+PROMPTS = ["who wrote Hamlet", "PARCEL #0502 >> NORTH NORTH", "hi"]
+
+
+@pytest.fixture(scope="session")
+def cortiq():
+    program = os.environ.get("CORTIQ") or shutil.which("cortiq")
+    peers.require(program, "cortiq is not installed; run `make test-peers`")
+
+    def run(*args, **variables):
+        # Without CMF_SDOT=0 its quantised kernels round activations to 8 bits.
+        environment = os.environ | {"CMF_GPU": "0", "CMF_SDOT": "0"} | variables
+        finished = subprocess.run(
+            [program, *map(str, args)], capture_output=True, text=True, env=environment
+        )
+        assert finished.returncode == 0, finished.stderr
+        return finished.stdout
+
+    assert "0.8.28" in run("--version")
+    return run
+
+
+def both_dumps(cortiq, model, prompts, folder):
+    cortiq(
+        "dump-logits", model, "--prompts-jsonl", prompts, "--tokens", 4, "--out", folder / "theirs"
+    )
+    dump_logits(model, prompts, folder / "ours", tokens=4)
+    return logits_compare(folder / "theirs", folder / "ours")
+
+
+def test_it_verifies_our_taught_file(cortiq, genome, taught):
+    cortiq("verify", taught.path)
+    theirs, ours = (
+        json.loads(cortiq("genome-verify", genome, taught.path)),
+        genome_verify(genome, taught.path),
+    )
+    assert theirs["pass"]
+    assert theirs == {key: ours[key] for key in theirs}
+
+
+def test_its_skill_gate_appends_to_our_file(cortiq, genome, taught, tmp_path):
+    path = taught.copy_to(tmp_path)
+    (tmp_path / "gate.json").write_text(json.dumps(taught.report["gates"]["g3_false_accepts"]))
+    cortiq(
+        "skill-gate",
+        path,
+        "--id",
+        "parcels",
+        "--gate",
+        tmp_path / "gate.json",
+        "--status",
+        "active",
+    )
+    file = cmf.open(path)
+    assert len(file.header["lineage"]) == len(cmf.open(taught.path).header["lineage"]) + 1
+    assert cmf.verify(file) == []
+    assert genome_verify(genome, path)["pass"]
+    assert [reply.decision.skill for reply in Lanes(file).run(PROMPTS, 4)] == [
+        None,
+        "parcels",
+        None,
+    ]
+    cmf.update_header(path, lambda header: header["skills"][0].update(status="retired"))
+    cortiq("verify", path)
+
+
+@pytest.mark.parametrize(
+    ("name", "expect"), [("general_gate", "backbone"), ("gate_examples", "parcels")]
+)
+def test_its_router_decides_as_ours_does(cortiq, taught, lesson, name, expect):
+    theirs = json.loads(
+        cortiq(
+            "route-eval", taught.path, "--prompts-jsonl", lesson[name], "--expect", expect, "--json"
+        )
+    )
+    ours = route_eval(Lanes(taught.path), read_prompts(lesson[name]), expect)
+    assert theirs.keys() <= ours.keys()
+    assert theirs["rows"][0].keys() <= ours["rows"][0].keys()
+    pairs = list(zip(theirs["rows"], ours["rows"], strict=True))
+    assert np.mean([a["target"] == b["target"] for a, b in pairs]) >= 0.995
+    for key in ("e_base", "e_skill", "novelty"):
+        assert np.median([abs(a[key] - b[key]) for a, b in pairs]) < 1e-4
+
+
+def test_it_runs_our_skill_and_each_side_reads_the_others_dumps(cortiq, taught, tmp_path):
+    ours = both_dumps(
+        cortiq, taught.path, tiny.write_jsonl(tmp_path / "p.jsonl", PROMPTS), tmp_path
+    )
+    theirs = json.loads(cortiq("logits-compare", tmp_path / "theirs", tmp_path / "ours"))
+    assert (ours["matched"], ours["per_route_b"]["1"]["n"]) == (3, 1)
+    assert ours["max_abs_diff"] < 1e-3
+    assert ours["max_abs_diff"] == pytest.approx(theirs["max_abs_diff"])
+    exact = [key for key in theirs if "max_abs" not in key and key != "per_route_b"]
+    assert {key: ours[key] for key in exact} == {key: theirs[key] for key in exact}
+
+
+@pytest.mark.parametrize("family", peers.FAMILIES)
+def test_it_runs_and_appends_to_every_family_that_we_convert(cortiq, shared, tmp_path, family):
+    path = tmp_path / "m.cmf"
+    convert(shared / "hf" / family, path, "f32")
+    assert both_dumps(cortiq, path, shared / "hf/prompts.jsonl", tmp_path)["max_abs_diff"] < 1e-2
+    tiny.write_jsonl(tmp_path / "table.jsonl", [{"keys": ["a key"], "en": {"card": "A card."}}])
+    cortiq(
+        "lookup-build",
+        path,
+        "--entries",
+        tmp_path / "table.jsonl",
+        "--id",
+        "t",
+        "--out",
+        tmp_path / "t.cmf",
+    )
+    assert genome_verify(path, tmp_path / "t.cmf")["pass"]
+
+
+@pytest.mark.parametrize("family", [name for name in peers.FAMILIES if name != "llama-rope-llama3"])
+def test_we_run_every_family_that_it_converts(cortiq, shared, tmp_path, family):
+    cortiq(
+        "convert",
+        "--model",
+        shared / "hf" / family,
+        "--quant",
+        "f16",
+        "--output",
+        tmp_path / "m.cmf",
+    )
+    assert (
+        both_dumps(cortiq, tmp_path / "m.cmf", shared / "hf/prompts.jsonl", tmp_path)[
+            "max_abs_diff"
+        ]
+        < 1e-2
+    )
+
+
+def assert_decoded_alike(cortiq, path, folder):
+    file = cmf.open(path)
+    for name in (
+        "model.embed_tokens.weight",
+        "model.layers.0.mlp.down_proj.weight",
+        "model.layers.0.mlp.up_proj.weight",
+    ):
+        cortiq("dequant", path, "--name", name, "--out", folder / "values")
+        np.testing.assert_allclose(
+            file.dequantize(name).ravel(),
+            np.fromfile(folder / "values", "<f4"),
+            rtol=1e-5,
+            atol=1e-7,
+        )
+
+
+@pytest.mark.parametrize(
+    "quant",
+    ["q8", "q8_2f", "q4", "q4t", "q4tp", "q2tp", "vbit", "q1", "q1s", "q1t", "mxfp4", "blr"],
+)
+def test_we_decode_and_run_its_quantised_files(cortiq, checkpoint, tmp_path, quant):
+    cortiq("convert", "--model", checkpoint, "--quant", quant, "--output", tmp_path / "m.cmf")
+    assert_decoded_alike(cortiq, tmp_path / "m.cmf", tmp_path)
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", PROMPTS[:1])
+    assert both_dumps(cortiq, tmp_path / "m.cmf", prompts, tmp_path)["max_abs_diff"] < 1e-2
+
+
+@pytest.mark.parametrize("quant", ["f16", "bf16", "q8", "q8_2f", "q4", "q4t", "q4tp"])
+def test_it_decodes_and_runs_our_quantised_files(cortiq, checkpoint, tmp_path, quant):
+    convert(checkpoint, tmp_path / "m.cmf", quant)
+    cortiq("verify", tmp_path / "m.cmf")
+    assert_decoded_alike(cortiq, tmp_path / "m.cmf", tmp_path)
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", PROMPTS[:1])
+    assert both_dumps(cortiq, tmp_path / "m.cmf", prompts, tmp_path)["max_abs_diff"] < 1e-2
+
+
+def test_perplexity_agrees(cortiq, genome, tmp_path):
+    (tmp_path / "t.txt").write_text(text := "the sky is blue and the river is long " * 8)
+    said = cortiq("ppl", genome, "--file", tmp_path / "t.txt", "--tokens", 40)
+    assert float(said.partition("PPL = ")[2].split()[0]) == pytest.approx(
+        perplexity(load(genome), text, 40)["ppl"], rel=1e-3
+    )
+
+
+def test_a_file_that_it_converted_can_be_taught(cortiq, checkpoint, lesson, tmp_path):
+    cortiq("convert", "--model", checkpoint, "--quant", "q8", "--output", tmp_path / "m.cmf")
+    assert (
+        teach(tiny.teach_config(tmp_path / "m.cmf", lesson, tmp_path / "p.cmf"))["status"]
+        == "active"
+    )
+    assert json.loads(cortiq("genome-verify", tmp_path / "m.cmf", tmp_path / "p.cmf"))["pass"]
+
+
+@pytest.mark.hub
+def test_smollm2_as_it_converts_it(cortiq, tmp_path):
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(
+        peers.SMOLLM2, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]
+    )
+    cortiq("convert", "--model", folder, "--quant", "q8", "--output", tmp_path / "m.cmf")
+    prompts = tiny.write_jsonl(
+        tmp_path / "p.jsonl", ["Name a river in Europe", "Why is the sky blue"]
+    )
+    assert both_dumps(cortiq, tmp_path / "m.cmf", prompts, tmp_path)["max_abs_diff"] < 1e-2
