@@ -57,11 +57,21 @@ def _q4tp(values: np.ndarray) -> list[np.ndarray]:
     groups = values.reshape(len(values), -1, GROUP)
     wanted = np.log2(np.maximum(np.abs(groups).max(axis=2) / 7, 2.0**-60))
     high = wanted.max(axis=1)
-    low = np.maximum(wanted.min(axis=1), high - _LADDER_OCTAVES).astype("<f2")
+    # Any scale stores a group of zeros, so such groups do not stretch the ladder.
+    lowest = np.where(groups.any(axis=2), wanted, high[:, None]).min(axis=1)
+    low = np.maximum(lowest, high - _LADDER_OCTAVES).astype("<f2")
     step = (np.maximum(high - low, 0) / 31).astype("<f2")
     rung = (wanted - low[:, None]) / np.maximum(step.astype(np.float32), 1e-9)[:, None]
-    codes = np.clip(np.rint(rung), 0, 31).astype(np.uint8)
-    scales = np.take_along_axis(ladder(low, step), codes.astype(np.intp), axis=1)
+    rungs, nearest = ladder(low, step), np.rint(np.clip(rung, 0, 31)).astype(np.intp)
+
+    def squared_error(codes: np.ndarray) -> np.ndarray:
+        scales = np.take_along_axis(rungs, codes, axis=1)
+        return np.square(_round(groups, scales, -8, 7) * scales[..., None] - groups).sum(2)
+
+    candidates = np.stack([np.clip(nearest + offset, 0, 31) for offset in (0, -1, 1)])
+    best = np.argmin([squared_error(codes) for codes in candidates], axis=0)
+    codes = np.take_along_axis(candidates, best[None], axis=0)[0].astype(np.uint8)
+    scales = np.take_along_axis(rungs, codes.astype(np.intp), axis=1)
     bits = np.unpackbits(codes[..., None], axis=-1, count=5, bitorder="little")
     packed_codes = np.packbits(bits.reshape(len(values), -1), axis=1, bitorder="little")
     return [_nibbles(groups, scales), np.stack([low, step], axis=1), packed_codes]

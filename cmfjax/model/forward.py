@@ -29,6 +29,23 @@ _MASKED = -1e30
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Rows:
+    """How one flat run of `N` tokens forms separate sequences for attention."""
+
+    members: jax.Array
+    """`[rows, length]`: which token stands at each position of each sequence."""
+    slots: jax.Array
+    """`[N]`: one place of each token in `members`, flattened."""
+
+    def spread(self, flat: jax.Array) -> jax.Array:
+        return flat[0][self.members]
+
+    def collect(self, by_row: jax.Array) -> jax.Array:
+        return by_row.reshape(self.members.size, -1)[self.slots][None]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Scope:
     """Where each token stands and what it may attend to."""
 
@@ -36,6 +53,7 @@ class Scope:
     cos: jax.Array
     sin: jax.Array
     mask: jax.Array
+    rows: Rows | None
 
 
 @jax.tree_util.register_dataclass
@@ -63,14 +81,16 @@ def _scope(
     positions: jax.Array,
     mask: jax.Array | None,
     capacity: int | None,
+    rows: Rows | None,
 ) -> Scope:
-    key_positions = positions if capacity is None else jnp.arange(capacity)[None]
-    distance = positions[:, :, None] - key_positions[:, None, :]
+    query_positions = positions if rows is None else jnp.arange(rows.members.shape[1])[None]
+    key_positions = query_positions if capacity is None else jnp.arange(capacity)[None]
+    distance = query_positions[:, :, None] - key_positions[:, None, :]
     visible = distance >= 0 if mask is None else mask
     if window is not None:
         visible &= distance < window
     cos, sin = (config.rope if window is None else config.window_rope).tables(positions)
-    return Scope(positions, cos, sin, visible)
+    return Scope(positions, cos, sin, visible, rows)
 
 
 def _attend(
@@ -91,6 +111,9 @@ def _attend(
     q, k, v = (part.reshape(batch, length, -1, config.head_dim) for part in parts)
     q = tap("q_post_rope", rotate(rms_norm(config, weights.q_norm, q), scope.cos, scope.sin))
     k = tap("k_post_rope", rotate(rms_norm(config, weights.k_norm, k), scope.cos, scope.sin))
+    if scope.rows is not None:
+        q, k, v = map(scope.rows.spread, (q, k, v))
+        batch, length = scope.rows.members.shape
     if cache is None:
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
     else:
@@ -105,7 +128,8 @@ def _attend(
     scores = _softcap(tap("attn_scores", scores * config.attention_scale), config.attention_softcap)
     shares = tap("attn_softmax", jax.nn.softmax(jnp.where(scope.mask[:, None], scores, _MASKED)))
     mixed = jnp.einsum("bgts,bgsd->bgtd", shares.reshape(grouped), v, precision=config.precision)
-    mixed = tap("attention", mixed.reshape(by_head).swapaxes(1, 2).reshape(batch, length, -1))
+    mixed = mixed.reshape(by_head).swapaxes(1, 2).reshape(batch, length, -1)
+    mixed = tap("attention", mixed if scope.rows is None else scope.rows.collect(mixed))
     return weights.out(mixed, config.precision), (k, v)
 
 
@@ -141,6 +165,7 @@ def run_layers(
     *,
     layers: range | None = None,
     cache: Sequence[KeysValues] | None = None,
+    rows: Rows | None = None,
 ) -> Output:
     """Run some or all layers over `hidden` `[B, T, H]`.
 
@@ -148,13 +173,14 @@ def run_layers(
         positions: `[B, T]`, for RoPE and sliding windows. With a cache, also the slots written.
         mask: `[B, T, keys]`, true where a token may attend. By default, causal by position.
         cache: Each layer's earlier keys and values. Without it the `T` tokens are the keys.
+        rows: In place of a mask and a cache, when `hidden` `[1, N, H]` holds many sequences.
     """
     chex.assert_shape(hidden, (*positions.shape, config.hidden))
     capacity = None if cache is None else cache[0][0].shape[2]
     if mask is not None:
         chex.assert_shape(mask, (*positions.shape, capacity or positions.shape[1]))
     scopes = {
-        w: _scope(config, w, positions, mask, capacity) for w in dict.fromkeys(config.windows)
+        w: _scope(config, w, positions, mask, capacity, rows) for w in dict.fromkeys(config.windows)
     }
     caches = []
     for index in range(config.layers) if layers is None else layers:

@@ -92,9 +92,15 @@ def greedy_logits(
         yield from zip(indices, logits, strict=True)
 
 
-def prefill(model: Model, batch: Batch) -> Output:
-    hidden = embed(model.config, model.weights, jnp.asarray(batch.tokens))
-    return run_layers(model.config, model.weights, hidden, jnp.asarray(batch.positions))
+def prefill(
+    model: Model, batch: Batch, layers: range | None = None, hidden: jax.Array | None = None
+) -> Output:
+    """Run `layers` over a batch, from its embeddings or from the `hidden` of the layers before."""
+    config, weights = model.config, model.weights
+    hidden = embed(config, weights, jnp.asarray(batch.tokens)) if hidden is None else hidden
+    return run_layers(
+        config, weights, hidden, jnp.asarray(batch.positions), layers=layers, rows=batch.rows
+    )
 
 
 def _stop_ids(ids: Sequence[int]) -> jax.Array:
@@ -159,11 +165,11 @@ class _Group:
     def take(self, batch: Batch, output: Output, start: int) -> int:
         """Move in as many of the batch's prompts from row `start` as fit; return how many."""
         count = min(self.free, len(batch.indices) - start)
-        targets = np.full(len(batch.tokens), len(self.last_hidden), np.int32)  # dropped
+        targets = np.full(len(batch.lengths), len(self.last_hidden), np.int32)  # dropped
         targets[start : start + count] = np.arange(count) + len(self.indices)
         rows = jnp.asarray(targets)
         self.cache = [_store(*pair, rows) for pair in zip(self.cache, output.cache, strict=True)]
-        self.last_hidden = _store_last(self.last_hidden, output.hidden, batch.lengths, rows)
+        self.last_hidden = _store_last(self.last_hidden, output.hidden, batch.rows.members, rows)
         self.indices += batch.indices[start : start + count]
         return count
 
@@ -186,12 +192,14 @@ def _fill_groups(
 
 @partial(jax.jit, donate_argnums=0)
 def _store(cache: KeysValues, prefilled: KeysValues, rows: jax.Array) -> KeysValues:
-    length = prefilled[0].shape[2]
-    return jax.tree.map(lambda c, p: c.at[rows, :, :length].set(p, mode="drop"), cache, prefilled)
+    length = min(prefilled[0].shape[2], cache[0].shape[2])
+    return jax.tree.map(
+        lambda c, p: c.at[rows, :, :length].set(p[:, :, :length], mode="drop"), cache, prefilled
+    )
 
 
 @jax.jit
 def _store_last(
-    last: jax.Array, hidden: jax.Array, lengths: jax.Array, rows: jax.Array
+    last: jax.Array, hidden: jax.Array, members: jax.Array, rows: jax.Array
 ) -> jax.Array:
-    return last.at[rows].set(hidden[jnp.arange(len(hidden)), lengths - 1], mode="drop")
+    return last.at[rows].set(hidden[0][members[:, -1]], mode="drop")

@@ -1,6 +1,6 @@
 """Running a model over given replies, without generating."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 
 from cmfjax.model.forward import embed, readout, run_layers
 from cmfjax.model.loading import Model
-from cmfjax.packing import Example, Packed, pack, packed_mask, window_for
+from cmfjax.packing import Example, pack, packed_mask, window_for
 
 _BATCH_TOKENS = 512
 
@@ -31,25 +31,15 @@ def row_batches(rows: int, window: int) -> list[np.ndarray]:
     return [np.minimum(np.arange(start, start + size), rows - 1) for start in range(0, rows, size)]
 
 
-def run_packed(
-    model: Model, packed: Packed, layers: range
-) -> Iterator[tuple[np.ndarray, jax.Array]]:
-    """Row indices and their hidden state after the first `layers`, batch by batch."""
-    for rows in row_batches(*packed.tokens.shape):
-        tokens, positions, examples = (
-            jnp.asarray(x[rows]) for x in (packed.tokens, packed.positions, packed.examples)
-        )
-        hidden, mask = embed(model.config, model.weights, tokens), packed_mask(examples, positions)
-        yield (
-            rows,
-            run_layers(model.config, model.weights, hidden, positions, mask, layers=layers).hidden,
-        )
-
-
 def score_replies(model: Model, examples: Sequence[Example]) -> ReplyScores:
     packed = pack(examples, window_for(examples))
     nll, hit = np.zeros((2, *packed.labels.shape))
-    for rows, hidden in run_packed(model, packed, range(model.config.layers)):
+    for rows in row_batches(*packed.tokens.shape):
+        ids, positions, members = (
+            jnp.asarray(x[rows]) for x in (packed.tokens, packed.positions, packed.examples)
+        )
+        embedded, mask = embed(model.config, model.weights, ids), packed_mask(members, positions)
+        hidden = run_layers(model.config, model.weights, embedded, positions, mask).hidden
         labelled = jnp.take_along_axis(hidden, packed.slots[rows][..., None], axis=1)
         logits = readout(model.config, model.weights, labelled)
         nll[rows], hit[rows] = _score(logits, packed.labels[rows])

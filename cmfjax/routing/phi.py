@@ -8,8 +8,8 @@ import numpy as np
 
 from cmfjax.files import Json
 from cmfjax.model import Model, paths
-from cmfjax.model.forward import embed, run_layers
 from cmfjax.model.frame import Frame
+from cmfjax.model.generation import prefill
 from cmfjax.progress import Progress, silent
 
 
@@ -44,22 +44,20 @@ def compute_phi(
 
     The frame's suffix comes after the pooled tokens and cannot affect them, so it is not run.
     """
-    config, weights = backbone.config, backbone.weights
+    config = backbone.config
     framed = [[*prefix_ids, *backbone.frame.encode_plain(text)] or [0] for text in texts]
     paths.check_prompts(config, framed)
     prompts: dict[int, paths.Tokens] = {i: ids for i, ids in enumerate(framed) if texts[i]}
     phis = {layer: np.zeros((len(texts), config.hidden), np.float32) for layer in layers}
     done = len(texts) - len(prompts)
     for batch in paths.batches(prompts, "batched"):
-        hidden, first = embed(config, weights, jnp.asarray(batch.tokens)), 0
-        positions = jnp.asarray(batch.positions)
+        hidden, first = None, 0
         for layer in sorted(phis):
-            span = range(first, layer + 1)
             hidden, first = (
-                run_layers(config, weights, hidden, positions, layers=span).hidden,
-                span.stop,
+                prefill(backbone, batch, range(first, layer + 1), hidden).hidden,
+                layer + 1,
             )
-            pooled = np.asarray(pool(hidden, len(prefix_ids), batch.lengths))
+            pooled = np.asarray(pool(batch.rows.spread(hidden), len(prefix_ids), batch.lengths))
             phis[layer][batch.indices] = pooled[: len(batch.indices)]
         done += len(batch.indices)
         progress("Reading prompts for the router", done, len(texts))

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cmfjax.model import Model, ModelConfig
+from cmfjax.model import Model, ModelConfig, paths
 from cmfjax.model.forward import run_layers
-from cmfjax.model.teacher_forcing import row_batches, run_packed
+from cmfjax.model.generation import prefill
+from cmfjax.model.teacher_forcing import row_batches
 from cmfjax.model.weights import Weights
 from cmfjax.packing import Example, pack, packed_mask
 from cmfjax.progress import Progress, silent
@@ -50,10 +51,18 @@ def freeze(
     progress: Progress = silent,
 ) -> Frozen:
     packed = pack(examples, window)
-    hidden = np.empty((len(packed), window, backbone.config.hidden), np.float32)
-    for rows, output in run_packed(backbone, packed, range(first_layer)):
-        hidden[rows] = output
-        progress("Running the frozen layers", int(rows[-1]) + 1, len(packed))
+    hidden = np.zeros((len(packed), window, backbone.config.hidden), np.float32)
+    starts = np.argwhere((packed.positions == 0) & (packed.examples >= 0))
+    place_of, done = {packed.examples[row, start]: (row, start) for row, start in starts}, 0
+    for batch in paths.batches(
+        {i: example.inputs for i, example in enumerate(examples)}, "batched"
+    ):
+        output = np.asarray(batch.rows.spread(prefill(backbone, batch, range(first_layer)).hidden))
+        for index, length, values in zip(batch.indices, batch.lengths, output, strict=False):
+            row, start = place_of[index]
+            hidden[row, start : start + length] = values[:length]
+        done += len(batch.indices)
+        progress("Running the frozen layers", done, len(examples))
     inputs = Inputs(*map(jnp.asarray, (hidden, packed.positions, packed.examples)))
     return Frozen(inputs, jnp.asarray(packed.slots), jnp.asarray(packed.labels))
 

@@ -35,6 +35,14 @@ def test_logits_are_bit_identical_alone_and_in_any_batch(model):
     assert_independent_of_neighbours(model, prompts, [0, 1, 23, 34, 47, 48, 49], steps=8)
 
 
+def test_sharing_a_prefix_changes_no_bit(model):
+    prefix, *tails = random_prompts([9, 5, 5, 12])
+    prompts = [prefix + tail for tail in tails] + [prefix, prefix, prefix[:4]]
+    [batch] = paths.batches(dict(enumerate(prompts)), "batched")
+    assert batch.rows.members.max() + 1 == 9 + 5 + 5 + 12
+    assert_independent_of_neighbours(model, prompts, range(6), steps=8)
+
+
 @pytest.mark.hub
 def test_smollm2_logits_are_bit_identical_alone_and_in_any_batch(smollm2):
     assert_independent_of_neighbours(
@@ -91,6 +99,7 @@ def test_sampled_frequencies(sampling, expected):
 def test_buckets_are_few_and_fine():
     padded = {length: paths.padded_length(length) for length in range(1, 2049)}
     assert len(set(padded.values())) <= 32
+    assert len({paths.prefill_shape(length, "batched") for length in padded}) <= 21
     assert all(length <= size <= max(1.25 * length, length + 3) for length, size in padded.items())
 
 
