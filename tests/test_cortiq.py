@@ -134,15 +134,14 @@ def test_it_runs_and_appends_to_every_family_that_we_convert(cortiq, shared, tmp
 
 @pytest.mark.parametrize("family", [name for name in peers.FAMILIES if name != "llama-rope-llama3"])
 def test_we_run_every_family_that_it_converts(cortiq, shared, tmp_path, family):
-    cortiq(
-        "convert",
-        "--model",
-        shared / "hf" / family,
-        "--quant",
-        "f16",
-        "--output",
-        tmp_path / "m.cmf",
+    folder = shutil.copytree(shared / "hf" / family, tmp_path / "hf", copy_function=shutil.copyfile)
+    config = json.loads((folder / "config.json").read_text())
+    # Its converter needs these two in the spelling of transformers 4.
+    config |= {"qwen3-moe": {"num_experts": 4}, "gemma3": {"sliding_window_pattern": 2}}.get(
+        family, {}
     )
+    (folder / "config.json").write_text(json.dumps(config))
+    cortiq("convert", "--model", folder, "--quant", "f16", "--output", tmp_path / "m.cmf")
     assert (
         both_dumps(cortiq, tmp_path / "m.cmf", shared / "hf/prompts.jsonl", tmp_path)[
             "max_abs_diff"
@@ -172,7 +171,10 @@ def assert_decoded_alike(cortiq, path, folder):
     ["q8", "q8_2f", "q4", "q4t", "q4tp", "q2tp", "vbit", "q1", "q1s", "q1t", "mxfp4", "blr"],
 )
 def test_we_decode_and_run_its_quantised_files(cortiq, checkpoint, tmp_path, quant):
-    cortiq("convert", "--model", checkpoint, "--quant", quant, "--output", tmp_path / "m.cmf")
+    options = ["--blr-method", "dual-svid", "--bpw", 2] if quant == "blr" else []
+    cortiq(
+        "convert", "--model", checkpoint, "--quant", quant, *options, "--output", tmp_path / "m.cmf"
+    )
     assert_decoded_alike(cortiq, tmp_path / "m.cmf", tmp_path)
     prompts = tiny.write_jsonl(tmp_path / "p.jsonl", PROMPTS[:1])
     assert both_dumps(cortiq, tmp_path / "m.cmf", prompts, tmp_path)["max_abs_diff"] < 1e-2

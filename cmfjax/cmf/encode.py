@@ -13,6 +13,8 @@ from cmfjax.errors import InputError
 _SMALLEST_SCALE = np.float16(2.0**-14)
 # A ladder that spans more octaves than this would have rungs too coarse for the large groups.
 _LADDER_OCTAVES = 12
+# Around the scale that just fits a group. A smaller one often wins, by using the level -8.
+_RUNGS_TRIED = (0, -1, -2, -3, -4, 1)
 
 
 def _scales(magnitudes: np.ndarray) -> np.ndarray:
@@ -68,7 +70,7 @@ def _q4tp(values: np.ndarray) -> list[np.ndarray]:
         scales = np.take_along_axis(rungs, codes, axis=1)
         return np.square(_round(groups, scales, -8, 7) * scales[..., None] - groups).sum(2)
 
-    candidates = np.stack([np.clip(nearest + offset, 0, 31) for offset in (0, -1, 1)])
+    candidates = np.stack([np.clip(nearest + offset, 0, 31) for offset in _RUNGS_TRIED])
     best = np.argmin([squared_error(codes) for codes in candidates], axis=0)
     codes = np.take_along_axis(candidates, best[None], axis=0)[0].astype(np.uint8)
     scales = np.take_along_axis(rungs, codes.astype(np.intp), axis=1)
