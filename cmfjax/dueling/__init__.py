@@ -1,0 +1,68 @@
+"""Centered dueling distributional Q heads, for any number of action branches.
+
+Shapes: `value` is `[..., Z]`, `advantages` holds one `[..., A_d, Z]` for each of `D` branches, and
+`actions` is `[..., D]`. The leading axes are the batch, and may be absent.
+"""
+
+from cmfjax.dueling.diagnostics import Diagnostics, DiagnosticSettings
+from cmfjax.dueling.distribution import (
+    Streams,
+    center,
+    expected_q,
+    q_logits,
+    q_quantiles,
+    q_variance,
+)
+from cmfjax.dueling.head import DuelingHead, concat_q
+from cmfjax.dueling.layout import (
+    atoms_from_ranges,
+    decode_actions,
+    encode_actions,
+    join_branch_major,
+    split_branch_major,
+)
+from cmfjax.dueling.losses import Loss, categorical_loss, gap_barrier, importance_weights
+from cmfjax.dueling.projection import project
+from cmfjax.dueling.selection import (
+    boltzmann,
+    epsilon_greedy,
+    greedy,
+    q_gap,
+    quantile_blend,
+    thompson,
+)
+from cmfjax.dueling.support import linear_atoms
+from cmfjax.dueling.targets import NStep, double_q_target, n_step_return
+
+__all__ = [
+    "DiagnosticSettings",
+    "Diagnostics",
+    "DuelingHead",
+    "Loss",
+    "NStep",
+    "Streams",
+    "atoms_from_ranges",
+    "boltzmann",
+    "categorical_loss",
+    "center",
+    "concat_q",
+    "decode_actions",
+    "double_q_target",
+    "encode_actions",
+    "epsilon_greedy",
+    "expected_q",
+    "gap_barrier",
+    "greedy",
+    "importance_weights",
+    "join_branch_major",
+    "linear_atoms",
+    "n_step_return",
+    "project",
+    "q_gap",
+    "q_logits",
+    "q_quantiles",
+    "q_variance",
+    "quantile_blend",
+    "split_branch_major",
+    "thompson",
+]
