@@ -15,7 +15,7 @@ from cmfjax.model import convert, load
 from cmfjax.model.scoring import perplexity
 from cmfjax.routing import Lanes
 from cmfjax.teach import teach
-from tests.support import peers, tiny
+from tests.support import legacy, peers, resonance, tables, tiny
 
 pytestmark = pytest.mark.cortiq
 PROMPTS = ["who wrote Hamlet", "PARCEL #0502 >> NORTH NORTH", "hi"]
@@ -218,3 +218,83 @@ def test_smollm2_as_it_converts_it(cortiq, tmp_path):
         tmp_path / "p.jsonl", ["Name a river in Europe", "Why is the sky blue"]
     )
     assert both_dumps(cortiq, tmp_path / "m.cmf", prompts, tmp_path)["max_abs_diff"] < 1e-2
+
+
+def test_it_gives_the_same_answers_from_our_table(cortiq, genome, tmp_path):
+    path = tables.build_routed(genome, tmp_path)
+    messages = [
+        "Tell me of the Balsam Fir",
+        "What family is that tree (Abies balsamea)?",
+        "Семейство пихты бальзамической?",
+        "Что такое fragaria?",
+        "are wild strawberries toxic",
+    ]
+    for message, ours in zip(messages, Lanes(path).run(messages, 4, route="plants"), strict=True):
+        said = cortiq("run", path, "-p", message, "--skill", "plants", "--greedy", "-n", 4)
+        assert ours.text in said.splitlines()
+
+
+def test_it_counts_key_first_as_we_do(cortiq, genome, tmp_path):
+    path = tables.build_routed(genome, tmp_path, "key_first")
+    prompts = tiny.write_jsonl(
+        tmp_path / "p.jsonl", [*tiny.short_general_prompts()[:150], tables.asking("oak")]
+    )
+    theirs = json.loads(
+        cortiq(
+            "route-eval",
+            path,
+            "--prompts-jsonl",
+            prompts,
+            "--expect",
+            "backbone",
+            "--include-quarantine",
+            "--json",
+        )
+    )
+    ours = route_eval(Lanes(path, include_quarantine=True), read_prompts(prompts), "backbone")
+    assert ours["decided_by_counts"].keys() == {"router", "key_first"}
+    for key in (
+        "errors",
+        "route_counts",
+        "decided_by_counts",
+        "key_first_accepts",
+        "key_first_records",
+    ):
+        assert ours[key] == theirs[key]
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_its_legacy_router_decides_as_ours_does(cortiq, genome, tmp_path, calibrated):
+    path = legacy.write_model(genome, tmp_path / "v1.cmf", "mse_unit", calibrated)
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", legacy.PROMPTS)
+    theirs = json.loads(
+        cortiq("route-eval", path, "--prompts-jsonl", prompts, "--expect", "a", "--json")
+    )
+    assert [row["target"] for row in theirs["rows"]] == [
+        d.target for d in Lanes(path).decide(legacy.PROMPTS)
+    ]
+
+
+def test_it_runs_our_grown_experts(cortiq, genome, lesson, tmp_path, cli):
+    path = resonance.write_model(genome, tmp_path / "moe.cmf")
+    cli(
+        "grow",
+        path,
+        "--id",
+        "parcels",
+        "--corpus",
+        lesson["examples"],
+        "--general",
+        lesson["general"],
+        "--steps",
+        10,
+        "--lr",
+        0.01,
+    )
+    cli("skill-gate", path, "--id", "parcels", "--status", "active", "--allow-unmeasured")
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", PROMPTS)
+    assert both_dumps(cortiq, path, prompts, tmp_path)["max_abs_diff"] < 1e-2
+    command = ["growth-eval", path, "--prompts-jsonl", prompts, "--max-tokens", 4, "--json"]
+    [theirs], [ours] = json.loads(cortiq(*command))["modes"], cli(*command).json["modes"]
+    assert ours["hits"] > 0
+    assert ours["no_hit_indices"] == theirs["no_hit_indices"]

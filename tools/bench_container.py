@@ -50,9 +50,7 @@ def main():
         for quant, path in paths.items():
             _, peak = in_new_process("m.convert(*sys.argv[1:])", args.model, path, quant)
             size = path.stat().st_size / 1e6
-            print(
-                f"| Convert to {quant}, {size:.0f} MB | {peak - idle:.0f} MB above an idle process |"
-            )
+            print(f"| Convert to {quant}, {size:.0f} MB | {peak - idle:.0f} MB above idle |")
         for quant, path in paths.items():
             held, _ = in_new_process(LOAD.format(quant != "f32"), path)
             print(f"| Weights in memory, {quant} | {int(held) / 1e6:.0f} MB |")

@@ -19,6 +19,7 @@ Quarantined = Annotated[
 Bound = Annotated[
     float, typer.Option(min=0, max=1, help="The limit on the false-accept upper bound.")
 ]
+LookupMode = Annotated[str | None, typer.Option(help="What a table does: answer, context or off.")]
 # cortiq's commands of these names always print JSON; the flag is accepted for uniformity.
 AlwaysJson = Annotated[
     bool, typer.Option("--json", help="The output is JSON with or without this.")
@@ -89,6 +90,8 @@ def dump_logits(
     route: Annotated[str | None, typer.Option(help="auto, backbone or a skill.")] = None,
     include_quarantine: Quarantined = False,
     path: Annotated[str, typer.Option(help="per-op (batched) or auto (single).")] = "per-op",
+    lookup_mode: LookupMode = None,
+    growth: Annotated[str | None, typer.Option(help="Grown experts: active, all or off.")] = None,
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
 ) -> None:
@@ -105,6 +108,8 @@ def dump_logits(
             route=route,
             include_quarantine=include_quarantine,
             path=path,
+            lookup_mode=lookup_mode,
+            growth=growth,
             overwrite=force,
             progress=progress,
         )
@@ -133,6 +138,7 @@ def route_eval(
     prompts_jsonl: PromptFile,
     expect: Annotated[str, typer.Option(help="backbone, or the skill that should win.")],
     include_quarantine: Quarantined = False,
+    router_only: Annotated[bool, typer.Option("--router-only", help="Skip key_first.")] = False,
     false_accept_bound: Bound = 0.02,
     as_json: JsonFlag = False,
 ) -> None:
@@ -142,7 +148,10 @@ def route_eval(
     from cmfjax.gates import route_eval
     from cmfjax.routing import Lanes
 
-    rows, lanes = read_prompts(prompts_jsonl), Lanes(file, include_quarantine=include_quarantine)
+    rows, lanes = (
+        read_prompts(prompts_jsonl),
+        Lanes(file, include_quarantine=include_quarantine, lookup_mode="answer"),
+    )
     digest = sha256_file(prompts_jsonl)
     with progress_bars() as progress:
         report = route_eval(
@@ -151,6 +160,7 @@ def route_eval(
             expect,
             prompts_sha256=digest,
             false_accept_bound=false_accept_bound,
+            router_only=router_only,
             progress=progress,
         )
     _warn_if_unchecked(report)
@@ -159,14 +169,19 @@ def route_eval(
     if as_json:
         say_json(report)
     else:
-        for row in report["misrouted"]:
-            score = "none" if row["score"] is None else f"{row['score']:.4f}"
-            say(f"line {row['line']}: to {row['target']}, score {score}: {row['prompt'][:100]!r}")
+        for kind in ("misrouted", "near_threshold"):
+            for row in report[kind]:
+                score = "none" if row["score"] is None else f"{row['score']:.4f}"
+                place = f"{kind.replace('_', ' ')}, line {row['line']}"
+                say(f"{place}: to {row['target']}, score {score}: {row['prompt'][:100]!r}")
         say(
             f"{report['accepted']} of {report['n']} went to {expect}; "
             f"error upper95 {report['error_upper95']:.4f}"
         )
     gate = report["gate"]
+    if expect == "backbone":
+        for key, count in list(report["key_first_keys"].items())[:10]:
+            note(f"key_first: the key {key!r} took {count} general prompts; see --drop-keys")
     if gate["vacuous"]:
         fail(f"G3 failed: the run is vacuous: {gate['reason']}")
     if not gate.get("n_ok", True):
@@ -243,3 +258,16 @@ def skill_gate(
     say_json(result)
     if result["calibration_stale"]:
         note("note: the skills changed, so all requests go to the backbone until route-fit")
+
+
+@commands.command()
+def regate(file: ModelFile, as_json: AlwaysJson = False) -> None:
+    """Rerun G3 for every active or stale skill from the sidecar, refitting if one was retired."""
+    configure_jax()
+    from cmfjax.gates import regate
+
+    with progress_bars() as progress:
+        report = regate(file, progress)
+    say_json(report)
+    if not report["pass"]:
+        fail("a skill failed its gates, and is in quarantine")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cmfjax.cli.files import ModelFile
+from cmfjax.cli.gates import LookupMode
 from cmfjax.cli.output import JsonFlag, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
@@ -37,6 +38,7 @@ def run(
         str | None, typer.Option("--task", "-t", help="A mask of the file, or none.")
     ] = None,
     packed: Packed = False,
+    lookup_mode: LookupMode = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer prompts, each on the lane that the router picks.
@@ -57,7 +59,7 @@ def run(
     given: dict = {name: value for name, value in asked.items() if value is not None}
     sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
     texts = [row.prompt for row in read_prompts(prompts_jsonl)] if prompts_jsonl else []
-    lanes = Lanes(file, task=task, packed=packed)
+    lanes = Lanes(file, lookup_mode=lookup_mode, task=task, packed=packed)
     if prompt is not None:
         decision, pieces = lanes.stream(prompt, max_tokens, route=route, sampling=sampling, key=key)
         note(f"[{decision.target}] {decision.reason}")

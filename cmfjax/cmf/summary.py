@@ -24,7 +24,10 @@ def summarise(file: CmfFile, tensor_prefix: str | None = None) -> Json:
         "genome": header.get("genome"),
         "masks": [mask.name for mask in file.masks],
         "skills": [
-            {key: skill.get(key) for key in ("id", "kind", "status", "layers", "prompt_contract")}
+            {
+                key: skill.get(key)
+                for key in ("id", "kind", "status", "layers", "prompt_contract", "lookup")
+            }
             for skill in file.skills.values()
         ],
         "router": router and {"phi_layer": router["phi"]["layer"], "margin": router["margin"]},

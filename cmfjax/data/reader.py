@@ -1,21 +1,22 @@
-"""The one reader of prompt and example files: JSONL, a JSON array, or one prompt per line."""
+"""The one reader of prompt and example files: JSONL, a JSON array, CSV, TSV or plain text."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cmfjax.data.delimited import read_delimited
 from cmfjax.data.rows import Row
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath, read_text
 
-_PROMPT_KEYS = ("prompt", "text")
-_RESPONSE_KEYS = ("response", "completion", "label")
+_PROMPT_KEYS = ("prompt", "text", "key")
+_RESPONSE_KEYS = ("response", "completion", "label", "answer", "value")
 
 
 def read_prompts(path: StrPath) -> list[Row]:
     """Rows with a `prompt` (or `text`), and optionally `response`, `lang` and `src`."""
-    rows = [_to_row(value, str(path), line) for line, value in _records(Path(path))]
+    rows = [_to_row(value, str(path), line) for line, value in read_records(path)]
     if not rows:
         raise InputError(f"{path} holds no prompts")
     return rows
@@ -30,13 +31,16 @@ def read_examples(path: StrPath) -> list[Row]:
     return rows
 
 
-def _records(path: Path) -> Iterator[tuple[int, Any]]:
-    text = read_text(path)
+def read_records(path: StrPath) -> Iterator[tuple[int, Any]]:
+    """Each row of a file, with the line that it starts on."""
+    path, text = Path(path), read_text(path)
     # Not splitlines: that also cuts at separators which JSON strings may hold.
     lines = text.split("\n")
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     opening = text.lstrip()[:1]
-    if opening == "[" and path.suffix.lower() == ".json":
+    if path.suffix.lower() in (".csv", ".tsv"):
+        yield from read_delimited(path, text, _PROMPT_KEYS)
+    elif opening == "[" and path.suffix.lower() == ".json":
         yield from enumerate(_parse(text, path, 1), 1)
     elif opening == "{" or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         yield from ((number, _parse(line, path, number)) for number, line in numbered)

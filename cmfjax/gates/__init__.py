@@ -5,6 +5,7 @@ from cmfjax.gates.compare import logits_compare
 from cmfjax.gates.dumps import dump_logits
 from cmfjax.gates.genome import genome_verify
 from cmfjax.gates.quality import quality_eval
+from cmfjax.gates.regate import regate
 from cmfjax.gates.route_eval import route_eval
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "genome_verify",
     "logits_compare",
     "quality_eval",
+    "regate",
     "route_eval",
     "skill_gate",
 ]

@@ -7,7 +7,7 @@ from cmfjax.cmf.genome import add_event
 from cmfjax.errors import CmfjaxError, InputError
 from cmfjax.files import Json, StrPath, finite_json, sha256_json
 from cmfjax.gates.fingerprint import fingerprint, mismatch
-from cmfjax.routing.descriptors import is_routable, skills_hash
+from cmfjax.routing.descriptors import covers_key_first, is_routable, skills_hash
 
 _G3 = ("g3_false_accepts", "g3_recall")
 REQUIRED_GATES = {
@@ -23,7 +23,7 @@ _COMMANDS = {
     "quality": "quality-eval",
 }
 # These hold users' prompts, which stay out of the model file.
-_PRIVATE_KEYS = ("rows", "misrouted", "near_threshold")
+_PRIVATE_KEYS = ("rows", "misrouted", "near_threshold", "key_first_keys")
 
 
 class GateError(CmfjaxError):
@@ -108,11 +108,6 @@ def skill_gate(
     }
 
 
-def covers_key_first(gate: Json, skill_id: str) -> bool:
-    measured = gate.get("status") == "measured" and gate.get("key_first_step") is True
-    return measured and skill_id in (gate.get("key_first_records") or [])
-
-
 def _merge(record: Json, reports: Sequence[Json]) -> Json:
     """The false-accept summary, where cortiq looks for it, and every report under `gates`."""
     stored = record["gate"] if isinstance(record.get("gate"), dict) else {}
@@ -151,6 +146,8 @@ def _judge(file: cmf.CmfFile, record: Json, gates: Json) -> tuple[list[str], lis
 
 def _flaw(name: str, report: Json, record: Json) -> str | None:
     skill_id = record["id"]
+    if name == "g2" and record["kind"] == "expert_append" and report.get("growth_b") != "all":
+        return "did not run the new experts; dump with --growth all"
     if name in ("g1", "g2"):
         already = skill_id in (report.get("reference_skills") or [])
         return "used a reference file that already held the skill" if already else None

@@ -69,6 +69,9 @@ def _refuse_other_paths(a: Run, b: Run, only: Json | None) -> None:
                 f"{a.name} ran the forward path {first}, and {b.name} ran {second}; bit identity "
                 "is defined on one path, so dump both with the same --path on the same machine"
             )
+    covered, dumped = (only or {}).get("max_tokens"), b.meta.get("tokens")
+    if None not in (covered, dumped) and covered != dumped:
+        raise InputError(f"the index set covers {covered} tokens and {b.name} {dumped}; match them")
     for run in (a, b):
         if only and only.get("path") and run.meta.get("path") != only["path"]:
             raise InputError(

@@ -24,6 +24,7 @@ from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.model.paths import ForwardPath, describe_path
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
+from cmfjax.routing.lookup.step import key_first_records
 
 RECORD_HEADER = struct.Struct("<IBII")
 # cortiq's names come first: its measuring path, and the one that serves requests.
@@ -70,6 +71,8 @@ def dump_logits(
     route: str | None = None,
     include_quarantine: bool = False,
     path: str = "per-op",
+    lookup_mode: str | None = None,
+    growth: str | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Json:
@@ -83,7 +86,9 @@ def dump_logits(
     file = cmf.open(model)
     refuse_masks(file)
     texts = [row.prompt for row in read_prompts(prompts)]
-    lanes = Lanes(file, include_quarantine=include_quarantine)
+    lanes = Lanes(
+        file, include_quarantine=include_quarantine, lookup_mode=lookup_mode, growth=growth
+    )
     route = route or ("auto" if file.header.get("router") else "none")
     decisions = lanes.decide(texts, route, progress)
     codes, shape = route_codes(file, decisions), (tokens + 1, lanes.config.vocab)
@@ -96,7 +101,7 @@ def dump_logits(
             stream.write(logits.astype("<f4", copy=False).data)
             progress("Dumping logits", done, len(texts))
         meta_path(out).unlink(missing_ok=True)  # an old sidecar must never describe this dump
-    meta = describe_run(lanes, forward_path) | {
+    meta = describe_run(lanes, decisions, forward_path) | {
         "dump": str(out),
         "model": str(model),
         "prompts": str(prompts),
@@ -109,8 +114,8 @@ def dump_logits(
     write_json(meta_path(out), meta)
     return meta | {
         "include_quarantine": include_quarantine,
-        "lookup_hits": 0,
-        "lookup_key_first": 0,
+        "lookup_hits": sum(bool(d.lookup and d.lookup.hit) for d in decisions),
+        "lookup_key_first": sum(d.decided_by == "key_first" for d in decisions),
         "route_counts": dict(Counter(decision.target for decision in decisions)),
         "route_codes": {str(code): name for code, name in enumerate(["backbone", *file.skills])},
         "out": str(out),
@@ -119,7 +124,7 @@ def dump_logits(
     }
 
 
-def describe_run(lanes: Lanes, path: ForwardPath) -> Json:
+def describe_run(lanes: Lanes, decisions: Sequence[Decision], path: ForwardPath) -> Json:
     """The part of a dump's sidecar that a comparison reads."""
     forward = describe_path(lanes.config, path)
     return {
@@ -127,11 +132,11 @@ def describe_run(lanes: Lanes, path: ForwardPath) -> Json:
         "path": next(name for name, ours in _PATHS.items() if ours == path),
         "path_fingerprint": forward["fingerprint"],
         "forward_path": forward,
-        "growth": "active",
-        "shell": "on",
-        "lookup_mode": "answer",
-        "key_first_records": [],
-        "key_first_indices": [],
+        "growth": lanes.growth.mode,
+        "shell": "on" if lanes.growth.shell else "off",
+        "lookup_mode": lanes.lookup.mode,
+        "key_first_records": key_first_records(lanes.file),
+        "key_first_indices": [i for i, d in enumerate(decisions) if d.decided_by == "key_first"],
         "fingerprint": fingerprint(lanes.file),
     }
 

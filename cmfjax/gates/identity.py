@@ -39,7 +39,7 @@ def check_identity(
             progress(f"G2: comparing logits ({path})", sum(map(len, digests)), 2 * len(prompts))
         codes, shape = route_codes(lanes.file, routed), (tokens + 1, lanes.config.vocab)
         records = [Record(index, codes[index], shape) for index in digests[-1]]
-        runs.append(Run(lanes.file.path.name, records, describe_run(lanes, path)))
+        runs.append(Run(lanes.file.path.name, records, describe_run(lanes, routed, path)))
     measured: list[int] = []
 
     def difference(_: Record, record: Record) -> Difference:

@@ -48,6 +48,10 @@ def quality_eval(
         raise InputError(f"unknown metric {metric!r}; choose one of {', '.join(METRICS)}")
     if not rows or not all(row.response for row in rows):
         raise InputError("the quality gate needs examples, each with a response")
+    if lanes.lookup.is_table(skill_id):
+        raise InputError(
+            f"{skill_id!r} is a table, whose answers are stored; it has no quality gate"
+        )
     checked = refuse_leaks(lanes.file, rows, None)
     rows, frame = distinct(rows), lanes.frame
     metric = choose_metric(rows) if metric == "auto" else metric

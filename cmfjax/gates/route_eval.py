@@ -12,8 +12,11 @@ from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.leakage import refuse_leaks, router_report
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
+from cmfjax.routing.lookup.step import key_first_records
 from cmfjax.routing.thresholds import FALSE_ACCEPT_BOUND, MIN_GENERAL_PROMPTS, MIN_RECALL
 from cmfjax.stats import lower95, upper95
+
+_NEAR_THRESHOLD = 5
 
 
 def route_eval(
@@ -23,13 +26,17 @@ def route_eval(
     *,
     prompts_sha256: str | None = None,
     false_accept_bound: float = FALSE_ACCEPT_BOUND,
+    router_only: bool = False,
     progress: Progress = silent,
 ) -> Json:
     """Route `rows`, which should all go to `expect`: `backbone` or a skill's id.
 
     The verdict is `gate.pass`. A prompt that repeats is listed each time and counted once.
+    `router_only` leaves out the `key_first` step, and is then no gate for such a table.
     """
-    return measure_routing(lanes, rows, expect, prompts_sha256, false_accept_bound, progress)[0]
+    return measure_routing(
+        lanes, rows, expect, prompts_sha256, false_accept_bound, progress, router_only
+    )[0]
 
 
 def measure_routing(
@@ -39,6 +46,7 @@ def measure_routing(
     prompts_sha256: str | None,
     bound: float,
     progress: Progress,
+    router_only: bool = False,
 ) -> tuple[Json, list[Decision]]:
     file, policy = lanes.file, lanes.policy
     if not rows:
@@ -50,12 +58,14 @@ def measure_routing(
         vacuous = (
             f"skill {expect!r} cannot win while its status is {status}; pass --include-quarantine"
         )
-    decisions = lanes.decide([row.prompt for row in rows], progress=progress)
+    prompts = [row.prompt for row in rows]
+    decisions = lanes.decide(prompts, progress=progress, key_first=not router_only)
+    key_first = [] if router_only or lanes.lookup.mode == "off" else key_first_records(file)
     fitted_on = router_report(file).get("phi_backend")
     report = summarise(expect, rows, decisions, vacuous, bound) | {
-        "key_first_step": False,
-        "key_first_records": [],
-        "router_only": False,
+        "key_first_step": bool(key_first),
+        "key_first_records": key_first,
+        "router_only": router_only,
         "model": str(file.path),
         "router_v2": bool(file.header.get("router")),
         "margin": (file.header.get("router") or {}).get("margin"),
@@ -68,7 +78,14 @@ def measure_routing(
         "reuse_checked": checked,
         "fingerprint": fingerprint(file),
     }
-    return report, decisions
+    return report | {"near_threshold": _near_threshold(report, rows)}, decisions
+
+
+def _near_threshold(report: Json, rows: Sequence[Row]) -> list[Json]:
+    """The prompts whose scores lie nearest the margin: the first to flip on another backend."""
+    scored = [item for item in report["rows"] if item["score"] is not None]
+    nearest = sorted(scored, key=lambda item: abs(item["score"] - report["margin"]))
+    return [item | {"prompt": rows[item["index"]].prompt} for item in nearest[:_NEAR_THRESHOLD]]
 
 
 def summarise(
@@ -80,7 +97,7 @@ def summarise(
 ) -> Json:
     """The counts and the verdict. `vacuous` says why no skill could have won; it fails the gate."""
     general = expect == "backbone"
-    right = [decision.skill == (None if general else expect) for decision in decisions]
+    right = [decision.picked == (None if general else expect) for decision in decisions]
     spellings = defaultdict(list)
     for index, row in enumerate(rows):
         spellings[row.digest].append(index)
@@ -114,9 +131,13 @@ def summarise(
     listed = [
         decision.to_json()
         | {"index": index, "line": row.line, "lang": row.lang, "src": row.src}
-        | {"ok": right[index], "decided_by": None}
+        | {"ok": right[index], "decided_by": decision.decided_by}
         for index, (row, decision) in enumerate(zip(rows, decisions, strict=True))
     ]
+    deciders = Counter(filter(None, (decisions[index].decided_by for index in counted)))
+    taken = Counter(
+        listed[i]["lookup_key"] for i in counted if listed[i]["decided_by"] == "key_first"
+    )
     return total | {
         "status": "vacuous" if vacuous else "measured",
         "vacuous": bool(vacuous),
@@ -132,9 +153,10 @@ def summarise(
         if general
         else [1 - upper, 1 - lower95(total["errors"], n)],
         "gate": gate,
-        "route_counts": dict(Counter(decisions[index].target for index in counted)),
-        "decided_by_counts": {},
-        "key_first_accepts": 0,
+        "route_counts": dict(Counter(decisions[index].picked or "backbone" for index in counted)),
+        "decided_by_counts": dict(deciders),
+        "key_first_accepts": deciders["key_first"],
+        "key_first_keys": dict(taken.most_common()),
         "per_src": tally_by("src"),
         "per_lang": tally_by("lang"),
         "misrouted": [

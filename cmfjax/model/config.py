@@ -16,7 +16,7 @@ _IMPLEMENTED = {
 }  # fmt: skip
 _IMPLEMENTED_MOE = {
     "num_experts", "top_k", "moe_intermediate_size", "norm_topk_prob",
-    "shared_expert_intermediate_size",
+    "shared_expert_intermediate_size", "router_resonance",
 }  # fmt: skip
 # A draft head only speeds up other runtimes.
 _HARMLESS = {"mtp"}
@@ -31,6 +31,7 @@ class MoeConfig:
     width: int
     renormalise: bool
     shared_width: int | None
+    resonance: bool
 
 
 @dataclass(frozen=True)
@@ -134,4 +135,5 @@ def _moe(moe: Json) -> MoeConfig:
         moe["moe_intermediate_size"],
         moe.get("norm_topk_prob", False),
         moe.get("shared_expert_intermediate_size"),
+        moe.get("router_resonance", False),
     )

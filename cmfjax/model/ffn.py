@@ -27,12 +27,14 @@ def gated_ffn(config: ModelConfig, ffn: Ffn, x: jax.Array, tap: Tap) -> jax.Arra
 
 def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Tap) -> jax.Array:
     assert config.moe is not None
-    shares = jax.nn.softmax(moe.router(x, config.precision))
+    scores = ranked = moe.router(x, config.precision)
     if moe.admitted is not None:
-        shares = jnp.where(jnp.broadcast_to(moe.admitted, shares.shape), shares, 0)
-    shares, chosen = lax.top_k(shares, config.moe.top_k)
-    if config.moe.renormalise:
-        shares /= shares.sum(-1, keepdims=True)
+        ranked = jnp.where(jnp.broadcast_to(moe.admitted, scores.shape), scores, -jnp.inf)
+    best, chosen = lax.top_k(ranked, config.moe.top_k)
+    if config.moe.renormalise or (config.moe.resonance and config.moe.top_k == 1):
+        shares = jax.nn.softmax(best)
+    else:
+        shares = jnp.exp(best - jax.nn.logsumexp(scores, -1, keepdims=True))
     tap("moe_router", shares)
     tap("moe_router_indices", chosen.astype(jnp.float32))
     tokens = x.reshape(-1, x.shape[-1])
@@ -53,7 +55,9 @@ def _run_chosen(config: ModelConfig, bank: Ffn, tokens: jax.Array, chosen: jax.A
     result does not depend on where its neighbours went.
     """
     experts, choices = len(jax.tree.leaves(bank)[0]), chosen.reshape(-1)
-    block = min(max(len(choices) // (2 * experts), 1), _MAX_BLOCK_ROWS)
+    assert config.moe is not None
+    # Sized by the trunk's experts, so that growing more changes no product's shape.
+    block = min(max(len(choices) // (2 * config.moe.experts), 1), _MAX_BLOCK_ROWS)
     blocks = (len(choices) + experts * (block - 1)) // block
     member = jax.nn.one_hot(choices, experts, dtype=jnp.int32)
     needed = -(-member.sum(0) // block)

@@ -58,7 +58,7 @@ def text_config(config: Json) -> Json:
 def rope_settings(config: Json) -> Json:
     """The RoPE settings of full-attention layers, in either spelling."""
     settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return settings.get("full_attention", settings)
+    return settings.get("full_attention") or settings
 
 
 def arch_from_config(config: Json) -> Json:

@@ -35,7 +35,7 @@ def config_from_file(file: cmf.CmfFile) -> Json:
         )
     window = max((size for size in ours.windows if size), default=None)
     activation = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}[ours.activation]
-    config = {
+    config: Json = {
         "architectures": [f"{_CLASSES[family]}ForCausalLM"],
         "model_type": family,
         "hidden_size": ours.hidden,

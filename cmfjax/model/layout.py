@@ -42,7 +42,9 @@ def _check_present(expected: Shapes, shapes: Mapping[str, tuple[int, ...]]) -> N
             )
 
 
-def _layer_shapes(config: ModelConfig, present: Collection[str], prefix: str) -> Shapes:
+def _layer_shapes(
+    config: ModelConfig, present: Mapping[str, tuple[int, ...]], prefix: str
+) -> Shapes:
     hidden, moe = config.hidden, config.moe
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
     widths = {"q": queries, "k": keys, "v": keys}
@@ -56,16 +58,32 @@ def _layer_shapes(config: ModelConfig, present: Collection[str], prefix: str) ->
         shapes |= {f"self_attn.{part}_proj.bias": (n,) for part, n in widths.items()}
     if prefix + "self_attn.q_norm.weight" in present:
         shapes |= {f"self_attn.{part}_norm.weight": (config.head_dim,) for part in "qk"}
-    if moe is None or prefix + "mlp.gate.weight" not in present:
+    if moe is None or not has_experts(present, prefix + "mlp"):
         return shapes | _ffn_shapes("mlp", hidden, config.ffn_width)
-    shapes["mlp.gate.weight"] = (moe.experts, hidden)
+    descriptor = (
+        _descriptor_shapes(hidden, present, prefix + "mlp.experts.0") if moe.resonance else {}
+    )
+    if not moe.resonance or prefix + "mlp.gate.weight" in present:
+        shapes["mlp.gate.weight"] = (moe.experts, hidden)
     for expert in range(moe.experts):
         shapes |= _ffn_shapes(f"mlp.experts.{expert}", hidden, moe.width)
+        shapes |= {f"mlp.experts.{expert}.{leaf}": shape for leaf, shape in descriptor.items()}
     if moe.shared_width:
         shapes |= _ffn_shapes("mlp.shared_expert", hidden, moe.shared_width)
         if prefix + "mlp.shared_expert_gate.weight" in present:
             shapes["mlp.shared_expert_gate.weight"] = (1, hidden)
     return shapes
+
+
+def has_experts(names: Collection[str], mlp: str) -> bool:
+    return f"{mlp}.gate.weight" in names or f"{mlp}.experts.0.desc.mu" in names
+
+
+def _descriptor_shapes(hidden: int, present: Mapping[str, tuple[int, ...]], expert: str) -> Shapes:
+    shapes: Shapes = {"desc.mu": (hidden,)}
+    if basis := present.get(f"{expert}.desc.u"):
+        shapes["desc.u"] = (basis[0], hidden)
+    return shapes | ({"desc.bias": (1,)} if f"{expert}.desc.bias" in present else {})
 
 
 def _ffn_shapes(prefix: str, hidden: int, width: int) -> Shapes:

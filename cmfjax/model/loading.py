@@ -19,6 +19,7 @@ from cmfjax.model.frame import Frame
 from cmfjax.model.linear import Dense, Linear
 from cmfjax.model.masking import apply_mask, choose_mask
 from cmfjax.model.packed import read_packed
+from cmfjax.model.resonance import Growth, Resonance
 from cmfjax.model.weights import Attention, Ffn, Layer, Moe, Weights
 
 
@@ -37,16 +38,17 @@ def load(
     *,
     task: str | None = None,
     packed: bool = False,
+    growth: str | None = None,
 ) -> Model:
     """Load the backbone of a `.cmf` file, with the tensors of `skill` laid over it if given.
 
     Args:
         task: Which of the file's masks to apply, or `none`. By default, its fallback mask.
         packed: Keep 8-bit and 4-bit matrices packed in memory, and widen them as they are used.
+        growth: Which grown experts run: `active`, `all` or `off`. By default, as `CMF_GROWTH` says.
     """
-    return Loader(file if isinstance(file, cmf.CmfFile) else cmf.open(file), task, packed).load(
-        skill
-    )
+    opened = file if isinstance(file, cmf.CmfFile) else cmf.open(file)
+    return Loader(opened, task, packed, Growth.from_environment(growth)).load(skill)
 
 
 @partial(jax.jit, static_argnames="transposed")
@@ -57,8 +59,15 @@ def _widen(stored: jax.Array, transposed: bool) -> jax.Array:
 class Loader:
     """Loads a file's backbone and skills on demand. They share every array that is the same."""
 
-    def __init__(self, file: cmf.CmfFile, task: str | None = None, packed: bool = False) -> None:
+    def __init__(
+        self,
+        file: cmf.CmfFile,
+        task: str | None = None,
+        packed: bool = False,
+        growth: Growth | None = None,
+    ) -> None:
         self.file, self.mask = file, choose_mask(file, task)
+        self.growth = growth or Growth.from_environment()
         try:
             if file.parts[0].envelope.features & (Feature.SKILL_FILE | Feature.DECISION):
                 raise UnsupportedError("it is not a runnable language model")
@@ -145,12 +154,13 @@ class _Reader:
     def weights(self) -> Weights:
         return Weights(
             embedding=self.linear(layout.EMBEDDING),
-            layers=tuple(self.layer(f"model.layers.{i}") for i in range(self.loader.config.layers)),
+            layers=tuple(map(self.layer, range(self.loader.config.layers))),
             final_norm=self.vector(layout.FINAL_NORM),
             head=self.linear(layout.HEAD) if self.has(layout.HEAD) else None,
         )
 
-    def layer(self, prefix: str) -> Layer:
+    def layer(self, index: int) -> Layer:
+        prefix = f"model.layers.{index}"
         after_attention = self.vector(f"{prefix}.post_attention_layernorm.weight")
         before_ffn = self.vector_if_present(f"{prefix}.pre_feedforward_layernorm.weight")
         mlp = f"{prefix}.mlp"
@@ -159,7 +169,9 @@ class _Reader:
             attention=self.attention(f"{prefix}.self_attn"),
             attention_out_norm=None if before_ffn is None else after_attention,
             ffn_norm=after_attention if before_ffn is None else before_ffn,
-            ffn=self.moe(mlp) if self.has(f"{mlp}.gate.weight") else self.ffn(mlp),
+            ffn=self.moe(mlp, index)
+            if layout.has_experts(self.loader.file.tensors, mlp)
+            else self.ffn(mlp),
             ffn_out_norm=self.vector_if_present(f"{prefix}.post_feedforward_layernorm.weight"),
         )
 
@@ -174,18 +186,37 @@ class _Reader:
     def ffn(self, prefix: str) -> Ffn:
         return Ffn(*(self.linear(f"{prefix}.{p}_proj.weight") for p in ("gate", "up", "down")))
 
-    def moe(self, prefix: str) -> Moe:
+    def moe(self, prefix: str, layer: int) -> Moe:
         settings = self.loader.config.moe
         assert settings is not None
+        experts = [f"{prefix}.experts.{index}" for index in range(settings.experts)]
+        experts += [name for _, name in self.loader.growth.mounted(self.loader.file.header, layer)]
 
         def bank(part: str) -> Linear:
-            names = (f"{prefix}.experts.{e}.{part}_proj.weight" for e in range(settings.experts))
+            names = (f"{expert}.{part}_proj.weight" for expert in experts)
             return self.loader.stacked(tuple(self.replacements.get(n, n) for n in names))
 
         gate = f"{prefix}.shared_expert_gate.weight"
         return Moe(
-            router=self.linear(f"{prefix}.gate.weight"),
+            router=self.resonance(experts)
+            if settings.resonance
+            else self.linear(f"{prefix}.gate.weight"),
             experts=Ffn(bank("gate"), bank("up"), bank("down")),
             shared=self.ffn(f"{prefix}.shared_expert") if settings.shared_width else None,
             shared_gate=self.linear(gate) if self.has(gate) else None,
+        )
+
+    def resonance(self, experts: list[str]) -> Resonance:
+        def stacked(leaf: str, absent: np.ndarray, wanted: bool = True) -> jax.Array:
+            found = [
+                self.vector_if_present(f"{e}.desc.{leaf}") if wanted else None for e in experts
+            ]
+            return jnp.stack([absent if values is None else values for values in found])
+
+        hidden = self.loader.config.hidden
+        return Resonance(
+            means=stacked("mu", np.zeros(hidden)),
+            bases=stacked("u", np.zeros((0, hidden))),
+            biases=stacked("bias", np.zeros(1))[:, 0],
+            shells=stacked("shell", np.full(1, np.inf), self.loader.growth.shell)[:, 0],
         )

@@ -40,7 +40,8 @@ def apply_mask(config: ModelConfig, weights: Weights, mask: Mask) -> Weights:
         if "experts" in bits and alive:
             if not bits["experts"][index].any():
                 raise FormatError(f"mask {mask.name!r} leaves layer {index} no expert")
-            moe = replace(moe, admitted=jnp.asarray(bits["experts"][index]))
+            grown = len(jax.tree.leaves(moe.experts)[0]) - bits["experts"].shape[1]
+            moe = replace(moe, admitted=jnp.asarray(np.pad(bits["experts"][index], (0, grown))))
         return replace(layer, attention=attention, ffn=moe)
 
     return replace(weights, layers=tuple(masked(*pair) for pair in enumerate(weights.layers)))

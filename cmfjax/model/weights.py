@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import jax
 
 from cmfjax.model.linear import Linear
+from cmfjax.model.resonance import Resonance
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +20,7 @@ class Ffn:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Moe:
-    router: Linear
+    router: Linear | Resonance
     experts: Ffn
     """Every leaf has a leading expert axis."""
     shared: Ffn | None

@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from cmfjax.routing.descriptors import Descriptor
 
@@ -73,6 +74,18 @@ class Scores:
     novelty: jax.Array
 
 
+def novelty_of(
+    errors: ArrayLike, err_mean: ArrayLike, err_std: ArrayLike, temperature: ArrayLike
+) -> jax.Array:
+    """From 0 to 1: how unusual the smallest error is for its class, and how close the next is."""
+    raw = jnp.asarray(errors)
+    nearest, runner_up = raw.min(), raw.at[raw.argmin()].set(jnp.inf).min()
+    confidence = jax.nn.softmax(-raw / jnp.maximum(temperature, 1e-3)).max()
+    gap = 1 / (1 + nearest) - 1 / (1 + runner_up)
+    z = (nearest - err_mean) / jnp.maximum(err_std, 1e-4)
+    return 0.5 * jax.nn.sigmoid(z) + 0.25 / (1 + 8 * gap) + 0.25 * (1 - confidence)
+
+
 def _decide_one(router: Router, phi: jax.Array) -> Scores:
     residuals = phi[None] - router.means
     inside = jnp.einsum("crh,ch->cr", router.bases, residuals, precision="highest")
@@ -81,11 +94,7 @@ def _decide_one(router: Router, phi: jax.Array) -> Scores:
     errors = raw / jnp.maximum(length, 1e-12)
 
     winner = jnp.argmin(raw)
-    nearest, runner_up = raw[winner], raw.at[winner].set(jnp.inf).min()
-    confidence = jax.nn.softmax(-raw / jnp.maximum(router.temperature, 1e-3))[winner]
-    gap = 1 / (1 + nearest) - 1 / (1 + runner_up)
-    z = (nearest - router.err_means[winner]) / jnp.maximum(router.err_stds[winner], 1e-4)
-    novelty = 0.5 * jax.nn.sigmoid(z) + 0.25 / (1 + 8 * gap) + 0.25 * (1 - confidence)
+    novelty = novelty_of(raw, router.err_means[winner], router.err_stds[winner], router.temperature)
 
     # Each test is written as what must hold, so that NaN fails it.
     passed = jnp.stack(

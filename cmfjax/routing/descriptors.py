@@ -98,3 +98,16 @@ def skills_hash(header: Json) -> int:
                 text += b"\0" if value is None else b"\1" + np.float32(value).tobytes()
         text += b"\x1e"
     return hash64(text)
+
+
+def legacy_classes(header: Json) -> list[Json]:
+    """The records that compete in a file with no `router`."""
+    skills = [] if header.get("router") else header.get("skills", [])
+    return [skill for skill in skills if skill.get("selection") and not skill.get("kind")]
+
+
+def covers_key_first(gate: object, skill_id: str) -> bool:
+    """Whether a `route-eval` report counted the requests that this table takes by key."""
+    if not isinstance(gate, dict) or gate.get("status") != "measured":
+        return False
+    return gate.get("key_first_step") is True and skill_id in (gate.get("key_first_records") or [])

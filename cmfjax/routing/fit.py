@@ -121,6 +121,30 @@ def fit_router(
     }
 
 
+def refit_router(path: StrPath, progress: Progress = silent) -> None:
+    """Fit the router again for the skills that remain, from the φ in the evidence alone."""
+    file = cmf.open(path)
+    names = [BACKBONE_CLASS, *(skill["id"] for skill in scored_classes(file.header))]
+    evidence, router = evidence_for_refit(file, names), file.header["router"]
+    bound = false_accept_bound(file.header)
+    goal = Goal(bound, len(evidence.classes[BACKBONE_CLASS].gate_rows) or Goal.general_prompts)
+    fit = search(
+        {router["phi"]["layer"]: [evidence.classes[n].phi for n in names]}, goal, Fixed(), progress
+    )
+    measured = (router.get("measured") or {}) | _measured(fit, names) | {"fitted_skill": None}
+    _commit(file, fit, names, router["phi"], measured, evidence.save_beside(file.path))
+
+
+def false_accept_bound(header: Json) -> float:
+    """The bound that the file's router was fitted for."""
+    measured = header["router"].get("measured")
+    return float(
+        (measured if isinstance(measured, dict) else {}).get(
+            "false_accept_bound", Goal.false_accept_bound
+        )
+    )
+
+
 def evidence_for_refit(file: cmf.CmfFile, skills: Sequence[str]) -> Evidence:
     """The file's evidence, which must cover `skills`, since all classes are trained together."""
     evidence = Evidence.of(file) or Evidence({})

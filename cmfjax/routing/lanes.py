@@ -8,13 +8,17 @@ import jax
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax.errors import InputError
 from cmfjax.files import StrPath
 from cmfjax.model import Model, Sampling, generate, stream
 from cmfjax.model.generation import greedy_logits
 from cmfjax.model.loading import Loader
 from cmfjax.model.paths import ForwardPath, check_prompts
+from cmfjax.model.resonance import Growth
 from cmfjax.model.sampling import GREEDY
 from cmfjax.progress import Progress, silent
+from cmfjax.routing.legacy import decide_legacy
+from cmfjax.routing.lookup.step import LookupStep, generation_text, key_first_records, stored_answer
 from cmfjax.routing.phi import compute_phi
 from cmfjax.routing.policy import Decision, Policy
 
@@ -29,10 +33,10 @@ class Lanes:
     """A file's backbone and skills, behind its router.
 
     A lane is loaded when a prompt first needs it. Lanes share the backbone's arrays, and every
-    request starts from an empty KV cache.
+    request starts from an empty KV cache. A lookup table has no lane of its own.
 
-    `route` is `auto` to ask the router, `backbone` (or `none`), or a skill's id. `task` and
-    `packed` are as in `cmfjax.model.load`.
+    `route` is `auto` to ask the router, `backbone` (or `none`), or a skill's id. `lookup_mode` is
+    `answer`, `context` or `off`. `task`, `packed` and `growth` are as in `cmfjax.model.load`.
     """
 
     def __init__(
@@ -40,35 +44,75 @@ class Lanes:
         file: StrPath | cmf.CmfFile,
         *,
         include_quarantine: bool = False,
+        lookup_mode: str | None = None,
         task: str | None = None,
         packed: bool = False,
+        growth: str | None = None,
     ) -> None:
         self.file = file if isinstance(file, cmf.CmfFile) else cmf.open(file)
-        self._loader = Loader(self.file, task, packed)
+        self._loader = Loader(self.file, task, packed, Growth.from_environment(growth))
         self._lanes: dict[str | None, Model] = {}
-        self.config, self.frame = self._loader.config, self._loader.frame
+        self.config, self.frame, self.growth = (
+            self._loader.config,
+            self._loader.frame,
+            self._loader.growth,
+        )
         self.include_quarantine = include_quarantine
         self.policy = Policy.of(self.file, include_quarantine)
+        self.lookup = LookupStep(self.file, lookup_mode)
 
     def lane(self, skill: str | None = None) -> Model:
         """The model that runs `skill`, or the backbone."""
+        skill = None if self.lookup.is_table(skill) else skill
         if skill not in self._lanes:
             self._lanes[skill] = self._loader.load(skill)
         return self._lanes[skill]
 
-    def decide(
-        self, prompts: Sequence[str], route: str = "auto", progress: Progress = silent
-    ) -> list[Decision]:
-        """Where each prompt goes. The scores are the same alone and in any batch."""
-        if route != "auto":
-            skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
-            return [Decision(skill, f"forced: --route {route}")] * len(prompts)
-        if self.policy.router is None or not prompts:
-            return [Decision(None, str(self.policy.obstacle))] * len(prompts)
+    def phi(self, prompts: Sequence[str], progress: Progress = silent) -> np.ndarray:
+        """The router's input `[len(prompts), H]`, for `decide(lanes.policy.router, phi)`."""
+        if not self.file.header.get("router"):
+            raise InputError(f"{self.file.path} has no router")
         spec = self.file.header["router"]["phi"]
         layer, prefix = spec["layer"], spec.get("prefix_ids", [])
-        phi = compute_phi(self.lane(), prompts, [layer], prefix, progress)[layer]
-        return [self._enforce_contract(decision) for decision in self.policy.decide(phi)]
+        return compute_phi(self.lane(), prompts, [layer], prefix, progress)[layer]
+
+    def decide(
+        self,
+        prompts: Sequence[str],
+        route: str = "auto",
+        progress: Progress = silent,
+        *,
+        history: Sequence[Sequence[str]] | None = None,
+        key_first: bool = True,
+    ) -> list[Decision]:
+        """Where each prompt goes. The scores are the same alone and in any batch.
+
+        Args:
+            history: Each prompt's earlier user messages, oldest first. A table looks there for a
+                key when the prompt has none.
+            key_first: Whether such tables may take a prompt that the router gave the backbone.
+        """
+        may_take = []
+        if route != "auto":
+            skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
+            decisions = [Decision(skill, f"forced: --route {route}")] * len(prompts)
+        elif self.policy.router is not None and prompts:
+            decisions = [
+                *map(self._enforce_contract, self.policy.decide(self.phi(prompts, progress)))
+            ]
+            tables = key_first_records(self.file) if key_first else []
+            may_take = [
+                t for t in tables if t in self.policy.candidates and not self._unmet_contract(t)
+            ]
+        elif self.policy.candidates and prompts:
+            decisions = decide_legacy(self.file.header, self.lane(), prompts)
+        else:
+            decisions = [Decision(None, str(self.policy.obstacle))] * len(prompts)
+        requests = zip(decisions, history or [()] * len(prompts), prompts, strict=True)
+        return [
+            self.lookup.apply(decision, [*earlier, last], may_take)
+            for decision, earlier, last in requests
+        ]
 
     def run(
         self,
@@ -76,6 +120,7 @@ class Lanes:
         max_tokens: int = 128,
         *,
         route: str = "auto",
+        history: Sequence[Sequence[str]] | None = None,
         sampling: Sampling | None = GREEDY,
         key: jax.Array | None = None,
         progress: Progress = silent,
@@ -85,9 +130,14 @@ class Lanes:
         With `sampling=None` a skill answers greedily, as it was gated, and the backbone samples.
         """
         check_prompts(self.config, [self.frame.encode_prompt(p) for p in prompts], max_tokens)
-        decisions = self.decide(prompts, route, progress)
-        texts: dict[int, str] = {}
-        for skill, indices, framed in self._by_lane(prompts, decisions):
+        decisions = self.decide(prompts, route, progress, history=history)
+        texts = {
+            i: text
+            for i, decision in enumerate(decisions)
+            if (text := stored_answer(decision)) is not None
+        }
+        unanswered = {i: decision for i, decision in enumerate(decisions) if i not in texts}
+        for skill, indices, framed in self._by_lane(prompts, unanswered):
             chosen = _sampling_for(skill, sampling)
             replies = generate(
                 self.lane(skill), framed, max_tokens, sampling=chosen, key=key, progress=progress
@@ -105,11 +155,13 @@ class Lanes:
         key: jax.Array | None = None,
     ) -> tuple[Decision, Iterator[str]]:
         """Route one prompt, and answer it piece by piece on the `single` path."""
-        framed = self.frame.encode_prompt(prompt)
-        check_prompts(self.config, [framed], max_tokens)
+        check_prompts(self.config, [self.frame.encode_prompt(prompt)], max_tokens)
         [decision] = self.decide([prompt], route)
-        chosen = _sampling_for(decision.skill, sampling)
-        tokens = stream(self.lane(decision.skill), framed, max_tokens, sampling=chosen, key=key)
+        if (answer := stored_answer(decision)) is not None:
+            return decision, iter([answer])
+        [(skill, _, [framed])] = self._by_lane([prompt], {0: decision})
+        chosen = _sampling_for(skill, sampling)
+        tokens = stream(self.lane(skill), framed, max_tokens, sampling=chosen, key=key)
         return decision, self.frame.decode_stream(tokens)
 
     def logits(
@@ -119,27 +171,32 @@ class Lanes:
         steps: int,
         path: ForwardPath = "batched",
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """Each prompt's index and its logits `[steps + 1, V]` on its lane, in no fixed order."""
-        for skill, indices, framed in self._by_lane(prompts, decisions):
+        """Each prompt's index and its logits `[steps + 1, V]` on its lane, in no fixed order.
+
+        A table's answer has no logits, so such a prompt gets the backbone's.
+        """
+        for skill, indices, framed in self._by_lane(prompts, dict(enumerate(decisions))):
             for row, logits in greedy_logits(self.lane(skill), framed, steps, path):
                 yield indices[row], logits
 
     def _by_lane(
-        self, prompts: Sequence[str], decisions: Sequence[Decision]
+        self, prompts: Sequence[str], decisions: dict[int, Decision]
     ) -> Iterator[tuple[str | None, list[int], list[list[int]]]]:
         lanes = defaultdict(list)
-        for index, decision in enumerate(decisions):
-            lanes[decision.skill].append(index)
+        for index, decision in decisions.items():
+            lanes[None if decision.lookup else decision.skill].append(index)
         for skill, indices in lanes.items():
-            yield skill, indices, [self.frame.encode_prompt(prompts[index]) for index in indices]
+            texts = (generation_text(decisions[index], prompts[index]) for index in indices)
+            yield skill, indices, [*map(self.frame.encode_prompt, texts)]
+
+    def _unmet_contract(self, skill: str) -> str | None:
+        contract = self.file.skill(skill).get("prompt_contract")
+        return None if contract == self.frame.contract else contract
 
     def _enforce_contract(self, decision: Decision) -> Decision:
-        if decision.skill is None:
-            return decision
-        contract = self.file.skill(decision.skill).get("prompt_contract")
-        if contract in (None, self.frame.contract):
-            return decision
-        return replace(decision, skill=None, reason=f"prompt contract {contract} not satisfied")
+        if decision.skill is not None and (contract := self._unmet_contract(decision.skill)):
+            return replace(decision, skill=None, reason=f"prompt contract {contract} not satisfied")
+        return decision
 
 
 def _sampling_for(skill: str | None, asked: Sampling | None) -> Sampling:

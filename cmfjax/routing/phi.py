@@ -8,6 +8,7 @@ import numpy as np
 
 from cmfjax.files import Json
 from cmfjax.model import Model, paths
+from cmfjax.model.forward import Rows
 from cmfjax.model.frame import Frame
 from cmfjax.model.generation import prefill
 from cmfjax.progress import Progress, silent
@@ -24,13 +25,42 @@ def phi_spec(frame: Frame, layer: int) -> Json:
 
 
 @jax.jit
-def pool(hidden: jax.Array, start: jax.Array | int, ends: jax.Array) -> jax.Array:
-    """Unit-length mean of `hidden` `[B, T, H]` from `start` to each row's end; zero if empty."""
-    index = jnp.arange(hidden.shape[1])[None]
+def _pool(hidden: jax.Array, rows: Rows, start: jax.Array | int, ends: jax.Array) -> jax.Array:
+    index = jnp.arange(rows.members.shape[1])[None]
     inside = (index >= start) & (index < ends[:, None])
-    total = jnp.where(inside[..., None], hidden, 0).sum(1)
-    norm = jnp.linalg.norm(total, axis=1, keepdims=True)
-    return total / jnp.where(norm == 0, 1, norm)
+    total = jnp.where(inside[..., None], rows.spread(hidden), 0).sum(1)
+    return total / jnp.maximum(inside.sum(1, keepdims=True), 1)
+
+
+def mean_states(
+    backbone: Model,
+    sequences: Sequence[paths.Tokens],
+    layers: Sequence[int],
+    start: int,
+    progress: Progress = silent,
+) -> dict[int, np.ndarray]:
+    """The mean hidden state from position `start` on, after each of `layers`; zero if empty.
+
+    One forward serves every layer, and stops at the deepest.
+    """
+    paths.check_prompts(backbone.config, [ids or [0] for ids in sequences])
+    pending = {index: ids for index, ids in enumerate(sequences) if len(ids) > start}
+    means = {
+        layer: np.zeros((len(sequences), backbone.config.hidden), np.float32) for layer in layers
+    }
+    done = len(sequences) - len(pending)
+    for batch in paths.batches(pending, "batched"):
+        hidden, first = None, 0
+        for layer in sorted(means):
+            hidden, first = (
+                prefill(backbone, batch, range(first, layer + 1), hidden).hidden,
+                layer + 1,
+            )
+            pooled = np.asarray(_pool(hidden, batch.rows, start, batch.lengths))
+            means[layer][batch.indices] = pooled[: len(batch.indices)]
+        done += len(batch.indices)
+        progress("Reading prompts for the router", done, len(sequences))
+    return means
 
 
 def compute_phi(
@@ -40,25 +70,16 @@ def compute_phi(
     prefix_ids: Sequence[int],
     progress: Progress = silent,
 ) -> dict[int, np.ndarray]:
-    """φ `[len(texts), H]` after each of `layers`, from one forward that stops at the deepest.
+    """φ `[len(texts), H]` after each of `layers`.
 
     The frame's suffix comes after the pooled tokens and cannot affect them, so it is not run.
     """
-    config = backbone.config
-    framed = [[*prefix_ids, *backbone.frame.encode_plain(text)] or [0] for text in texts]
-    paths.check_prompts(config, framed)
-    prompts: dict[int, paths.Tokens] = {i: ids for i, ids in enumerate(framed) if texts[i]}
-    phis = {layer: np.zeros((len(texts), config.hidden), np.float32) for layer in layers}
-    done = len(texts) - len(prompts)
-    for batch in paths.batches(prompts, "batched"):
-        hidden, first = None, 0
-        for layer in sorted(phis):
-            hidden, first = (
-                prefill(backbone, batch, range(first, layer + 1), hidden).hidden,
-                layer + 1,
-            )
-            pooled = np.asarray(pool(batch.rows.spread(hidden), len(prefix_ids), batch.lengths))
-            phis[layer][batch.indices] = pooled[: len(batch.indices)]
-        done += len(batch.indices)
-        progress("Reading prompts for the router", done, len(texts))
-    return phis
+    framed = [[*prefix_ids, *backbone.frame.encode_plain(text)] for text in texts]
+    means = mean_states(backbone, framed, layers, len(prefix_ids), progress)
+    return {layer: unit_rows(mean) for layer, mean in means.items()}
+
+
+def unit_rows(vectors: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        return vectors / np.where(lengths == 0, 1, lengths)

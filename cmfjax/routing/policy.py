@@ -12,10 +12,12 @@ from cmfjax.routing.decision import Outcome, Router, decide_all
 from cmfjax.routing.descriptors import (
     Descriptor,
     is_routable,
+    legacy_classes,
     scored_classes,
     skills_hash,
     stored_descriptors,
 )
+from cmfjax.routing.lookup.table import Hit
 
 _REASONS = {
     Outcome.DEGENERATE: "degenerate φ: the prompt is empty or its hidden state is not finite",
@@ -29,6 +31,26 @@ _REASONS = {
 
 
 @dataclass(frozen=True)
+class Consultation:
+    """A lookup table's part in a decision."""
+
+    record: str
+    decided_by: str
+    mode: str
+    hit: Hit | None
+
+    def to_json(self) -> Json:
+        chosen = {
+            "lookup_mode": self.mode,
+            "decided_target": self.record,
+            "decided_by": self.decided_by,
+        }
+        return (
+            chosen | {"lookup_hit": self.hit is not None} | (self.hit.to_json() if self.hit else {})
+        )
+
+
+@dataclass(frozen=True)
 class Decision:
     """Where one request goes. Scores are NaN when the router did not run."""
 
@@ -39,6 +61,16 @@ class Decision:
     e_base: float = math.nan
     e_skill: float = math.nan
     """The error of the nearest skill, even if it lost."""
+    lookup: Consultation | None = None
+
+    @property
+    def picked(self) -> str | None:
+        """Like `skill`, but a table counts even when it had no answer and the backbone ran."""
+        return self.lookup.record if self.lookup else self.skill
+
+    @property
+    def decided_by(self) -> str | None:
+        return self.lookup.decided_by if self.lookup else None
 
     @property
     def target(self) -> str:
@@ -51,12 +83,14 @@ class Decision:
 
     def to_json(self) -> Json:
         scores = {key: getattr(self, key) for key in ("novelty", "e_base", "e_skill", "score")}
-        return finite_json({"target": self.target, **scores, "reason": self.reason})
+        lookup = self.lookup.to_json() if self.lookup else {"lookup_hit": False}
+        return finite_json({"target": self.target, **scores, "reason": self.reason, **lookup})
 
 
 @dataclass(frozen=True)
 class Policy:
     router: Router | None
+    """None if it cannot be used, or if the file has only the legacy router."""
     skills: tuple[str, ...]
     """The skills of the router's rows from 1 on."""
     candidates: tuple[str, ...]
@@ -67,6 +101,8 @@ class Policy:
     @classmethod
     def of(cls, file: CmfFile, include_quarantine: bool = False) -> "Policy":
         header = file.header
+        if legacy := tuple(skill["id"] for skill in legacy_classes(header)):
+            return cls(None, legacy, legacy, None)
         try:
             descriptors = _usable_descriptors(header)
         except FormatError as error:

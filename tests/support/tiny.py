@@ -142,3 +142,7 @@ SETTINGS = {
 def teach_config(model, lesson, out, **changes):
     settings = SETTINGS | lesson | {"model": str(model), "id": "parcels", "out": out}
     return TeachConfig(**settings | changes)
+
+
+def weather_examples(numbers):
+    return [{"prompt": f"wx@{n:03}~{'+-'[n % 2] * 3}|||", "response": "hc"[n % 2]} for n in numbers]

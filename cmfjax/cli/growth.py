@@ -1,0 +1,118 @@
+"""Commands that grow experts and measure what they touch."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cmfjax.cli.files import ModelFile
+from cmfjax.cli.gates import AlwaysJson, PromptFile, SkillId
+from cmfjax.cli.output import ForceFlag, JsonFlag, fail, progress_bars, say, say_json
+from cmfjax.cli.runtime import configure_jax
+from cmfjax.errors import InputError
+from cmfjax.files import refuse_existing, sha256_file, write_json
+
+commands = typer.Typer()
+
+
+@commands.command()
+def grow(
+    file: ModelFile,
+    skill_id: SkillId,
+    corpus: Annotated[Path, typer.Option(help="Prompts with responses.")],
+    general: Annotated[Path, typer.Option(help="Prompts that the new experts should leave alone.")],
+    layers: Annotated[
+        str | None, typer.Option(help="Such as 4-7. Default: the last with experts.")
+    ] = None,
+    experts: Annotated[int, typer.Option(min=1, help="For each layer.")] = 1,
+    steps: Annotated[int, typer.Option(min=1)] = 300,
+    lr: Annotated[float, typer.Option("--lr", "--learning-rate", min=0)] = 3e-4,
+    shell_quantile: Annotated[float, typer.Option(min=0, max=1)] = 0.99,
+    shell_target_shift: Annotated[
+        float, typer.Option(min=0, max=1, help="Share of general tokens allowed.")
+    ] = 0.005,
+    as_json: AlwaysJson = False,
+) -> None:
+    """Train new experts for a resonance-routed MoE, and append them in quarantine."""
+    configure_jax()
+    from cmfjax import cmf
+    from cmfjax.data import read_examples, read_prompts
+    from cmfjax.skills.growth import GrowthRecipe, grow
+    from cmfjax.trace.stages import parse_layers
+
+    chosen = (
+        sorted(parse_layers(layers, cmf.open(file).header["arch"]["num_layers"]))
+        if layers
+        else None
+    )
+    recipe = GrowthRecipe(chosen, experts, steps, lr, shell_quantile, shell_target_shift)
+    with progress_bars() as progress:
+        report = grow(
+            file, skill_id, read_examples(corpus), read_prompts(general), recipe, progress
+        )
+    say_json(report)
+
+
+@commands.command()
+def growth_eval(
+    file: ModelFile,
+    prompts_jsonl: PromptFile,
+    max_tokens: Annotated[int, typer.Option(min=0, help="For G2, use dump-logits' --tokens.")] = 32,
+    shell: Annotated[str | None, typer.Option(help="on, off or both.")] = None,
+    growth: Annotated[str | None, typer.Option(help="Records to run: active, all or off.")] = None,
+    path: Annotated[str, typer.Option(help="per-op only.")] = "per-op",
+    indices_out: Annotated[Path | None, typer.Option(help="Write the rows with no hit.")] = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the prompts in which a grown expert wins a token."""
+    if shell not in (None, "on", "off", "both") or path not in ("per-op", "batched"):
+        raise InputError("--shell must be on, off or both, and --path must be per-op")
+    if indices_out:
+        refuse_existing(indices_out, force)
+    configure_jax()
+    from cmfjax import cmf
+    from cmfjax.data import read_prompts
+    from cmfjax.gates.growth_eval import growth_eval
+    from cmfjax.model.resonance import Growth
+
+    opened, rows, mounting = (
+        cmf.open(file),
+        read_prompts(prompts_jsonl),
+        Growth.from_environment(growth),
+    )
+    vacuous = not any(
+        mounting.mounted(opened.header, layer)
+        for layer in range(opened.header["arch"]["num_layers"])
+    )
+    shells = {None: [mounting.shell], "on": [True], "off": [False], "both": [True, False]}[shell]
+    modes = (
+        []
+        if vacuous
+        else [growth_eval(opened, rows, replace(mounting, shell=s), max_tokens) for s in shells]
+    )
+    run = {
+        "model": str(file),
+        "prompts": str(prompts_jsonl),
+        "prompts_sha256": sha256_file(prompts_jsonl),
+        "growth": mounting.mode,
+        "path": "per-op",
+        "max_tokens": max_tokens,
+        "n": len(rows),
+    }
+    if as_json:
+        say_json(run | {"vacuous": vacuous, "modes": modes})
+    if vacuous:
+        fail("the run is vacuous: no grown expert is mounted; --growth all includes quarantine")
+    if indices_out:
+        write_json(
+            indices_out, run | {"shell": modes[0]["shell"], "indices": modes[0]["no_hit_indices"]}
+        )
+    for mode in [] if as_json else modes:
+        say(
+            f"shell {mode['shell']}: {mode['hits']} of {mode['n']} hit; "
+            f"upper95 {mode['hit_upper95']:.4f}"
+        )
+        if moved := mode["hit_divergence"]:
+            say(f"  {moved['replies_changed']} replies changed; mean KL {moved['mean_kl']:.4f}")

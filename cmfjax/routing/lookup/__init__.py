@@ -1,0 +1,1 @@
+"""Lookup records: tables that answer a request from stored text, without the network."""

@@ -1,0 +1,126 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from cmfjax import cmf, trace
+from cmfjax.data import read_examples, read_prompts
+from cmfjax.model import forward, load
+from cmfjax.skills.growth import GrowthRecipe, grow
+from tests.support import resonance, tiny
+from tests.support.resonance import BANK, EXPERTS, LAYER
+
+
+@pytest.fixture(scope="module")
+def grown(genome, lesson, tmp_path_factory):
+    base = resonance.write_model(genome, tmp_path_factory.mktemp("growth") / "base.cmf")
+    path = shutil.copy(base, base.with_name("grown.cmf"))
+    recipe = GrowthRecipe(experts=2, steps=60, learning_rate=1e-2)
+    return (
+        base,
+        path,
+        grow(
+            path,
+            "parcels",
+            read_examples(lesson["examples"]),
+            read_prompts(lesson["general"]),
+            recipe,
+        ),
+    )
+
+
+def test_new_experts_learn_the_corpus_and_stay_off_general_tokens(grown):
+    report = grown[2]
+    assert report["loss_last"] < 0.7 * report["loss_first"]
+    assert (
+        report["layers"]["2"]["general_share"]
+        <= 0.005
+        < 0.2
+        < report["layers"]["2"]["corpus_share"]
+    )
+
+
+@pytest.mark.parametrize(("growth", "mounted"), [("active", 0), ("all", 2)])
+def test_routing_with_shells_matches_float64(grown, growth, mounted):
+    model = load(grown[1], growth=growth)
+    with trace.capture(["ffn_norm", "moe_router_indices", "moe_ffn_out"], [LAYER]) as captured:
+        forward(
+            model.config,
+            model.weights,
+            np.array([model.frame.encode_prompt("PARCEL #0502 >> NORTH NORTH")]),
+        )
+    x, chosen, output = (values[0] for values in captured.values.values())
+    experts = [f"{BANK}.{e}" for e in range(EXPERTS)] + [
+        f"skill.parcels.{BANK}.{EXPERTS + n}" for n in range(mounted)
+    ]
+    winners, expected = resonance.mixture(cmf.open(grown[1]), experts, x.astype(np.float64))
+    np.testing.assert_array_equal(chosen[:, 0], winners)
+    np.testing.assert_allclose(output, expected, atol=1e-3)
+    assert (winners >= EXPERTS).any() == bool(mounted)
+
+
+def test_g2_passes_only_on_the_prompts_that_no_grown_expert_touched(grown, lesson, tmp_path, cli):
+    base, path = grown[0], shutil.copy(grown[1], tmp_path)
+    rows = (
+        tiny.read_jsonl(lesson["gate_examples"])[:4] + tiny.read_jsonl(lesson["general_gate"])[:28]
+    )
+    prompts = ["--prompts-jsonl", tiny.write_jsonl(tmp_path / "p.jsonl", rows)]
+    evaluate = ["growth-eval", path, *prompts, "--max-tokens", 3, "--json"]
+    assert cli(*evaluate).code == 1
+    on, off = cli(
+        *evaluate, "--growth", "all", "--shell", "both", "--indices-out", tmp_path / "quiet"
+    ).json["modes"]
+    assert min(on["no_hit_indices"]) >= 4
+    assert on["hits"] == on["per_record"]["parcels"] <= off["hits"]
+    assert on["hit_divergence"]["replies_changed"] >= 4
+
+    for name, model in (("a", base), ("b", path)):
+        cli(
+            "dump-logits",
+            model,
+            *prompts,
+            "--tokens",
+            3,
+            "--growth",
+            "all",
+            "--out",
+            tmp_path / name,
+        )
+    assert cli("logits-compare", tmp_path / "a", tmp_path / "b").code == 1
+    (tmp_path / "g2").write_text(
+        cli(
+            "logits-compare", tmp_path / "a", tmp_path / "b", "--only-indices", tmp_path / "quiet"
+        ).out
+    )
+    (tmp_path / "g1").write_text(cli("genome-verify", base, path).out)
+    assert (
+        cli(
+            "skill-gate",
+            path,
+            "--id",
+            "parcels",
+            "--status",
+            "active",
+            "--gate",
+            tmp_path / "g1",
+            "--gate",
+            tmp_path / "g2",
+        ).code
+        == 0
+    )
+    assert cli(*evaluate).json["modes"][0]["hits"] == on["hits"]
+
+
+def test_a_dense_model_cannot_grow(genome_copy, lesson, cli):
+    outcome = cli(
+        "grow",
+        genome_copy,
+        "--id",
+        "x",
+        "--corpus",
+        lesson["examples"],
+        "--general",
+        lesson["general"],
+    )
+    assert outcome.code == 2
+    assert "resonance-routed" in outcome.err
