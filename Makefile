@@ -12,7 +12,7 @@ demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m "not ($(PEER_TESTS))" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(PEER_TESTS))" $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
