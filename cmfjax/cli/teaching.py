@@ -48,6 +48,9 @@ def teach(
         float | None, typer.Option(help="G3's limit. Default: 0.02.")
     ] = None,
     seed: Annotated[int | None, typer.Option()] = None,
+    keep_work: Annotated[
+        bool, typer.Option("--keep-work", help="Keep OUT.work, for `cmfjax replay training`.")
+    ] = False,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -70,7 +73,7 @@ def teach(
     }
     from cmfjax.teach import TeachConfig
 
-    _teach(TeachConfig.load(config, flags), force, as_json)
+    _teach(TeachConfig.load(config, flags), force, as_json, keep_work)
 
 
 @commands.command()
@@ -101,12 +104,12 @@ def demo(
             say(f"[{reply.decision.target}] {reply.text}")
 
 
-def _teach(config: "TeachConfig", force: bool, as_json: bool) -> None:
+def _teach(config: "TeachConfig", force: bool, as_json: bool, keep_work: bool = False) -> None:
     configure_jax()
     from cmfjax.teach import teach
 
     with progress_bars() as progress:
-        report = teach(config, overwrite=force, progress=progress)
+        report = teach(config, overwrite=force, keep_work=keep_work, progress=progress)
     show = note if as_json else say
     for verdict in report["verdicts"]:
         show(

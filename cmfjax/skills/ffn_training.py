@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.model import Model
 from cmfjax.packing import Example, window_for
 from cmfjax.progress import Progress, silent
+from cmfjax.replay import loop
 from cmfjax.skills.activations import Frozen, backbone_output, freeze
 from cmfjax.skills.ffn_record import SkillParams, initial_params
 from cmfjax.skills.ffn_step import Lesson, StepLog, make_anchors, train_step
 from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_checkpoint
 
+TAPE = "digests.json"
 _CHECKPOINT_EVERY = 100
 _CURVES = ("task_loss", "retention_loss", "retention", "drift", "reason", "scale")
 
@@ -53,21 +56,24 @@ def train_ffn_skill(
     recipe: Recipe,
     checkpoints: Path | None = None,
     progress: Progress = silent,
+    *,
+    replayable: bool = False,
 ) -> Trained:
     """Learn `task` while staying close to the backbone on `general`; `anchors` judge the result.
 
     With `checkpoints`, a run that was interrupted continues from its newest checkpoint.
+    `replayable` keeps every checkpoint there, with digests of the state after each step.
     """
     lesson, guard = prepare(backbone, task, general, anchors, recipe, progress)
-    state = jax.jit(Guard.init)(
-        guard, initial_params(backbone.config, backbone.weights, recipe.layers)
-    )
-    curves = np.full((recipe.steps, len(_CURVES)), np.nan, np.float32)
-    if checkpoints and (saved := sorted(checkpoints.glob("step-" + "[0-9]" * 8))):
-        state, restored = restore_checkpoint(saved[-1], (state, curves))
-        curves = np.array(restored)
+    saved = _saved_steps(checkpoints) if checkpoints else []
+    step = max(saved, default=0)
+    state, curves = _state_at(step, backbone, guard, recipe, checkpoints)
+    tape = checkpoints / TAPE if checkpoints and replayable else None
+    recorder = loop.Recorder(loop.Tape.load(tape), step) if tape and step else loop.Recorder()
+    if tape and not step:
+        tape.parent.mkdir(exist_ok=True)
+        recorder.add(state)
 
-    step = int(state.step)
     while step < recipe.steps and not state.halted:
         # The host looks only after a check, and steps in between are queued without waiting.
         end = min(step + recipe.check_every - step % recipe.check_every, recipe.steps)
@@ -75,12 +81,45 @@ def train_ffn_skill(
         for _ in range(step, end):
             state, log = train_step(lesson, guard, state)
             logs.append(log)
+            if tape:
+                recorder.add(state)
         curves[step:end] = [_curve_values(log) for log in jax.device_get(logs)]
         if checkpoints and step // _CHECKPOINT_EVERY < end // _CHECKPOINT_EVERY:
-            _replace_checkpoint(checkpoints, state, curves)
+            if tape:  # first, so that it reaches at least as far as any checkpoint
+                recorder.tape().save(tape)
+            _save(checkpoints, end, (state, curves), keep_older=replayable)
         step = end
         progress("Training", step, recipe.steps)
+    if tape:
+        recorder.tape().save(tape)
     return Trained(state.accepted.params, _summarise(guard, state, curves[:step]))
+
+
+def replay_ffn_training(
+    backbone: Model,
+    task: Sequence[Example],
+    general: Sequence[Example],
+    anchors: Sequence[Example],
+    recipe: Recipe,
+    checkpoints: Path,
+    from_step: int = 0,
+    progress: Progress = silent,
+) -> loop.Verdict:
+    """Repeat a `replayable` training, and compare the state after every step."""
+    if from_step not in (starts := [0, *_saved_steps(checkpoints)]):
+        raise InputError(f"there is no checkpoint at step {from_step}; choose from {starts}")
+    tape = loop.Tape.load(checkpoints / TAPE)
+    lesson, guard = prepare(backbone, task, general, anchors, recipe, progress)
+    state, _ = _state_at(from_step, backbone, guard, recipe, checkpoints)
+
+    def steps() -> Iterator[None]:
+        for done in range(from_step, tape.steps):
+            progress("Replaying", done + 1, tape.steps)
+            yield  # the step draws its own batch
+
+    return loop.verify(
+        lambda state, _: train_step(lesson, guard, state)[0], state, steps(), tape, from_step
+    )
 
 
 def prepare(
@@ -132,9 +171,24 @@ def _curve_values(log: StepLog) -> list[jax.Array]:
     return [log.task_loss, log.retention_loss, *measured, log.guard.scale]
 
 
-def _replace_checkpoint(folder: Path, state: GuardState, curves: np.ndarray) -> None:
-    older = list(folder.glob("step-*"))
-    save_checkpoint(folder / f"step-{int(state.step):08}", (state, curves))
+def _saved_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name[-8:]) for path in folder.glob("step-" + "[0-9]" * 8))
+
+
+def _state_at(
+    step: int, backbone: Model, guard: Guard, recipe: Recipe, checkpoints: Path | None
+) -> tuple[GuardState, np.ndarray]:
+    params = initial_params(backbone.config, backbone.weights, recipe.layers)
+    state = jax.jit(Guard.init)(guard, params)
+    curves = np.full((recipe.steps, len(_CURVES)), np.nan, np.float32)
+    if checkpoints and step:
+        state, curves = restore_checkpoint(checkpoints / f"step-{step:08}", (state, curves))
+    return state, np.array(curves)
+
+
+def _save(folder: Path, step: int, saved: tuple[GuardState, np.ndarray], keep_older: bool) -> None:
+    older = [] if keep_older else list(folder.glob("step-*"))
+    save_checkpoint(folder / f"step-{step:08}", saved)
     for path in older:
         shutil.rmtree(path, ignore_errors=True)
 

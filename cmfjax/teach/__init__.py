@@ -2,5 +2,6 @@
 
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.pipeline import teach
+from cmfjax.teach.retraining import replay_training
 
-__all__ = ["TeachConfig", "teach"]
+__all__ = ["TeachConfig", "replay_training", "teach"]

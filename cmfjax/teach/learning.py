@@ -1,8 +1,7 @@
-"""The training stages of `teach`: choose the recipe, collect replies to retain, and train."""
+"""The training stages of `teach`: the recipe, the replies to retain, and the examples."""
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from cmfjax import cmf
 from cmfjax.data import Row
@@ -13,7 +12,7 @@ from cmfjax.model import Model, generate
 from cmfjax.packing import Example
 from cmfjax.progress import Progress
 from cmfjax.routing.descriptors import scored_classes
-from cmfjax.skills.ffn_training import Recipe, Trained, train_ffn_skill
+from cmfjax.skills.ffn_training import Recipe
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
 from cmfjax.training import Bounds
@@ -103,20 +102,17 @@ def collect_replies(
     return {"anchors": pairs[:anchors], "retention": pairs[anchors:]}
 
 
-def learn(
-    inputs: Inputs,
-    recipe: Recipe,
-    backbone: Model,
-    replies: Json,
-    checkpoints: Path,
-    progress: Progress,
-) -> Trained:
+def task_examples(inputs: Inputs, backbone: Model) -> list[Example]:
     frame = backbone.frame
-    task = [
+    return [
         Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response or ""))
         for r in inputs.train
     ]
+
+
+def general_examples(replies: Json) -> tuple[list[Example], list[Example]]:
+    """From `collect_replies`: the rows to train on, and the anchors."""
     general, anchors = (
         [Example(*pair) for pair in replies[key]] for key in ("retention", "anchors")
     )
-    return train_ffn_skill(backbone, task, general, anchors, recipe, checkpoints, progress)
+    return general, anchors

@@ -1,40 +1,61 @@
-"""The work folder: stages that are done once, so that a rerun picks up after a crash."""
+"""The work folder, whose journal lets a rerun pick up after a crash."""
 
 import fcntl
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from cmfjax.errors import InputError, LockedError
-from cmfjax.files import Json, explain_os_errors, read_json_object, write_json
+from cmfjax.files import Json, explain_os_errors, finite_json
+from cmfjax.replay import Plan, Runner
 
+JOURNAL, RUN_ID = "journal.sqlite", "teach"
 _MARKER = "cmfjax-work.lock"
+
+Stage: TypeAlias = Callable[[Json], Json]
+"""From the results of earlier stages, by name, to its own."""
 
 
 @dataclass(frozen=True)
 class Workspace:
     folder: Path
-    seconds: dict[str, float]
+    identity: str
+    seconds: dict[str, float] = field(default_factory=dict)
+    """For each finished stage, in this attempt or an earlier one."""
 
-    def stage(self, name: str, work: Callable[[], Json]) -> Json:
-        """The result of `work`, which runs only if no earlier attempt finished it."""
-        record = self.folder / f"{name}.json"
-        if not record.exists():
-            start = time.monotonic()
-            write_json(record, {"result": work(), "seconds": round(time.monotonic() - start, 1)})
-        stored = read_json_object(record)
-        self.seconds[name] = stored["seconds"]
-        return stored["result"]
+    def run(self, plan: Plan, stages: Mapping[str, Stage]) -> Json:
+        """Every stage's result. A stage runs only if the journal has none for it."""
+        tools = {name: partial(self._timed, name, stage) for name, stage in stages.items()}
+        # An error is not journaled as the stage's result, so that a rerun tries the stage again.
+        runner = Runner(self.folder / JOURNAL, tools, failures=())
+        state = runner.run(plan, RUN_ID, {"identity": self.identity, "seconds": {}})
+        assert state.failed is None, state.failed
+        self.seconds.update(state.context["seconds"])
+        return state.context
+
+    def retire(self) -> None:
+        """Make the next run start afresh. Call this before taking a stage's files away."""
+        (self.folder / _MARKER).write_text("")
+
+    def _timed(self, name: str, stage: Stage, done: Json) -> Json:
+        self.seconds.update(done["seconds"])
+        start = time.monotonic()
+        result = finite_json(stage(done))
+        self.seconds[name] = round(time.monotonic() - start, 1)
+        return {name: result, "seconds": self.seconds}
 
 
 @contextmanager
-def open_workspace(folder: Path, identity: str) -> Iterator[Workspace]:
+def open_workspace(folder: Path, identity: str, keep: bool = False) -> Iterator[Workspace]:
     """Lock `folder`, emptying it first if it was made for another `identity`.
 
-    The folder is removed on success, and on bad input found early. Otherwise it stays for a rerun.
+    The folder is removed on success, unless `keep`, and on bad input found early. Otherwise it
+    stays for a rerun.
     """
     marker = folder / _MARKER
     if folder.exists() and not marker.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -48,17 +69,27 @@ def open_workspace(folder: Path, identity: str) -> Iterator[Workspace]:
                 raise LockedError(
                     f"{folder} is locked: another teach is writing this output"
                 ) from None
+            workspace = Workspace(folder, identity)
             if marker.read_text() != identity:
-                for stale in set(folder.iterdir()) - {marker}:
-                    shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-                lock.truncate(0)
-                lock.write(identity)
-                lock.flush()
-            workspace = Workspace(folder, {})
+                _empty(workspace)
+                marker.write_text(identity)
             try:
                 yield workspace
             except InputError:
                 if len(workspace.seconds) <= 1:  # nothing costly has been done
-                    shutil.rmtree(folder)
+                    _remove(workspace)
                 raise
-            shutil.rmtree(folder)
+            if not keep:
+                _remove(workspace)
+
+
+def _empty(workspace: Workspace) -> None:
+    """Leaves only a blank marker, so that a kill part way leaves a folder that is safe to reuse."""
+    workspace.retire()
+    for stale in set(workspace.folder.iterdir()) - {workspace.folder / _MARKER}:
+        shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+
+
+def _remove(workspace: Workspace) -> None:
+    _empty(workspace)
+    shutil.rmtree(workspace.folder)

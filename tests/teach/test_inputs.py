@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from cmfjax.errors import InputError
+from cmfjax.replay import Plan
 from cmfjax.routing.evidence import Evidence
 from cmfjax.teach import TeachConfig
 from cmfjax.teach.inputs import read_inputs
@@ -113,12 +114,10 @@ def test_shipped_configs_load():
 
 
 def test_a_work_folder_is_reused_only_for_the_same_inputs(tmp_path):
-    results = []
+    results, plan = [], Plan.from_json({"nodes": ["only"]})
     for attempt, identity in enumerate("aab"):
         with pytest.raises(KeyboardInterrupt), open_workspace(tmp_path / "w", identity) as work:
-            results.append(
-                work.stage("only", lambda attempt=attempt: {"attempt": attempt})["attempt"]
-            )
+            results.append(work.run(plan, {"only": lambda _, attempt=attempt: attempt})["only"])
             raise KeyboardInterrupt
     assert results == [0, 0, 2]
 

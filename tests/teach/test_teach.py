@@ -3,8 +3,6 @@ import json
 import re
 from pathlib import Path
 
-import pytest
-
 from cmfjax import cmf
 from cmfjax.files import sha256_file
 from cmfjax.routing import Lanes
@@ -84,21 +82,6 @@ def test_a_failed_gate_leaves_the_skill_in_quarantine(genome, lesson, tmp_path, 
     assert "Train for more --steps" in outcome.err
     assert cmf.open(tmp_path / "out.cmf").skill("parcels")["status"] == "quarantine"
     assert Lanes(tmp_path / "out.cmf").decide(["PARCEL #0502 >> NORTH NORTH"])[0].skill is None
-
-
-def test_an_interrupted_run_repeats_no_finished_stage(genome, lesson, taught, tmp_path):
-    config, tasks = tiny.teach_config(genome, lesson, tmp_path / "parcels.cmf"), []
-
-    def interrupt(task, done, total):
-        if task.startswith("G2"):
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        teach(config, progress=interrupt)
-    assert [path.name for path in tmp_path.iterdir()] == ["parcels.cmf.work"]
-    report = teach(config, progress=lambda task, *_: tasks.append(task))
-    assert not {"Training", "Fitting the router"} & set(tasks)
-    assert report["gates"]["g2"]["fingerprint"] == taught.report["gates"]["g2"]["fingerprint"]
 
 
 def test_a_damaged_backbone_fails_g1_and_g2_and_the_report_says_where(genome, lesson, tmp_path):

@@ -1,0 +1,33 @@
+"""A pure scheduler for plans, a journaled runner, and the replays that check and rehearse runs.
+
+Two more public modules need JAX, and so are imported by name: `sweep` and `loop`. The events and
+commands of `step` are in `messages`.
+"""
+
+from cmfjax.replay.catalog import Executor
+from cmfjax.replay.messages import Completed
+from cmfjax.replay.plan import Plan, PlanError
+from cmfjax.replay.rehearsal import shadow
+from cmfjax.replay.runner import Ask, Runner
+from cmfjax.replay.runs import Recording
+from cmfjax.replay.scheduler import step
+from cmfjax.replay.state import Budgets, Env, State
+from cmfjax.replay.store import load
+from cmfjax.replay.verification import verify
+
+__all__ = [
+    "Ask",
+    "Budgets",
+    "Completed",
+    "Env",
+    "Executor",
+    "Plan",
+    "PlanError",
+    "Recording",
+    "Runner",
+    "State",
+    "load",
+    "shadow",
+    "step",
+    "verify",
+]

@@ -1,0 +1,202 @@
+"""The scheduler's state, and its JSON form, which is areev's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cmfjax.errors import InputError
+from cmfjax.files import Json
+from cmfjax.replay.catalog import Executor
+from cmfjax.replay.messages import Key
+from cmfjax.replay.plan import Plan
+from cmfjax.replay.values import is_count
+
+DEFAULT_SUPERSTEPS = 1024
+SPENDING = ("input_tokens", "output_tokens", "usd_micros")
+_SPENT = ("supersteps", *SPENDING, "wall_ms", "storage_bytes", "journal_grains")
+_LABELS = {"BudgetExhausted": "budget_exhausted"}
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """Checked before each superstep. None is no limit, except that supersteps then get 1,024."""
+
+    max_supersteps: int | None = None
+    max_wall_ms: int | None = None
+    max_tokens: int | None = None
+    max_usd_micros: int | None = None
+    max_storage_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if limit is not None and not is_count(limit):
+                raise InputError(f"{name} must be a whole number from 0 up, not {limit!r}")
+
+    @property
+    def supersteps(self) -> int:
+        return DEFAULT_SUPERSTEPS if self.max_supersteps is None else self.max_supersteps
+
+    def exhausted(self, spent: Mapping[str, int]) -> str | None:
+        for axis, limit, used in (
+            ("Supersteps", self.supersteps, spent["supersteps"]),
+            ("WallMs", self.max_wall_ms, spent["wall_ms"]),
+            ("Tokens", self.max_tokens, spent["input_tokens"] + spent["output_tokens"]),
+            ("Usd", self.max_usd_micros, spent["usd_micros"]),
+            ("Storage", self.max_storage_bytes, spent["storage_bytes"]),
+        ):
+            if limit is not None and used >= limit:
+                return axis
+        return None
+
+
+@dataclass(frozen=True)
+class Env:
+    """What stays fixed during a run."""
+
+    plan: Plan
+    executors: tuple[Executor, ...]
+    budgets: Budgets = field(default_factory=Budgets)
+    ask_ttl_sec: int | None = None
+
+
+class Task(NamedTuple):
+    node_idx: int
+    input: Any
+    attempt: int = 0
+    state: str = "Queued"
+
+
+class PendingAsk(NamedTuple):
+    key: Key
+    node_idx: int
+    ask: Json
+
+
+class Record(NamedTuple):
+    """The decisions of the open superstep."""
+
+    superstep: int
+    clock_open_ms: int
+    resumed_at: int | None = None
+    dispatched: tuple[tuple[int, int], ...] = ()
+    task_dispatched: tuple[tuple[str, int], ...] = ()
+
+    def to_json(self, clock_close_ms: int) -> Json:
+        record: Json = {
+            "superstep": self.superstep,
+            "clock_open_ms": self.clock_open_ms,
+            "clock_close_ms": clock_close_ms,
+            "dispatched": [*map(list, self.dispatched)],
+            "edges": [],
+        }
+        if self.task_dispatched:
+            record["task_dispatched"] = [*map(list, self.task_dispatched)]
+        if self.resumed_at is not None:
+            record["resumed_at"] = self.resumed_at
+        return record
+
+
+@dataclass(frozen=True)
+class State:
+    """States share their JSON values with each other and with events, so never change one."""
+
+    run_id: str
+    node_state: tuple[str, ...]
+    node_gen: tuple[int, ...]
+    attempt: tuple[int, ...]
+    attempt_base: tuple[int, ...]
+    in_res: tuple[Mapping[str, str], ...]
+    """By node: `Fired` or `Dead` for each in-edge that is decided, keyed by its number as text."""
+    edge_fired: tuple[int, ...]
+    spent: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(_SPENT, 0))
+    context: Json = field(default_factory=dict)
+    superstep: int = 0
+    clock_ms: int = 0
+    elapsed_ms: int = 0
+    wall_open: int | None = None
+    paused_at: int | None = None
+    resumed_at: int | None = None
+    record: Record | None = None
+    """None between supersteps."""
+    outstanding: frozenset[Key] = frozenset()
+    results: Mapping[int, Any] = field(default_factory=dict)
+    send_results: Mapping[str, Any] = field(default_factory=dict)
+    send_tasks: Mapping[str, Task] = field(default_factory=dict)
+    spawn_counter: Mapping[str, int] = field(default_factory=dict)
+    pending_asks: Mapping[str, PendingAsk] = field(default_factory=dict)
+    announced_asks: frozenset[str] = frozenset()
+    inbox: tuple[Any, ...] = ()
+    inputs_seen: int = 0
+    cancel: tuple[str, str] | None = None
+    failed: tuple[int, str] | None = None
+    outcome: str | Json | None = None
+    """None until the run finishes; then `"Completed"`, or such as `{"Stalled": {"node": "a"}}`."""
+
+    @classmethod
+    def initial(cls, run_id: str, plan: Plan) -> "State":
+        count = len(plan.nodes)
+        zeros, unfired = (0,) * count, (0,) * len(plan.edges)
+        return cls(run_id, ("Waiting",) * count, zeros, zeros, zeros, ({},) * count, unfired)
+
+    @property
+    def status(self) -> str:
+        """`open`, `completed`, `stalled`, `failed`, `canceled` or `budget_exhausted`."""
+        return outcome_label(self.outcome)
+
+    @property
+    def asks(self) -> list[Json]:
+        """The questions that a parked run waits on."""
+        return [self.pending_asks[call_id].ask for call_id in sorted(self.pending_asks)]
+
+    def to_json(self) -> Json:
+        # The order is that in which verify reports differences: causes before their effects.
+        value = {
+            "run_id": self.run_id,
+            "superstep": self.superstep,
+            "context": self.context,
+            "failed": self.failed and list(self.failed),
+            "cancel": self.cancel and list(self.cancel),
+            "node_state": list(self.node_state),
+            "node_gen": list(self.node_gen),
+            "attempt": list(self.attempt),
+            "attempt_base": list(self.attempt_base),
+            "in_res": list(self.in_res),
+            "edge_fired": list(self.edge_fired),
+            "phase": self._phase(),
+            "pending_asks": {
+                call_id: pending._asdict() | {"key": pending.key.to_json(self.run_id)}
+                for call_id, pending in self.pending_asks.items()
+            },
+            "announced_asks": sorted(self.announced_asks),
+            "clock_ms": self.clock_ms,
+            "elapsed_ms": self.elapsed_ms,
+            "wall_open": self.wall_open,
+            "paused_at": self.paused_at,
+            "spent": self.spent,
+            "abstract_flows": {},
+            "exhausted": None,
+        }
+        if self.send_tasks:
+            value["send_tasks"] = {path: task._asdict() for path, task in self.send_tasks.items()}
+        if self.spawn_counter:
+            value["spawn_counter"] = self.spawn_counter
+        if self.inbox:
+            value["inbox"] = list(self.inbox)
+        if self.inputs_seen:
+            value["inputs_seen"] = self.inputs_seen
+        return value
+
+    def _phase(self) -> Any:
+        if self.record is None:
+            return "Idle" if self.outcome is None else {"Finished": self.outcome}
+        phase = {
+            "outstanding": [key.to_json(self.run_id) for key in sorted(self.outstanding)],
+            "results": {str(node): result for node, result in self.results.items()},
+            "record": self.record.to_json(0),
+        }
+        return {"Open": phase | ({"send_results": self.send_results} if self.send_results else {})}
+
+
+def outcome_label(outcome: Any) -> str:
+    name = next(iter(outcome), None) if isinstance(outcome, dict) else outcome
+    return _LABELS.get(name, name.lower()) if isinstance(name, str) else "open"

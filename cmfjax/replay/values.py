@@ -1,0 +1,51 @@
+"""JSON values as the scheduler sees them: `1`, `1.0` and `true` all differ."""
+
+import json
+from typing import Any, NamedTuple
+
+canonical = json.JSONEncoder(
+    sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False
+).encode
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "absent"
+
+
+ABSENT = _Absent()
+
+
+class Difference(NamedTuple):
+    field: str
+    stored: Any
+    replayed: Any
+
+
+def is_count(value: Any, bits: int = 64) -> bool:
+    return type(value) is int and 0 <= value < 1 << bits
+
+
+def preview(value: Any) -> str:
+    text = repr(value) if value is ABSENT else canonical(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def first_difference(stored: Any, replayed: Any) -> Difference | None:
+    # Python's == takes 1 for true, and the C encoder is far faster than a walk.
+    return None if canonical(stored) == canonical(replayed) else _walk(stored, replayed, "")
+
+
+def _walk(stored: Any, replayed: Any, field: str) -> Difference | None:
+    if isinstance(stored, dict) and isinstance(replayed, dict):
+        parts = [
+            (stored.get(key, ABSENT), replayed.get(key, ABSENT), f"{field}.{key}" if field else key)
+            for key in replayed | stored
+        ]
+    elif isinstance(stored, list) and isinstance(replayed, list) and len(stored) == len(replayed):
+        parts = [(item, replayed[i], f"{field}[{i}]") for i, item in enumerate(stored)]
+    elif type(stored) is type(replayed) and stored == replayed:
+        return None
+    else:
+        return Difference(field, stored, replayed)
+    return next(filter(None, (_walk(*part) for part in parts)), None)

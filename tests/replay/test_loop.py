@@ -1,0 +1,95 @@
+import itertools
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from cmfjax.errors import FormatError, InputError
+from cmfjax.replay import loop
+
+
+def start():
+    return {"key": jax.random.key(0), "params": {"b": jnp.zeros(3), "w": jnp.arange(4.0)}}
+
+
+def _step(state, batch):
+    key, noise = jax.random.split(state["key"])
+    w = state["params"]["w"] + batch * jax.random.normal(noise, (4,))
+    return {"key": key, "params": state["params"] | {"w": w}}
+
+
+step = jax.jit(_step, donate_argnums=0)
+BATCHES = [1.0, 2.0, 3.0, 4.0]
+
+
+@pytest.fixture
+def tape():
+    return loop.record(step, start(), BATCHES)[1]
+
+
+def test_a_saved_tape_verifies_from_the_start_and_from_the_middle(tape, tmp_path):
+    tape.save(tmp_path / "tape.json")
+    tape = loop.Tape.load(tmp_path / "tape.json")
+    assert loop.verify(step, start(), BATCHES, tape) == loop.Verdict("verified", 4)
+    middle, _ = loop.record(step, start(), BATCHES[:2])
+    assert loop.verify(step, middle, BATCHES[2:], tape, start=2).status == "verified"
+    assert loop.verify(step, middle, BATCHES[1:], tape, start=1).step == 1
+
+
+def test_a_changed_batch_names_the_step_and_leaf(tape):
+    verdict = loop.verify(step, start(), [1.0, 2.0, 3.001, 4.0], tape)
+    assert verdict == loop.Verdict("diverged", 3, ("params.w",))
+
+
+def test_a_step_that_differs_from_itself_is_inconclusive(tape):
+    drift = itertools.count(1)
+    verdict = loop.verify(lambda s, b: step(s, b + next(drift) * (b == 2)), start(), BATCHES, tape)
+    assert verdict == loop.Verdict("inconclusive", 2, ("params.w",))
+
+
+def test_digests_see_single_bits_signs_and_order():
+    pairs = {
+        "bfloat16": (jnp.bfloat16([1.0]), jnp.bfloat16([1.0078125])),
+        "bool": (jnp.array([True, False]), jnp.array([False, True])),
+        "complex": (jnp.complex64(1j), jnp.complex64(1)),
+        "float64": (np.float64(1), np.nextafter(1.0, 2.0)),
+        "int": (2**40, 2**41),
+        "key": (jax.random.key(0), jax.random.key(1)),
+        "order": (jnp.array([1.0, 2.0]), jnp.array([2.0, 1.0])),
+        "same": (jnp.array([jnp.nan]), jnp.array([jnp.nan])),
+        "zero": (jnp.float32(0.0), jnp.float32(-0.0)),
+    }
+    before, after = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+    verdict = loop.verify(None, after, [], loop.record(None, before, [])[1])
+    assert set(verdict.leaves) == pairs.keys() - {"same"}
+
+
+def test_bad_input_is_never_verified(tape, tmp_path):
+    with pytest.raises(InputError, match="end at step 2"):
+        loop.verify(step, start(), BATCHES[:2], tape)
+    with pytest.raises(InputError, match=r"other leaves than the tape: extra"):
+        loop.verify(step, start() | {"extra": 1}, BATCHES, tape)
+    path = tmp_path / "tape.json"
+    tape.save(path)
+    path.write_text(re.sub(r'\w\w"\n \]', '"]', path.read_text()))
+    with pytest.raises(FormatError, match="digests of step 4"):
+        loop.Tape.load(path)
+
+
+def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "replay.md").read_text("utf-8")
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(examples) == 2
+    monkeypatch.chdir(tmp_path)
+    for example in examples:
+        exec(example, {})
+
+
+def test_the_scheduler_does_not_import_jax(request):
+    code = "import sys, cmfjax.replay; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=request.config.rootpath).returncode == 0

@@ -1,0 +1,101 @@
+"""Against runs, verdicts, reports and errors recorded with areev 1.13.2."""
+
+import json
+
+import pytest
+
+from cmfjax.replay import Plan, PlanError, Recording, shadow, verify
+from cmfjax.replay.catalog import Catalog
+from cmfjax.replay.values import first_difference
+
+NAMES = "ask branch budget cancel cycle diamond fanout linear retry subgraph"
+
+
+@pytest.fixture(params=NAMES.split())
+def scenario(shared, request):
+    return json.loads((shared / "areev" / "scenarios" / f"{request.param}.json").read_text())
+
+
+def test_every_checkpoint_is_reproduced(scenario):
+    stored = scenario["runs"] + scenario["child_runs"]
+    runs = Recording.from_json(scenario | {"runs": stored}).runs
+    for run, recorded in zip(runs, stored, strict=True):
+        result = verify(run)
+        assert (result.mismatch, len(result.matched)) == (None, len(recorded["checkpoints"]))
+        assert recorded["verify"]["verified"] == (run.run_id != "cancel-mid-retry")
+        if recorded["verify"]["verified"]:
+            for ours, theirs in zip(
+                result.to_json()["steps"], recorded["verify"]["steps"], strict=True
+            ):
+                assert (ours["superstep"], ours["ok"]) == (theirs["superstep"], theirs["ok"])
+
+
+def corrected(name, row, ours):
+    """areev's row, with each documented difference applied."""
+    if name.startswith("rebound") or row.get("note") == "replay did not terminate":
+        assert ours["verdict"] == ours["candidate_outcome"] == "out_of_support"
+        assert len(ours["out_of_support"]) == 1
+        return ours
+    if name.startswith("identical"):
+        assert ours["identity"]["consistent"]
+        identity = row.get("identity", ours["identity"]) | {"consistent": True}
+        retried = {"effects_replayed": 3} if row["run_id"] == "cancel-mid-retry" else {}
+        return row | retried | {"identity": identity}
+    return row
+
+
+def test_every_shadow_matches(scenario):
+    recording = Recording.from_json(scenario)
+    for candidate in scenario["candidates"]:
+        if "error" in candidate:
+            with pytest.raises(PlanError, match=candidate["error"][:8]):
+                shadow(recording, Plan.from_json(candidate["plan"]))
+            continue
+        theirs, ours = candidate["report"], shadow(recording, Plan.from_json(candidate["plan"]))
+        pairs = list(zip(theirs["runs"], ours["runs"], strict=True))
+        expected = [corrected(candidate["name"], *pair) for pair in pairs]
+        assert first_difference(expected, ours["runs"]) is None, candidate["name"]
+        assert ours.keys() == theirs.keys()
+        if all(a["verdict"] == b["verdict"] for a, b in pairs):
+            for key in ("totals", "no_worse", "out_of_support_fraction"):
+                assert ours[key] == theirs[key]
+
+
+def test_plan_errors_have_areevs_codes(shared):
+    for case in json.loads((shared / "areev" / "plan_checks.json").read_text())["cases"]:
+        try:
+            Catalog({}, {}).pin(Plan.from_json(case["plan"]))
+            code = None
+        except PlanError as error:
+            code = error.code
+        assert code == (case["error"] and case["error"][:8]), case["name"]
+
+
+def leaves(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        if value[key] and isinstance(value[key], dict | list):
+            yield from leaves(value[key])
+        else:
+            yield value, key
+
+
+def test_changing_any_value_of_any_checkpoint_fails_verify(scenario):
+    recording = Recording.from_json(scenario)
+    for run in recording.runs:
+        for checkpoint in run.checkpoints:
+            for holder, key in list(leaves(checkpoint.scheduler)):
+                original = holder[key]
+                holder[key] = original + 1 if type(original) is int else "changed"
+                assert not verify(run).verified, (run.run_id, checkpoint.superstep, key)
+                holder[key] = original
+
+
+def test_dropping_the_last_checkpoints_fails_verify(scenario):
+    for run in scenario["runs"]:
+        for kept in range(len(run["checkpoints"])):
+            cut = run | {"checkpoints": run["checkpoints"][:kept]}
+            [parsed] = Recording.from_json(scenario | {"runs": [cut]}).runs
+            # Cut back to its park, a run canceled there is a whole run that still waits.
+            parked = run["run_id"] in ("cancel-while-parked", "ask-declined", "ask-refused")
+            parked &= bool(kept) and "Open" in parsed.checkpoints[-1].scheduler["phase"]
+            assert verify(parsed).verified == parked, (run["run_id"], kept)

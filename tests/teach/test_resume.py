@@ -1,0 +1,113 @@
+import json
+import shutil
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from cmfjax import cmf
+from cmfjax.skills import ffn_training
+from cmfjax.teach import teach
+from cmfjax.teach.stages import PLAN, Stages
+from tests.support import tiny
+
+
+@dataclass
+class Interrupted:
+    out: Path
+    report: dict
+    calls: Counter
+    trained_steps: list
+
+    @property
+    def work(self):
+        return self.out.with_name(self.out.name + ".work")
+
+
+@pytest.fixture(scope="module")
+def interrupted(genome, lesson, tmp_path_factory):
+    """A run stopped in mid-training, and again after each stage's work but before its record."""
+    out, calls, steps = tmp_path_factory.mktemp("resumed") / "parcels.cmf", Counter(), []
+
+    def stop_once_after(name, stage):
+        def wrapped(self, done):
+            result = stage(self, done)
+            calls[name] += 1
+            if calls[name] == 1:
+                raise KeyboardInterrupt
+            return result
+
+        return wrapped
+
+    def progress(task, done, total):
+        if task == "Training":
+            steps.append(done)
+            if steps == [*range(4, 33, 4)]:
+                raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ffn_training, "_CHECKPOINT_EVERY", 28)
+        for name in PLAN.nodes:
+            patch.setattr(Stages, name, stop_once_after(name, getattr(Stages, name)))
+        config = tiny.teach_config(genome, lesson, out)
+        for _ in range(len(PLAN.nodes) + 1):
+            with pytest.raises(KeyboardInterrupt):
+                teach(config, keep_work=True, progress=progress)
+            assert [path.name for path in out.parent.iterdir()] == ["parcels.cmf.work"]
+        return Interrupted(out, teach(config, keep_work=True, progress=progress), calls, steps)
+
+
+def test_a_run_stopped_at_every_stage_gives_the_same_tensors(interrupted, taught):
+    assert interrupted.calls == dict.fromkeys(PLAN.nodes, 2)
+    assert interrupted.trained_steps == [*range(4, 33, 4), *range(32, 61, 4), 60]
+    resumed, straight = cmf.open(interrupted.out), cmf.open(taught.path)
+    assert list(resumed.tensors) == list(straight.tensors)
+    for name in straight.tensors:
+        assert resumed.dequantize(name).tobytes() == straight.dequantize(name).tobytes()
+    assert resumed.header["router"] == straight.header["router"]
+    assert interrupted.report["status"] == "active"
+    assert interrupted.report["training"] == taught.report["training"]
+    assert list(interrupted.report["seconds"]) == list(PLAN.nodes)
+
+
+def test_the_journal_and_the_training_replay(interrupted, cli):
+    assert cli("replay", "verify", interrupted.work / "journal.sqlite").code == 0
+    for start in (0, 56):
+        outcome = cli("replay", "training", interrupted.work, "--from-step", start, "--json")
+        assert (outcome.code, outcome.json["status"], outcome.json["step"]) == (0, "verified", 60)
+    assert "[0, 28, 56]" in cli("replay", "training", interrupted.work, "--from-step", 5).err
+
+
+def test_a_changed_training_step_is_named_with_its_leaf(interrupted, cli, monkeypatch):
+    def faulty(lesson, guard, state, step=ffn_training.train_step):
+        state, log = step(lesson, guard, state)
+        return (replace(state, scale=state.scale * 0.5) if state.step == 31 else state), log
+
+    monkeypatch.setattr(ffn_training, "train_step", faulty)
+    outcome = cli("replay", "training", interrupted.work, "--from-step", 28, "--json")
+    assert outcome.code == 1
+    assert outcome.json == {"status": "diverged", "step": 31, "leaves": ["scale"], "leaf": "scale"}
+
+
+def test_replay_refuses_a_folder_that_changed_or_is_not_one(interrupted, cli, tmp_path):
+    copy = shutil.copytree(interrupted.work, tmp_path.with_name(tmp_path.name + "-copy") / "work")
+    (copy / "task.json").write_text("[]")
+    assert "task.json has changed" in cli("replay", "training", copy).err
+    assert "--keep-work" in cli("replay", "training", tmp_path).err
+
+
+def test_changed_examples_start_the_plan_again(genome, lesson, tmp_path, monkeypatch):
+    def stop(self, done):
+        raise KeyboardInterrupt
+
+    converted, examples = [], Path(shutil.copy(lesson["examples"], tmp_path))
+    monkeypatch.setattr(Stages, "convert", lambda *_: converted.append(attempt))
+    monkeypatch.setattr(Stages, "replies", stop)
+    for attempt in range(3):
+        if attempt == 2:
+            with examples.open("a") as stream:
+                stream.write("\n" + json.dumps({"prompt": "PARCEL #9 >> UP", "response": "u"}))
+        with pytest.raises(KeyboardInterrupt):
+            teach(tiny.teach_config(genome, lesson, tmp_path / "p.cmf", examples=examples))
+    assert converted == [0, 2]
