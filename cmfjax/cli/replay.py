@@ -165,7 +165,7 @@ def _read_plan(path: Path, recording: "Recording") -> "Plan":
 
 
 def _remark(row: dict[str, Any]) -> str:
-    remarks = [f"no record of {key}" for key in row["out_of_support"]] or [row.get("note")]
+    remarks = [f"no record of {key}" for key in row["out_of_support"]] or [row.get("note", "")]
     if "identity" in row:
         remarks.append("consistent" if row["identity"]["consistent"] else "NOT consistent")
     return "; ".join(filter(None, remarks))

@@ -53,7 +53,8 @@ def _export(db: Any, plan_hash: str | None, limit: int, progress: Progress) -> J
     states = f'states WHERE namespace = "{_HARNESS}"'
     newest = {grain["hash"]: [grain] for grain in _recall(db, states)}
     runs: list[Json] = []
-    namespaces, seen = set(), {}
+    namespaces: set[str] = set()
+    seen: dict[str, None] = {}
     for run_id in json.loads(db.run_list(_SCAN)):
         link = json.loads(db.latest(f"run:{run_id}", "mg:harness", ns=_HARNESS) or "null")
         address = link["fields"]["object"] if link else ""

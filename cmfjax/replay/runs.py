@@ -123,7 +123,7 @@ def _get(record: Any, name: str, kind: type, default: Any = _REQUIRED) -> Any:
     if type(record) is not dict:
         raise _Malformed(f"expected an object with {name}, and found {preview(record)}")
     value = record.get(name)
-    if type(value) is kind and (kind is not int or value >= 0):
+    if type(value) is kind and not (isinstance(value, int) and value < 0):
         return value
     if value is not None:
         raise _Malformed(f"{name} must be {_KINDS[kind]}, not {preview(value)}")

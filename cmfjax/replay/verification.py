@@ -110,14 +110,14 @@ class _Replay:
             if self.state.outcome is not None:
                 return self._missing("the run finished, yet more checkpoints follow")
             if self.state.record is None:
-                events = self._begin(target, m.Resumed())
-            elif not (events := self._continue(target, wave or self._answers(target))):
+                events = self._begin(target, *([m.Resumed()] if target.resumed else []))
+            elif not (events := self._continue(target, wave or self._answers(target.scheduler))):
                 waiting = min(pending.key for pending in self.state.pending_asks.values())
                 return self._missing(f"the journal has no answer for {waiting}")
 
-    def _begin(self, target: Checkpoint, event: m.Event) -> list[m.Event]:
+    def _begin(self, target: Checkpoint, *first: m.Event) -> list[m.Event]:
         delivered = target.count("inputs_seen") - target.count("inbox")
-        events = [m.ClockReading(target.opened_ms), event]
+        events = [m.ClockReading(target.opened_ms), *first]
         if target.superstep == self.state.superstep:  # it ended without opening another
             cancel = [target.cancel] if target.cancel else []
             return [*events, *self._messages(target.count("inputs_seen")), *cancel]
@@ -138,8 +138,8 @@ class _Replay:
     def _messages(self, seen: int) -> list[m.Event]:
         return [*map(m.InputSeen, self.run.inbox[self.state.inputs_seen : max(seen, 0)])]
 
-    def _answers(self, target: Checkpoint) -> list[m.Event]:
-        later = target.scheduler.get("pending_asks")
+    def _answers(self, stored: Json) -> list[m.Event]:
+        later = stored.get("pending_asks")
         answers: list[m.Event] = []
         for call_id, pending in sorted(self.state.pending_asks.items()):
             still = later.get(call_id) if isinstance(later, dict) else None
@@ -168,9 +168,12 @@ class _Replay:
         if self.state.outcome is not None:
             return None
         beyond = [key for key in self.run.effects if key not in self.reached]
-        if wave or beyond:
+        if wave or beyond or (self.state.record and self._answers_lead_on()):
             return self._missing("the stored checkpoints end here, and the journal goes on")
         return None
+
+    def _answers_lead_on(self) -> bool:
+        return bool(step(self.run.env, self.state, self._answers({}))[1])
 
     def _missing(self, message: str) -> Mismatch:
         return Mismatch(self.state.superstep, None, message)

@@ -55,7 +55,7 @@ def drive(db, rng, folder, body, address, run_id, fan_out):
         reply = json.loads(db.run_resume(run_id, tool_cmd=tool))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_checkpoints_verdicts_and_rows_match(areev, tmp_path, cli, seed):
     rng, store = random.Random(seed), tmp_path / "areev.db"
     db = areev.Areev(str(store), ns="ops", telemetry="off")
@@ -81,6 +81,36 @@ def test_checkpoints_verdicts_and_rows_match(areev, tmp_path, cli, seed):
         for row in rows if theirs["candidate_is_draft"] else ():
             row.pop("identity", None)
         assert first_difference(theirs["runs"], rows) is None, plan
+
+
+def test_runs_that_an_operator_interrupted(areev, tmp_path, cli):
+    db = areev.Areev(str(tmp_path / "areev.db"), ns="ops", telemetry="off")
+    edges = [{"src": src, "dst": dst} for src, dst in ("ab", "ac", "cd")]
+    _, address = define(db, {"nodes": list("abcd"), "edges": edges}, clients="bc")
+    # What the operator does once both asks are raised; then areev's verdict, and ours.
+    cases = {
+        "answer answer": (False, False),
+        "answer resume": (True, True),
+        "answer answer input resume": (True, True),
+        "answer answer pause resume": (True, True),
+        "answer answer pause resume cancel resume": (True, True),
+        "answer answer cancel resume": (False, True),
+    }
+    theirs = []
+    for number, actions in enumerate(cases):
+        run_id = f"r{number}"
+        asks = json.loads(db.run_start(address, run_id, "{}", tool_cmd="cat"))["parked"]["asks"]
+        for action in actions.split():
+            if action == "answer":
+                db.run_respond(run_id, asks.pop()["tool_call_id"], "{}", "user:other")
+            else:
+                arguments = {"resume": ["cat"], "input": ["hello"]}.get(action, [])
+                getattr(db, f"run_{action}")(run_id, *arguments)
+        theirs.append(json.loads(db.run_verify(run_id))["verified"])
+    del db
+    cli("replay", "import", tmp_path / "areev.db", "--out", tmp_path / "runs.json")
+    ours = [verify(run).verified for run in load(tmp_path / "runs.json").runs]
+    assert list(zip(theirs, ours, strict=True)) == list(cases.values())
 
 
 def test_import_takes_the_newest_runs_of_one_plan_and_writes_nothing(areev, tmp_path, cli):

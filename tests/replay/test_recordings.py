@@ -96,6 +96,6 @@ def test_dropping_the_last_checkpoints_fails_verify(scenario):
             cut = run | {"checkpoints": run["checkpoints"][:kept]}
             [parsed] = Recording.from_json(scenario | {"runs": [cut]}).runs
             # Cut back to its park, a run canceled there is a whole run that still waits.
-            parked = run["run_id"] in ("cancel-while-parked", "ask-declined", "ask-refused")
+            parked = run["run_id"] == "cancel-while-parked"
             parked &= bool(kept) and "Open" in parsed.checkpoints[-1].scheduler["phase"]
             assert verify(parsed).verified == parked, (run["run_id"], kept)

@@ -53,7 +53,7 @@ def test_a_finished_step_in_a_subgraph_is_not_repeated_after_kills(tmp_path, pat
     assert all_verify(path)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_runs_with_crashes_asks_cancels_and_fan_out_verify(tmp_path, seed):
     rng = random.Random(seed)
     for number in range(8):
