@@ -26,7 +26,6 @@ class Draft:
     elapsed_ms: int
     wall_open: int | None
     paused_at: int | None
-    resumed_at: int | None
     record: Record | None
     outstanding: set[Key]
     results: dict[int, Any]

@@ -162,7 +162,7 @@ class _Live:
         if (state := self._recover(value)) is None:
             state, events = State.initial(self.run_id, self.env.plan), [m.Start(value)]
         elif state.record is None:
-            events = [] if self._cancel() else [m.Resumed()]
+            events = [m.Resumed()]
         while state.outcome is None:
             cancel = [] if state.cancel else self._cancel()
             if not (events := (events or self._answers(state, not cancel)) + cancel):

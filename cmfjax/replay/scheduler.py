@@ -63,8 +63,7 @@ def _apply(run: Draft, event: m.Event, previous_reading: int) -> None:
         case m.InputSeen():
             run.inbox, run.inputs_seen = (*run.inbox, event.message), run.inputs_seen + 1
         case m.Resumed() if run.record is None:
-            run.elapsed_ms += run.clock_ms - previous_reading
-            run.resumed_at = run.clock_ms
+            run.paused_at = previous_reading if run.paused_at is None else run.paused_at
 
 
 def _drop_asks(run: Draft, call_ids: list[str]) -> None:
@@ -135,7 +134,10 @@ def _open(run: Draft) -> None:
     run.superstep += 1
     run.spent["supersteps"] += 1
     run.wall_open = run.clock_ms
-    run.record, run.resumed_at = Record(run.superstep, run.clock_ms, run.resumed_at), None
+    run.record = Record(run.superstep, run.clock_ms)
+    if run.paused_at is not None:
+        run.elapsed_ms += run.clock_ms - run.paused_at
+        run.record, run.paused_at = run.record._replace(resumed_at=run.clock_ms), None
     if _INBOX in run.context:
         run.context = {key: value for key, value in run.context.items() if key != _INBOX}
     if run.inbox:

@@ -115,7 +115,6 @@ class State:
     elapsed_ms: int = 0
     wall_open: int | None = None
     paused_at: int | None = None
-    resumed_at: int | None = None
     record: Record | None = None
     """None between supersteps."""
     outstanding: frozenset[Key] = frozenset()

@@ -110,14 +110,14 @@ class _Replay:
             if self.state.outcome is not None:
                 return self._missing("the run finished, yet more checkpoints follow")
             if self.state.record is None:
-                events = self._begin(target, *([m.Resumed()] if target.resumed else []))
+                events = self._begin(target, m.Resumed())
             elif not (events := self._continue(target, wave or self._answers(target.scheduler))):
                 waiting = min(pending.key for pending in self.state.pending_asks.values())
                 return self._missing(f"the journal has no answer for {waiting}")
 
-    def _begin(self, target: Checkpoint, *first: m.Event) -> list[m.Event]:
+    def _begin(self, target: Checkpoint, event: m.Event) -> list[m.Event]:
         delivered = target.count("inputs_seen") - target.count("inbox")
-        events = [m.ClockReading(target.opened_ms), *first]
+        events = [m.ClockReading(target.opened_ms), event]
         if target.superstep == self.state.superstep:  # it ended without opening another
             cancel = [target.cancel] if target.cancel else []
             return [*events, *self._messages(target.count("inputs_seen")), *cancel]
