@@ -41,7 +41,7 @@ class Draft:
     outcome: str | Json | None
 
     def __init__(self, env: Env, state: State) -> None:
-        vars(self).update(_copy(vars(state), list, set))
+        self.__dict__ = _copy(vars(state), list, set)
         self.env, self.plan = env, env.plan
         self.commands: list[Command] = []
 
@@ -50,7 +50,7 @@ class Draft:
         del values["env"], values["plan"], values["commands"]
         # As copy.copy does it: a frozen dataclass's __init__ would cost more than the superstep.
         state = object.__new__(State)
-        vars(state).update(values)
+        object.__setattr__(state, "__dict__", values)
         return state
 
     def fail(self, node: int, failure: Failed, task_path: str = "") -> None:
@@ -60,10 +60,10 @@ class Draft:
 
 
 def _copy(source: Json, sequence: type, collection: type) -> Json:
-    values = dict(source)
+    values = source.copy()
     for name in _LISTS:
         values[name] = sequence(values[name])
     for name in _DICTS:
-        values[name] = dict(values[name])
+        values[name] = {**values[name]}
     values["outstanding"] = collection(values["outstanding"])
     return values

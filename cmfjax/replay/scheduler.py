@@ -110,6 +110,8 @@ def _await(run: Draft, node: int, key: m.Key, asks: list[Json]) -> None:
 
 
 def _queued(run: Draft) -> list[str]:
+    if not run.send_tasks:
+        return []
     return sorted(path for path, task in run.send_tasks.items() if task.state == "Queued")
 
 
@@ -145,9 +147,9 @@ def _open(run: Draft) -> None:
 
 
 def _advance(run: Draft) -> None:
-    if not run.cancel:
+    if not run.cancel and ("Ready" in run.node_state or run.send_tasks):
         _dispatch(run)
-    if not run.outstanding <= {pending.key for pending in run.pending_asks.values()}:
+    if run.outstanding.difference([pending.key for pending in run.pending_asks.values()]):
         return
     if run.cancel:
         _drop_asks(run, list(run.pending_asks))
@@ -160,22 +162,19 @@ def _advance(run: Draft) -> None:
 
 def _dispatch(run: Draft) -> None:
     assert run.record is not None
-    nodes = [node for node, state in enumerate(run.node_state) if state == "Ready"]
-    paths = _queued(run)
-    for node in nodes:
+    nodes, tasks = [], []
+    for node in [node for node, state in enumerate(run.node_state) if state == "Ready"]:
         run.attempt[node] += 1
         run.node_state[node] = "Dispatched"
+        nodes.append((node, run.attempt[node]))
         _emit(run, node, "", run.attempt[node], run.context)
-    for path in paths:
+    for path in _queued(run):
         task = run.send_tasks[path]
         run.send_tasks[path] = task._replace(attempt=task.attempt + 1, state="Running")
+        tasks.append((path, task.attempt + 1))
         _emit(run, task.node_idx, path, task.attempt + 1, task.input)
-    if nodes or paths:
-        run.record = run.record._replace(
-            dispatched=run.record.dispatched + tuple((n, run.attempt[n]) for n in nodes),
-            task_dispatched=run.record.task_dispatched
-            + tuple((path, run.send_tasks[path].attempt) for path in paths),
-        )
+    superstep, opened, resumed, earlier, earlier_tasks = run.record
+    run.record = Record(superstep, opened, resumed, (*earlier, *nodes), (*earlier_tasks, *tasks))
 
 
 def _emit(run: Draft, node: int, path: str, attempt: int, value: Any) -> None:

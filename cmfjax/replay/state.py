@@ -9,11 +9,15 @@ from cmfjax.files import Json
 from cmfjax.replay.catalog import Executor
 from cmfjax.replay.messages import Key
 from cmfjax.replay.plan import Plan
-from cmfjax.replay.values import is_count
+from cmfjax.replay.values import is_count, same_types
 
 DEFAULT_SUPERSTEPS = 1024
 SPENDING = ("input_tokens", "output_tokens", "usd_micros")
 _SPENT = ("supersteps", *SPENDING, "wall_ms", "storage_bytes", "journal_grains")
+_COUNTS_AND_TEXTS = {
+    *("superstep", "clock_ms", "elapsed_ms", "spent", "node_gen", "attempt", "attempt_base"),
+    *("edge_fired", "run_id", "node_state", "in_res", "announced_asks", "abstract_flows"),
+}
 _LABELS = {"BudgetExhausted": "budget_exhausted"}
 
 
@@ -194,6 +198,21 @@ class State:
             "record": self.record.to_json(0),
         }
         return {"Open": phase | ({"send_results": self.send_results} if self.send_results else {})}
+
+
+def same_state(stored: Json, replayed: Json) -> bool:
+    """Strict equality with the result of `State.to_json`, without walking every counter."""
+    if stored != replayed:
+        return False
+    counts = [stored["superstep"], stored["clock_ms"], stored["elapsed_ms"]]
+    for name in ("node_gen", "attempt", "attempt_base", "edge_fired"):
+        counts += stored[name]
+    counts += stored["spent"].values()
+    return {*map(type, counts)} == {int} and all(
+        same_types(stored[name], replayed[name])
+        for name in stored.keys() - _COUNTS_AND_TEXTS
+        if stored[name] is not None
+    )
 
 
 def outcome_label(outcome: Any) -> str:

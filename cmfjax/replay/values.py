@@ -31,12 +31,21 @@ def preview(value: Any) -> str:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def first_difference(stored: Any, replayed: Any) -> Difference | None:
-    # Python's == takes 1 for true, and the C encoder is far faster than a walk.
-    return None if canonical(stored) == canonical(replayed) else _walk(stored, replayed, "")
+def same_types(a: Any, b: Any) -> bool:
+    """For two values that are equal under `==`, which takes 1 for 1.0 and for true."""
+    kind = type(a)
+    if kind is not type(b):
+        return False
+    if kind is not dict and kind is not list:
+        return True
+    ours, theirs = (a.values(), [*map(b.get, a)]) if kind is dict else (a, b)
+    kinds = [*map(type, ours)]
+    if dict in kinds or list in kinds:
+        return all(map(same_types, ours, theirs))
+    return kinds == [*map(type, theirs)]
 
 
-def _walk(stored: Any, replayed: Any, field: str) -> Difference | None:
+def first_difference(stored: Any, replayed: Any, field: str = "") -> Difference | None:
     if isinstance(stored, dict) and isinstance(replayed, dict):
         parts = [
             (stored.get(key, ABSENT), replayed.get(key, ABSENT), f"{field}.{key}" if field else key)
@@ -48,4 +57,4 @@ def _walk(stored: Any, replayed: Any, field: str) -> Difference | None:
         return None
     else:
         return Difference(field, stored, replayed)
-    return next(filter(None, (_walk(*part) for part in parts)), None)
+    return next(filter(None, (first_difference(*part) for part in parts)), None)

@@ -8,7 +8,7 @@ from cmfjax.files import Json
 from cmfjax.replay import messages as m
 from cmfjax.replay.runs import Checkpoint, Run
 from cmfjax.replay.scheduler import step
-from cmfjax.replay.state import State
+from cmfjax.replay.state import State, same_state
 from cmfjax.replay.values import Difference, first_difference, preview
 
 
@@ -76,8 +76,8 @@ class _Replay:
         canceled_at_rest = {
             before.superstep
             for before, after in pairwise(run.checkpoints)
-            if after.cancel and not before.cancel and before.scheduler.get("phase") == "Idle"
             if before.superstep == after.superstep
+            if after.cancel and not before.cancel and before.scheduler.get("phase") == "Idle"
         }
         self.holds = run.resumed_after | run.paused_after | canceled_at_rest
 
@@ -125,14 +125,14 @@ class _Replay:
 
     def _continue(self, target: Checkpoint, batch: list[m.Event]) -> list[m.Event]:
         # A cancel came with the superstep's last batch, which the count of records tells apart.
-        results = sum(not isinstance(event, m.AskForwarded) for event in batch)
-        grains = self.state.spent["journal_grains"] + 2 * results
-        last = grains >= target.count("spent", "journal_grains")
-        if last and target.cancel and not self.state.cancel:
-            batch = [*batch, target.cancel]
+        if (cancel := target.cancel) and not self.state.cancel:
+            results = sum(not isinstance(event, m.AskForwarded) for event in batch)
+            grains = self.state.spent["journal_grains"] + 2 * results
+            if grains >= target.count("spent", "journal_grains"):
+                batch = [*batch, cancel]
         if not batch:
             return []
-        messages = self._messages(target.count("inputs_seen"))
+        messages = self._messages(target.count("inputs_seen")) if self.run.inbox else []
         return [m.ClockReading(target.closed_ms), *batch, *messages]
 
     def _messages(self, seen: int) -> list[m.Event]:
@@ -155,7 +155,8 @@ class _Replay:
     def _compare(self, state: State) -> Mismatch | None:
         if (stored := self.next) is None:
             return Mismatch(state.superstep, None, "the stored checkpoints end before this one")
-        found = first_difference(stored.scheduler, state.to_json())
+        states = stored.scheduler, state.to_json()
+        found = None if same_state(*states) else first_difference(*states)
         if not found and stored.superstep != state.superstep:
             found = Difference("superstep", stored.superstep, state.superstep)
         if found:

@@ -85,8 +85,9 @@ def test_changing_any_value_of_any_checkpoint_fails_verify(scenario):
         for checkpoint in run.checkpoints:
             for holder, key in list(leaves(checkpoint.scheduler)):
                 original = holder[key]
-                holder[key] = original + 1 if type(original) is int else "changed"
-                assert not verify(run).verified, (run.run_id, checkpoint.superstep, key)
+                changes = [original + 1, float(original)] if type(original) is int else ["changed"]
+                for holder[key] in [*changes, 1] if original is True else changes:
+                    assert not verify(run).verified, (run.run_id, checkpoint.superstep, key)
                 holder[key] = original
 
 
