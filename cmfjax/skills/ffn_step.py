@@ -15,7 +15,7 @@ from cmfjax.skills.activations import Frozen, top_layers
 from cmfjax.skills.ffn_record import SkillParams, overlay
 from cmfjax.training import Anchors, Guard, GuardState, StepReport
 from cmfjax.training.losses import labelled_mean, token_kl, token_nll
-from cmfjax.training.selection import shuffled_rows
+from cmfjax.training.selection import mixed_rows
 
 _STATIC = {"static": True}
 
@@ -56,21 +56,22 @@ def _anchor_features(
 def make_anchors(config: ModelConfig, weights: Weights, rows: Frozen) -> Anchors:
     labels = np.asarray(rows.labels).reshape(-1)
     labelled = np.flatnonzero(labels >= 0).astype(np.int32)
+    places = rows.at_labels(jnp.stack([rows.inputs.examples, rows.inputs.positions], -1))
     return Anchors(
         features=Partial(partial(_anchor_features, config), weights, rows, jnp.asarray(labelled)),
         readout=Partial(partial(readout, config), weights),
         labels=jnp.asarray(labels[labelled]),
+        places=places.reshape(-1, 2)[labelled],
     )
 
 
-def _losses(
+def lesson_losses(
     params: SkillParams, lesson: Lesson, step: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     config, weights = lesson.config, lesson.weights
-    task_key, general_key = jax.random.split(lesson.key)
-    task = lesson.task.take(shuffled_rows(task_key, step, len(lesson.task), lesson.task_rows))
-    chosen = shuffled_rows(general_key, step, len(lesson.general), lesson.general_rows)
-    general = lesson.general.take(chosen)
+    sizes, batch = (len(lesson.task), len(lesson.general)), (lesson.task_rows, lesson.general_rows)
+    drawn, chosen = mixed_rows(lesson.key, step, sizes, batch)
+    task, general = lesson.task.take(drawn), lesson.general.take(chosen)
 
     both = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.inputs, general.inputs)
     hidden = top_layers(config, min(params), overlay(weights, params), both)
@@ -84,7 +85,7 @@ def _losses(
 
 @partial(jax.jit, donate_argnames="state")
 def train_step(lesson: Lesson, guard: Guard, state: GuardState) -> tuple[GuardState, StepLog]:
-    (loss, (task_loss, retention_loss)), grads = jax.value_and_grad(_losses, has_aux=True)(
+    (loss, (task_loss, retention_loss)), grads = jax.value_and_grad(lesson_losses, has_aux=True)(
         state.params, lesson, state.step
     )
     state, report = guard.update(state, grads, loss, check=state.step + 1 == lesson.steps)

@@ -1,66 +1,27 @@
-"""Canaries: measurements on held-out anchors that decide whether an update may stand."""
+"""The five canaries' verdict: tallies, the resource canary, precedence and the join."""
 
 import enum
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import chex
 import jax
 import jax.numpy as jnp
-from jax import lax
+import optax
 
-from cmfjax.errors import InputError
-
-_CHUNK_POSITIONS = 128
+from cmfjax.training import words
+from cmfjax.training.metrics import Availability, Finding, Reason, first_reason
+from cmfjax.training.thresholds import Thresholds
 
 
 class Canary(enum.IntEnum):
-    """Numbered as in xlog. `NONE` also marks the finiteness check, which needs no anchors."""
+    """Numbered as in xlog. `NONE` also marks the checks of every step, which need no anchors."""
 
     NONE = 0
+    SYMBOLIC_UTILITY = 1
     RETAINED_BEHAVIOR = 2
     LOGIT_DRIFT = 3
-
-
-class Reason(enum.IntEnum):
-    """Why an update was refused, numbered as in xlog. The smallest code takes precedence."""
-
-    NONE = 0
-    NON_FINITE_MEASUREMENT = 1
-    OUTSIDE_BOUNDS = 2
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """Inclusive limits on the two measurements."""
-
-    retention: float = -0.2
-    """Least change, against the starting model, in the share of anchor labels predicted."""
-    drift: float = 15.0
-    """Largest change in any log-probability, in nats, against the last accepted state."""
-
-    def __post_init__(self) -> None:
-        if not (-1 <= self.retention <= 0 < self.drift):
-            raise InputError(f"{self} needs retention in [-1, 0] and drift above 0")
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Anchors:
-    """Held-out positions whose behaviour an update must keep.
-
-    Wrap both functions in `jax.tree_util.Partial`, so that the arrays they hold stay arguments of
-    a jitted step and are not compiled into it.
-    """
-
-    features: Callable[[Any], jax.Array]
-    """From parameters to `[N, D]`, for the `N` positions."""
-    readout: Callable[[jax.Array], jax.Array]
-    """From `[n, D]` to logits `[n, V]`. It must not depend on the trained parameters."""
-    labels: jax.Array
-    """`[N]`: the token expected at each position."""
+    GOAL_CHAIN = 4
+    RESOURCE_LIMITS = 5
 
 
 @jax.tree_util.register_dataclass
@@ -68,69 +29,98 @@ class Anchors:
 class Verdict:
     reason: jax.Array
     canary: jax.Array
-    retention: jax.Array
-    drift: jax.Array
+    """The canary whose reason won."""
+    findings: Finding
+    """All five results, stacked: canary `k` is at index `k - 1`."""
+    memory: jax.Array
+    """Bytes, as a 64-bit word."""
+    work: jax.Array
+    """Units of work in the whole update, as a 64-bit word that stops at 2^64 - 1."""
 
+    def measurement(self, canary: Canary) -> jax.Array:
+        """NaN unless that canary's measurement is complete."""
+        obtained = self.findings.availability[..., canary - 1] == Availability.OBTAINED
+        return jnp.where(obtained, self.findings.measurement[..., canary - 1], jnp.nan)
 
-def compare(
-    anchors: Anchors, baseline: jax.Array, candidate: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """For each position: whether the candidate predicts its label, and its drift in nats.
+    @property
+    def utility(self) -> jax.Array:
+        return self.measurement(Canary.SYMBOLIC_UTILITY)
 
-    Drift is NaN where a logit is not finite. Logits exist for one chunk of positions at a time.
-    """
-    chex.assert_equal_shape([baseline, candidate])
-    chex.assert_shape(anchors.labels, candidate.shape[:1])
-    count = len(candidate)
-    chunks = -(-count // _CHUNK_POSITIONS)
-    size = -(-count // chunks)
+    @property
+    def retention(self) -> jax.Array:
+        return self.measurement(Canary.RETAINED_BEHAVIOR)
 
-    def one_chunk(positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        old, new = (
-            anchors.readout(x[positions]).astype(jnp.float32) for x in (baseline, candidate)
+    @property
+    def drift(self) -> jax.Array:
+        return self.measurement(Canary.LOGIT_DRIFT)
+
+    @classmethod
+    def unmeasured(cls) -> "Verdict":
+        nothing = words.widen(0)
+        return cls(jnp.int32(0), jnp.int32(0), _stack([Finding.empty()] * 5), nothing, nothing)
+
+    def overruled(self, refused: jax.Array, reason: Reason) -> "Verdict":
+        """Put a check of the step itself ahead of the canaries."""
+        return replace(
+            self,
+            reason=jnp.where(refused, jnp.int32(reason), self.reason),
+            canary=jnp.where(refused, jnp.int32(Canary.NONE), self.canary),
         )
-        drift = jnp.abs(jax.nn.log_softmax(new) - jax.nn.log_softmax(old)).max(-1)
-        finite = (jnp.isfinite(old) & jnp.isfinite(new)).all(-1)
-        return finite & (new.argmax(-1) == anchors.labels[positions]), jnp.where(
-            finite, drift, jnp.nan
-        )
-
-    positions = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)
-    correct, drift = lax.map(one_chunk, positions)
-    return correct.reshape(-1)[:count], drift.reshape(-1)[:count]
 
 
-def judge(
-    bounds: Bounds, start_correct: jax.Array, correct: jax.Array, drift: jax.Array
-) -> Verdict:
-    """Apply `bounds`. Retention is decided on integer counts, so rounding cannot tip it."""
-    count = len(correct)
-    change = correct.sum() - start_correct.sum()
-    nearest = math.ceil(bounds.retention * count)
-    least = min(k for k in range(nearest - 1, nearest + 2) if k / count >= bounds.retention)
-    largest = drift.max()
-    failures = [jnp.isnan(drift).any(), change < least, largest > bounds.drift]
-    reasons = [Reason.NON_FINITE_MEASUREMENT, Reason.OUTSIDE_BOUNDS, Reason.OUTSIDE_BOUNDS]
-    canaries = [Canary.RETAINED_BEHAVIOR, Canary.RETAINED_BEHAVIOR, Canary.LOGIT_DRIFT]
-    return Verdict(
-        reason=jnp.select(failures, [jnp.int32(r) for r in reasons], jnp.int32(Reason.NONE)),
-        canary=jnp.select(failures, [jnp.int32(c) for c in canaries], jnp.int32(Canary.NONE)),
-        retention=change.astype(jnp.float32) / count,
-        drift=largest,
+def _stack(findings: Sequence[Finding]) -> Finding:
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *findings)
+
+
+def _resource_limits(thresholds: Thresholds, work: jax.Array) -> Finding:
+    memory_share = words.to_float(thresholds.memory) / words.to_float(thresholds.memory_limits[4])
+    work_share = words.to_float(work) / words.to_float(thresholds.work_limits[4])
+    least, most = thresholds.work_range
+    outside = words.less(work, least) | words.less(most, work)
+    return replace(
+        Finding.empty(),
+        reason=first_reason((outside, Reason.OUTSIDE_BOUNDS)),
+        availability=jnp.int32(Availability.OBTAINED),
+        measurement=jnp.maximum(memory_share, work_share),
     )
 
 
-def explain(verdict: Verdict, bounds: Bounds) -> str:
-    """One clause that says why an update was refused."""
-    if verdict.reason == Reason.NONE:
-        return "no update was refused"
-    if verdict.canary == Canary.NONE:
-        return "the loss, the parameters or the optimiser state held NaN or infinity"
-    if verdict.reason == Reason.NON_FINITE_MEASUREMENT:
-        return "the logits on the anchors held NaN or infinity"
-    if verdict.canary == Canary.RETAINED_BEHAVIOR:
-        return (
-            f"retention of the anchors' tokens changed by {verdict.retention:.3f} from the start, "
-            f"and the bound is {bounds.retention}"
-        )
-    return f"log-probabilities drifted by {verdict.drift:.1f} nats, and the bound is {bounds.drift}"
+def join(
+    measured: Sequence[Finding],
+    thresholds: Thresholds,
+    earlier_work: jax.Array | None = None,
+    overflowed: jax.Array | bool = False,
+    blocked: jax.Array | int = Reason.NONE,
+) -> Verdict:
+    """Add the resource canary to the first four, and name the refusal that takes precedence.
+
+    Args:
+        earlier_work: The tally before the canaries, and `overflowed` whether it can be trusted.
+        blocked: A reason that keeps every canary from running.
+    """
+    running = jnp.asarray(blocked) == Reason.NONE
+    skipped = replace(Finding.empty(), reason=jnp.int32(blocked))
+
+    def unless_blocked(finding: Finding) -> Finding:
+        return optax.tree_utils.tree_where(running, finding, skipped)
+
+    four = [unless_blocked(finding) for finding in measured]
+    work = words.widen(0) if earlier_work is None else earlier_work
+    for part in (words.widen(5), *(finding.work for finding in four)):
+        work, carried = words.add(work, part)
+        work, overflowed = jnp.where(carried, ~jnp.uint32(0), work), carried | overflowed
+    findings = _stack([*four, unless_blocked(_resource_limits(thresholds, work))])
+
+    own = first_reason(
+        (findings.reason != Reason.NONE, findings.reason),
+        (words.less(thresholds.memory_limits, thresholds.memory), Reason.MEMORY_LIMIT_EXCEEDED),
+    )
+    of_work = first_reason(
+        (overflowed, Reason.WORK_OVERFLOW),
+        (words.less(thresholds.work_limits, work), Reason.WORK_LIMIT_EXCEEDED),
+    )
+    clean = len(Reason)
+    ranks = jnp.minimum(*(jnp.where(r == Reason.NONE, clean, r) for r in (own, of_work)))
+    reason = ranks.min() % clean
+    canary = jnp.where(reason == Reason.NONE, 0, ranks.argmin() + 1).astype(jnp.int32)
+    return Verdict(reason, canary, replace(findings, reason=ranks % clean), thresholds.memory, work)

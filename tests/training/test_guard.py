@@ -4,7 +4,6 @@ import numpy as np
 import optax
 import pytest
 from jax.tree_util import Partial
-from scipy.special import log_softmax
 
 from cmfjax.errors import FormatError
 from cmfjax.training import (
@@ -16,7 +15,6 @@ from cmfjax.training import (
     restore_checkpoint,
     save_checkpoint,
 )
-from cmfjax.training.canaries import compare
 from cmfjax.training.selection import shuffled_rows
 
 # The parameters are the logits themselves: position i predicts token i, by a lead of 1.
@@ -32,18 +30,6 @@ def forgetting(*positions):
 
 def as_bytes(tree):
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
-
-
-def test_measurements_match_float64_across_chunks():
-    old, new = np.random.default_rng(0).normal(size=(2, 301, 7))
-    labels = np.arange(301) % 7
-    correct, drift = compare(
-        Anchors(None, Partial(lambda x: x), jnp.asarray(labels)), jnp.asarray(old), jnp.asarray(new)
-    )
-    np.testing.assert_array_equal(correct, new.argmax(1) == labels)
-    np.testing.assert_allclose(
-        drift, np.abs(log_softmax(new, 1) - log_softmax(old, 1)).max(1), atol=1e-5
-    )
 
 
 def test_retention_is_against_the_start_so_slow_forgetting_is_caught():

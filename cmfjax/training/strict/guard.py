@@ -1,0 +1,144 @@
+"""The strict profile's update: all five canaries, on every step, against the step before."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from optax.tree_utils import tree_where
+
+from cmfjax.training import metrics, words
+from cmfjax.training.canaries import Canary, Verdict, join
+from cmfjax.training.candidate import Trainable, propose, tree_bytes
+from cmfjax.training.explanations import explain
+from cmfjax.training.metrics import Reason, Sight
+from cmfjax.training.strict.attention import Forward, view_logits
+from cmfjax.training.strict.fields import require, require_words
+from cmfjax.training.strict.ports import Ports, Status, advance, coordinates
+from cmfjax.training.strict.records import CANARY
+from cmfjax.training.strict.roster import Roster
+from cmfjax.training.thresholds import tabulate
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StrictState:
+    """An accepted update changes all of it at once, and a refusal none of it."""
+
+    current: Trainable
+    generation: jax.Array
+    coordinates: jax.Array
+
+    @property
+    def params(self) -> Any:
+        return self.current.params
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StrictGuard:
+    """Wraps an optax optimiser in the canaries of a roster. A pytree, like `Guard`."""
+
+    optimizer: optax.GradientTransformation = field(metadata=_STATIC)
+    forward: Forward = field(metadata=_STATIC)
+    roster: Roster
+    model_work: int = field(metadata=_STATIC)
+    """The most units of work that the model declares for one update."""
+
+    def __post_init__(self) -> None:
+        require_words(self, "model_work")
+        require(self.model_work, "model_work must be above 0")
+
+    def init(self, params: Any, start: jax.Array | None = None) -> StrictState:
+        """`start` comes from `coordinates`, and is the first row by default."""
+        current = Trainable(params, self.optimizer.init(params))
+        state = StrictState(current, words.widen(0), coordinates() if start is None else start)
+        return jax.tree.map(jnp.copy, state)
+
+    def update(
+        self,
+        state: StrictState,
+        grads: Any,
+        loss: jax.Array,
+        ports: Ports,
+        *,
+        generation: jax.Array | None = None,
+        work: jax.Array | None = None,
+        **extra_args: Any,
+    ) -> tuple[StrictState, Verdict]:
+        """Publish the candidate if the verdict's reason is 0, and otherwise change nothing.
+
+        Args:
+            generation: The `state.generation` that gave `grads`, if they may be stale.
+            work: The model's work as a 64-bit word, if it was counted. By default, as declared.
+        """
+        one = jnp.float32(1)
+        candidate, finite = propose(
+            self.optimizer, state.current, grads, loss, one, None, extra_args
+        )
+        declared = jnp.asarray(words.to_words(self.model_work))
+        work = declared if work is None else work
+        blocked = metrics.first_reason(
+            ((ports.status != Status.OK) | words.is_zero(work), Reason.INCOMPLETE_OPERANDS),
+            (
+                generation is not None and (generation != state.generation).any(),
+                Reason.GENERATION_MISMATCH,
+            ),
+        )
+        tensors = len(jax.tree.leaves(state.params))
+        receipts = words.to_words((32 * tensors + 464) * (2 + 2 * tensors))
+        tally, carried = words.add(work, jnp.asarray(receipts))
+        tally = jnp.where(carried, ~jnp.uint32(0), tally)
+
+        roster, window = self.roster, ports.kinds.shape[1]
+        memory = tree_bytes((state, candidate, grads, roster, ports))
+        limits = tabulate(roster.rules, window, memory)
+        rows = CANARY.small(roster.canaries, "row_ordinal")
+        utility, retention, drift, goal = self._look(state.params, candidate.params, ports, rows)
+        labels = ports.retention_labels[rows[1]]
+
+        def answers(canary: Canary) -> jax.Array:
+            at = CANARY.get(roster.canaries[canary - 1], "obligation_positions")[:, 0]
+            return jnp.full(window, -1, jnp.int32).at[at].set(roster.answers)
+
+        probes, goals = answers(Canary.SYMBOLIC_UTILITY), answers(Canary.GOAL_CHAIN)
+        measured = [
+            metrics.symbolic_utility(utility, probes, limits.utility, roster.witnessed),
+            metrics.retained_behavior(retention, labels, roster.protected, limits.retention),
+            metrics.logit_drift(drift, ports.kinds[rows[2]] != 0, limits.drift),
+            metrics.goal_chain(goal, goals, roster.witnessed),
+        ]
+        verdict = join(measured, limits, tally, carried | words.less(declared, work), blocked)
+        unnoticed = ~finite & (verdict.reason == Reason.NONE)
+        verdict = verdict.overruled(unnoticed, Reason.NON_FINITE_MEASUREMENT)
+        following = words.add(state.generation, words.widen(1))[0]
+        published = StrictState(candidate, following, advance(state.coordinates))
+        return tree_where(verdict.reason == Reason.NONE, published, state), verdict
+
+    def explain(self, verdict: Verdict, decode: Callable[[int], str] | None = None) -> str:
+        """Why `verdict` refused. Reads from the device."""
+        rows = CANARY.small(self.roster.canaries, "row_ordinal").tolist()
+
+        def place(canary: Canary, position: int) -> str:
+            return f"row {rows[canary - 1]}, position {position}"
+
+        return explain(verdict, self.roster.rules, place, decode)
+
+    def _look(self, old: Any, new: Any, ports: Ports, rows: jax.Array) -> list[Sight]:
+        """The rows of the four canaries that read logits, one row at a time."""
+
+        def at(row: jax.Array) -> Sight:
+            columns = jax.tree.map(lambda column: column[row][None], ports.columns)
+            both = (view_logits(self.forward, params, columns)[0] for params in (old, new))
+            return metrics.compare_logits(*both)
+
+        seen = lax.map(at, rows[:4])
+        return [
+            Sight(seen.baseline[i], seen.candidate[i], seen.drift[i], seen.vocabulary)
+            for i in range(4)
+        ]

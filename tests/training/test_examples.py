@@ -1,0 +1,21 @@
+import jax
+
+from tools.examples import guard_flax, strict_roster
+
+
+def test_the_flax_example_refuses_both_bad_batches_and_learns(capsys):
+    with jax.numpy_rank_promotion("allow"):
+        guard_flax.main()
+    nan, spike, accuracy = capsys.readouterr().out.splitlines()
+    assert nan.startswith("step 10 refused") and "NaN" in nan
+    assert spike.startswith("step 20 refused") and "spike" in spike
+    assert float(accuracy.split()[1]) > 0.95
+
+
+def test_the_strict_example_goes_from_rows_to_an_accepted_update(genome, capsys):
+    strict_roster.main(genome)
+    _, first, second, third = (line.split(", ", 2) for line in capsys.readouterr().out.splitlines())
+    assert (first[1:], second[1:]) == (["cursor 1", "accepted"], ["cursor 2", "accepted"])
+    assert float(second[0].split()[1]) < float(first[0].split()[1])
+    assert third[1] == "cursor 2"
+    assert third[2].startswith("refused")

@@ -1,0 +1,133 @@
+"""What the guard costs: step time at `teach`'s defaults, and the canaries' working memory.
+
+python tools/bench_guard.py smollm2.cmf
+"""
+
+import argparse
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import Partial
+from timing import best_seconds, describe_machine
+
+from cmfjax.data import read_examples
+from cmfjax.data.builtin import demo_examples_path, general_splits
+from cmfjax.model import load
+from cmfjax.packing import Example
+from cmfjax.skills.ffn_record import initial_params
+from cmfjax.skills.ffn_step import lesson_losses, train_step
+from cmfjax.skills.ffn_training import Recipe, prepare
+from cmfjax.teach.config import TeachConfig as Defaults
+from cmfjax.teach.learning import ordinary_prompts
+from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors
+
+
+def default_lesson(backbone):
+    """`teach`'s shapes on little data. Replies are filler of full length, which costs the most."""
+    frame, depth = backbone.frame, backbone.config.layers
+    rows = read_examples(demo_examples_path())[:: 300 // (4 * Defaults.batch_size)]
+    task = [Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response)) for r in rows]
+    count, length = Defaults.anchors + 2 * Defaults.retention_batch_size, Defaults.reply_tokens
+    prompts = ordinary_prompts(backbone, general_splits()["calibration"], count, length)
+    general = [Example(prompt, (prompt * length)[:length]) for prompt in prompts]
+    recipe = Recipe(
+        layers=range(depth - math.ceil(depth / 5), depth),
+        steps=400,
+        learning_rate=Defaults.learning_rate,
+        batch_size=Defaults.batch_size,
+        retention_batch_size=Defaults.retention_batch_size,
+        retention_weight=Defaults.retention_weight,
+        bounds=Bounds(Defaults.retention_bound, Defaults.drift_bound),
+        check_every=Defaults.check_every,
+        seed=0,
+    )
+    retained, anchors = general[Defaults.anchors :], general[: Defaults.anchors]
+    params = initial_params(backbone.config, backbone.weights, recipe.layers)
+    return *prepare(backbone, task, retained, anchors, recipe), params
+
+
+@partial(jax.jit, static_argnames="optimizer", donate_argnames="state")
+def unguarded_step(lesson, optimizer, state):
+    params, opt_state, step = state
+    grads, _ = jax.grad(lesson_losses, has_aux=True)(params, lesson, step)
+    updates, opt_state = optimizer.update(grads, opt_state, params)
+    return optax.apply_updates(params, updates), opt_state, step + 1
+
+
+def time_steps(backbone, rounds):
+    lesson, guard, params = default_lesson(backbone)
+    states = {
+        "guarded": jax.jit(Guard.init)(guard, params),
+        "unguarded": (params, guard.optimizer.init(params), jnp.int32(0)),
+    }
+    steps = {
+        "guarded": lambda state: train_step(lesson, guard, state)[0],
+        "unguarded": partial(unguarded_step, lesson, guard.optimizer),
+    }
+
+    def one_check_period(name):
+        for _ in range(guard.check_every):
+            states[name] = steps[name](states[name])
+        return states[name]
+
+    best = best_seconds({name: partial(one_check_period, name) for name in steps}, rounds)
+    if states["guarded"].halted:
+        raise SystemExit("the guard halted and skipped its checks, so the timing is void")
+    print("| Step | Seconds | Against unguarded |\n| --- | --- | --- |")
+    for name, seconds in best.items():
+        print(
+            f"| {name} | {seconds / guard.check_every:.2f} | {seconds / best['unguarded']:.2f}x |"
+        )
+
+
+def working_megabytes(make_anchors, positions, hidden, vocabulary):
+    """The temporary memory that XLA reserves for one guarded update."""
+
+    def floats(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    labels, params = jax.ShapeDtypeStruct((positions,), jnp.int32), floats(hidden, hidden)
+    anchors = make_anchors(floats(positions, hidden), floats(hidden, vocabulary), labels)
+    guard = Guard(optax.sgd(0.1), anchors)
+    state = jax.eval_shape(Guard.init, guard, params)
+    update = jax.jit(Guard.update, donate_argnames="state").lower(guard, state, params, floats())
+    return update.compile().memory_analysis().temp_size_in_bytes / 1e6
+
+
+def split_anchors(inputs, head, labels):
+    return Anchors(Partial(jnp.matmul, inputs), Partial(lambda w, x: x @ w, head), labels)
+
+
+def whole_anchors(inputs, head, labels):
+    return ModelAnchors(Partial(lambda w, params, x: x @ params @ w, head), inputs, labels)
+
+
+def measure_memory(config):
+    print("\n| Anchor positions | Both models' logits, MB | `Anchors`, MB | `ModelAnchors`, MB |")
+    print("| --- | --- | --- | --- |")
+    for positions in (512, 4096, 32768):
+        split, whole = (
+            working_megabytes(make, positions, config.hidden, config.vocab)
+            for make in (split_anchors, whole_anchors)
+        )
+        print(
+            f"| {positions} | {8e-6 * positions * config.vocab:.0f} | {split:.0f} | {whole:.0f} |"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a .cmf file")
+    parser.add_argument("--rounds", type=int, default=4)
+    args = parser.parse_args()
+    backbone = load(args.model)
+    print(describe_machine(optax) + "\n")
+    time_steps(backbone, args.rounds)
+    measure_memory(backbone.config)
+
+
+if __name__ == "__main__":
+    main()
