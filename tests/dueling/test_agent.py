@@ -44,12 +44,22 @@ def start(agent):
     return agent.init(KEY)
 
 
-def test_with_nothing_to_retain_the_agent_learns_and_changes_the_action(agent, start):
-    nothing = jnp.zeros_like(start.learner.start_correct)
-    state = start._replace(learner=replace(start.learner, start_correct=nothing))
+@pytest.fixture(scope="module")
+def free(agent, start):
+    """The same start, under a guard whose baseline lacks the action and so does not hold it."""
+    mirrored = jax.tree.map_with_path(
+        lambda path, x: -x if "advantage" in jax.tree_util.keystr(path) else x,
+        jax.device_get(start.learner.params),
+    )
+    learner = jax.jit(agent.guard.init)(mirrored)
+    return start._replace(learner=replace(learner, current=start.learner.current))
+
+
+def test_with_nothing_to_retain_the_agent_learns_and_changes_the_action(agent, free):
+    state = free
     for _ in range(15):
         state, _ = agent.train_round(state)
-    assert agent.protection.kept(start.learner.params)
+    assert agent.protection.kept(free.learner.params)
     assert not agent.protection.kept(state.learner.params)
     random, learned = (agent.evaluate(KEY, state.learner.params, e).mean() for e in (1.0, 0.0))
     assert random < 40 and learned > 120
@@ -58,19 +68,17 @@ def test_with_nothing_to_retain_the_agent_learns_and_changes_the_action(agent, s
 def test_the_guard_keeps_the_protected_action_and_says_why_it_halted(agent, tmp_path):
     result = train(agent, UNWISE, tmp_path / "run")["result"]
     assert result["protected_actions_kept"] and result["refusals"] > 0
-    assert "retention" in result["halted"]
+    assert "retention" in result["halted"].lower()
     assert main(["plot", str(tmp_path / "run"), "--out", str(tmp_path / "curves.png")]) == 0
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_resumed_run_equals_a_straight_one(agent, start, tmp_path, monkeypatch):
-    nothing = jnp.zeros_like(start.learner.start_correct)
-    free = start._replace(learner=replace(start.learner, start_correct=nothing))
+def test_a_resumed_run_equals_a_straight_one(agent, free, tmp_path, monkeypatch):
     monkeypatch.setattr(agent, "init", lambda key: free)
     train(agent, replace(UNWISE, rounds=1), tmp_path)
     train(agent, replace(UNWISE, rounds=2), tmp_path)
     straight, loss = agent.train_round(agent.train_round(free)[0])
-    resumed = restore_checkpoint(tmp_path / "checkpoint-0002", start)
+    resumed = restore_checkpoint(tmp_path / "checkpoint-0002", free)
     assert resumed.key == straight.key
     chex.assert_trees_all_equal(resumed._replace(key=0), straight._replace(key=0))
     curve = json.loads((tmp_path / "run.json").read_text())["curve"]
