@@ -25,7 +25,7 @@ from cmfjax.teach.learning import ordinary_prompts
 from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors
 
 
-def default_lesson(backbone):
+def default_lesson(backbone, check_every=Defaults.check_every):
     """`teach`'s shapes on little data. Replies are filler of full length, which costs the most."""
     frame, depth = backbone.frame, backbone.config.layers
     rows = read_examples(demo_examples_path())[:: 300 // (4 * Defaults.batch_size)]
@@ -41,7 +41,7 @@ def default_lesson(backbone):
         retention_batch_size=Defaults.retention_batch_size,
         retention_weight=Defaults.retention_weight,
         bounds=Bounds(Defaults.retention_bound, Defaults.drift_bound),
-        check_every=Defaults.check_every,
+        check_every=check_every,
         seed=0,
     )
     retained, anchors = general[Defaults.anchors :], general[: Defaults.anchors]
@@ -57,8 +57,8 @@ def unguarded_step(lesson, optimizer, state):
     return optax.apply_updates(params, updates), opt_state, step + 1
 
 
-def time_steps(backbone, rounds):
-    lesson, guard, params = default_lesson(backbone)
+def time_steps(backbone, rounds, check_every):
+    lesson, guard, params = default_lesson(backbone, check_every)
     states = {
         "guarded": jax.jit(Guard.init)(guard, params),
         "unguarded": (params, guard.optimizer.init(params), jnp.int32(0)),
@@ -121,11 +121,12 @@ def measure_memory(config):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a .cmf file")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--check-every", type=int, default=Defaults.check_every)
     args = parser.parse_args()
     backbone = load(args.model)
     print(describe_machine(optax) + "\n")
-    time_steps(backbone, args.rounds)
+    time_steps(backbone, args.rounds, args.check_every)
     measure_memory(backbone.config)
 
 

@@ -167,11 +167,16 @@ def split_model(labels):
     return Anchors(lambda params: params, lambda features: features, labels)
 
 
+@pytest.mark.parametrize("vocabulary", [7, 5000])
 @pytest.mark.parametrize("make", [whole_model, split_model])
-def test_measurements_match_float64_across_chunks(make):
-    old, new = np.random.default_rng(0).normal(size=(2, 301, 7))
+def test_measurements_match_float64_across_chunks(make, vocabulary):
+    old, new = np.random.default_rng(0).normal(size=(2, 301, vocabulary))
+    new += 20
     anchors = make(np.zeros(301, np.int32))
-    sight = jax.jit(lambda a, b: anchors.look((a,), a, (b,), b))(old, new)
+    look = jax.jit(lambda a, b: anchors.look((a,), a, (b,), b))
+    sight = look(old, new)
     np.testing.assert_array_equal(sight.candidate, new.argmax(1))
+    faulty = np.where(np.arange(vocabulary) == 3, np.nan, new)
+    assert (look(old, faulty).candidate == -1).all()
     wanted = np.abs(log_softmax(new, 1) - log_softmax(old, 1)).max(1)
     np.testing.assert_allclose(sight.drift, wanted, atol=1e-5)
