@@ -86,6 +86,18 @@ def main():
         ids = [run["run_id"] for run in body["runs"]]
         db = areev.Areev(str(folder / "areev.db"), ns="bench", telemetry="off")
 
+        # Verify goes first, so that the garbage collector is not walking all the runs too.
+        sample = Recording.from_json(body)
+        best = best_seconds(
+            {
+                "areev verify": lambda: [*map(db.run_verify, ids)],
+                "verify": lambda: verify_all(load(folder / "sample.json")),
+                "verify loaded": lambda: verify_all(sample),
+            },
+            25,
+        )
+        (short, short_time), (long, long_time) = growth(folder, 100).items()
+
         def areev_shadow():
             return [db.run_shadow(ids, plan_body=json.dumps(draft)) for draft in drafts]
 
@@ -94,19 +106,9 @@ def main():
         theirs = [[r["candidate_outcome"] for r in json.loads(s)["runs"]] for s in areev_shadow()]
         if theirs != [[OUTCOMES[code] for code in row[: len(ids)]] for row in swept.outcome]:
             raise SystemExit("the sweep and areev disagree")
-        best = best_seconds(
+        best |= best_seconds(
             {"areev": areev_shadow, "sweep": lambda: sweep(recording, plans).ranking()}, 3
         )
-        sample = Recording.from_json(body)
-        best |= best_seconds(
-            {
-                "areev verify": lambda: [*map(db.run_verify, ids)],
-                "verify": lambda: verify_all(load(folder / "sample.json")),
-                "verify loaded": lambda: verify_all(sample),
-            },
-            9,
-        )
-        (short, short_time), (long, long_time) = growth(folder, 100).items()
 
     peer_rate = len(ids) * len(drafts) / best["areev"]
     rate = args.runs * len(drafts) / best["sweep"]
