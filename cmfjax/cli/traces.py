@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli import growth, lookup
 from cmfjax.cli.files import ModelFile
 from cmfjax.cli.output import ForceFlag, JsonFlag, fail, note, say, say_json
 from cmfjax.cli.runtime import configure_jax
@@ -14,8 +13,6 @@ from cmfjax.errors import InputError
 from cmfjax.files import Json, refuse_existing
 
 commands = typer.Typer()
-for _group in (lookup, growth):
-    commands.add_typer(_group.commands)
 Prompt = Annotated[str, typer.Option("--prompt", "-p", help="The prompt to run.")]
 Folder = Annotated[Path, typer.Option("--save-tensor-dir", help="A new or empty folder.")]
 Stages = Annotated[str, typer.Option("--save-tensor", help="Stages, with commas, or all.")]
