@@ -1,5 +1,6 @@
 """Replaying the training of a kept work folder, step by step, against its recorded digests."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -50,7 +51,11 @@ def replay_training(work: StrPath, from_step: int = 0, progress: Progress = sile
         if sha256_file(folder / name) != digest:
             raise InputError(f"{folder / name} has changed since the training was recorded")
     settings = recorded["recipe"]
-    typed = {"layers": range(*settings["layers"]), "bounds": Bounds(**settings["bounds"])}
+    # JSON stores an infinite bound as null.
+    bounds = {
+        name: math.inf if value is None else value for name, value in settings["bounds"].items()
+    }
+    typed = {"layers": range(*settings["layers"]), "bounds": Bounds(**bounds)}
     return replay_ffn_training(
         Lanes(folder / recorded["backbone"], packed=recorded["packed"]).lane(),
         [Example(*pair) for pair in read_json(folder / _TASK)],
