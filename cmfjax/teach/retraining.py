@@ -52,7 +52,7 @@ def replay_training(work: StrPath, from_step: int = 0, progress: Progress = sile
             raise InputError(f"{folder / name} has changed since the training was recorded")
     settings = recorded["recipe"]
     # JSON stores an infinite bound as null.
-    bounds = {
+    bounds: Json = {
         name: math.inf if value is None else value for name, value in settings["bounds"].items()
     }
     typed = {"layers": range(*settings["layers"]), "bounds": Bounds(**bounds)}
