@@ -1,15 +1,17 @@
 """Reading and publishing files so that a failure never leaves half of one."""
 
+import fcntl
 import hashlib
 import json
 import math
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import IO, Any, BinaryIO, TypeAlias
 
-from cmfjax.errors import InputError
+from cmfjax.errors import InputError, LockedError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Json: TypeAlias = dict[str, Any]
@@ -48,6 +50,30 @@ def publish(path: StrPath) -> Iterator[BinaryIO]:
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def staging(destination: Path) -> Iterator[Path]:
+    """A path on the file system of `destination`, to build it at. What is left there is removed."""
+    parent = destination.resolve().parent
+    with explain_os_errors("write", destination):
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", f"{destination.name}.", parent) as scratch:
+            yield Path(scratch) / destination.resolve().name
+
+
+@contextmanager
+def exclusive(stream: IO[Any], if_busy: str) -> Iterator[None]:
+    """Hold the lock on an open file, or raise `LockedError(if_busy)` without waiting."""
+    try:
+        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise LockedError(if_busy) from None
+    try:
+        yield
+    finally:
+        # A memory map shares the open file, so closing it would not release the lock.
+        fcntl.flock(stream, fcntl.LOCK_UN)
 
 
 def read_bytes(path: StrPath) -> bytes:

@@ -5,7 +5,6 @@ therefore leaves the old model or the new one.
 """
 
 import copy
-import fcntl
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,8 +21,8 @@ from cmfjax.cmf.hashing import Bytes, as_bytes, hash64
 from cmfjax.cmf.reader import Part, check_contents, map_part, open_part
 from cmfjax.cmf.records import Contents, check_lookup_is_writable
 from cmfjax.cmf.writer import Tensor
-from cmfjax.errors import FormatError, InputError, LockedError
-from cmfjax.files import Json, StrPath, explain_os_errors
+from cmfjax.errors import FormatError, InputError
+from cmfjax.files import Json, StrPath, exclusive, explain_os_errors
 
 _GENOME_IDENTITY = ("id", "generation", "trunk_hash", "master_trunk_hash", "encoding", "parent")
 
@@ -87,19 +86,15 @@ def _segment(kind: str, owner: str, start: int, end: int) -> Json:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[tuple[int, Part]]:
-    with explain_os_errors("append to", path), path.open("r+b", buffering=0) as stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise LockedError(f"{path} is locked by another writer; try again later") from None
-        try:
-            part = map_part(path, stream.fileno())
-            if part.header.get("shard") or part.envelope.features & Feature.SKILL_FILE:
-                raise InputError(f"{path} is a shard or a standalone skill, and takes no append")
-            yield stream.fileno(), part
-        finally:
-            # The memory map shares this open file, so closing it would not release the lock.
-            fcntl.flock(stream, fcntl.LOCK_UN)
+    with (
+        explain_os_errors("append to", path),
+        path.open("r+b", buffering=0) as stream,
+        exclusive(stream, f"{path} is locked by another writer; try again later"),
+    ):
+        part = map_part(path, stream.fileno())
+        if part.header.get("shard") or part.envelope.features & Feature.SKILL_FILE:
+            raise InputError(f"{path} is a shard or a standalone skill, and takes no append")
+        yield stream.fileno(), part
 
 
 def _commit(

@@ -47,3 +47,9 @@ def distinct(rows: Iterable[Row]) -> list[Row]:
     for row in rows:
         first.setdefault(row.digest, row)
     return list(first.values())
+
+
+def shuffled(rows: Iterable[Row]) -> list[Row]:
+    """`rows` in an order fixed by their prompts, so that the first few are an even sample."""
+    # Splits go by the digest's first digits, so this goes by its last.
+    return sorted(rows, key=lambda row: row.digest[::-1])

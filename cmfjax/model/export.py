@@ -2,7 +2,6 @@
 
 import json
 import math
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,8 +12,9 @@ from cmfjax import cmf
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.data import builtin
+from cmfjax.data.rows import shuffled
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.files import Json, StrPath, explain_os_errors, write_json
+from cmfjax.files import Json, StrPath, staging, write_json
 from cmfjax.model import layout
 from cmfjax.model.frame import CMF_IM_V1, Frame
 from cmfjax.model.hf_export_config import config_from_file
@@ -64,24 +64,19 @@ def export(
     summary["notice"] = "These are the backbone's weights, with no skill and no router."
     if skill is not None:
         summary |= _measure(loader, skill, general)
-    with explain_os_errors("write", folder):
-        folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            ".partial", f"{folder.name}.", folder.resolve().parent
-        ) as scratch:
-            staged = Path(scratch) / "model"
-            staged.mkdir()
-            _write_weights(file, sources, dtype, staged)
-            _write_tokenizer(file, loader.frame, skill is not None, tokens, staged)
-            write_json(staged / "config.json", config)
-            write_json(staged / "generation_config.json", tokens)
-            (staged / "README.md").write_text(_model_card(file, summary), "utf-8")
-            staged.replace(folder.resolve())
+    with staging(folder) as staged:
+        staged.mkdir()
+        _write_weights(file, sources, dtype, staged)
+        _write_tokenizer(file, loader.frame, skill is not None, tokens, staged)
+        write_json(staged / "config.json", config)
+        write_json(staged / "generation_config.json", tokens)
+        (staged / "README.md").write_text(_model_card(file, summary), "utf-8")
+        staged.replace(folder.resolve())
     return summary
 
 
 def _measure(loader: Loader, skill: str, general: Sequence[str] | None) -> Json:
-    built_in = sorted(builtin.general_splits()["gate"], key=lambda row: row.digest[::-1])
+    built_in = shuffled(builtin.general_splits()["gate"])
     texts = general or [row.prompt for row in built_in[:_AGREEMENT_PROMPTS]]
     room = loader.config.max_positions - _AGREEMENT_TOKENS
     prompts = [ids for ids in map(loader.frame.encode_prompt, texts) if general or len(ids) <= room]

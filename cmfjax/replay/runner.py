@@ -1,7 +1,6 @@
 """The live runner: Python callables under the scheduler, with every effect journaled."""
 
 import copy
-import fcntl
 import hashlib
 import json
 import time
@@ -11,8 +10,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from cmfjax.errors import FormatError, InputError, LockedError, UnsupportedError
-from cmfjax.files import Json, StrPath, explain_os_errors, sha256_json
+from cmfjax.errors import FormatError, InputError, UnsupportedError
+from cmfjax.files import Json, StrPath, exclusive, explain_os_errors, sha256_json
 from cmfjax.replay import messages as m
 from cmfjax.replay.catalog import Catalog
 from cmfjax.replay.plan import Plan, PlanError
@@ -134,11 +133,7 @@ class Runner:
         path = self._path.with_name(self._path.name + ".lock")
         with explain_os_errors("create", path):
             lock = path.open("a")
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise LockedError(f"{self._path} is locked: another runner is using it") from None
+        with lock, exclusive(lock, f"{self._path} is locked: another runner is using it"):
             yield
 
 

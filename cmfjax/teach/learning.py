@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cmfjax import cmf
 from cmfjax.data import Row
-from cmfjax.data.rows import distinct
+from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.model import Model, generate
@@ -70,10 +70,7 @@ def ordinary_prompts(
     backbone: Model, rows: Sequence[Row], count: int, reply_tokens: int
 ) -> list[list[int]]:
     """`count` framed prompts, in hash order, without the longest fifth, which cost the most."""
-    framed = [
-        backbone.frame.encode_prompt(row.prompt)
-        for row in sorted(distinct(rows), key=lambda r: r.digest[::-1])
-    ]
+    framed = [backbone.frame.encode_prompt(row.prompt) for row in shuffled(distinct(rows))]
     cutoff = sorted(map(len, framed))[len(framed) * 4 // 5]
     fitting = [
         ids

@@ -9,7 +9,7 @@ from pathlib import Path
 import cmfjax
 from cmfjax import cmf
 from cmfjax.cmf.append import seal
-from cmfjax.data.rows import distinct
+from cmfjax.data.rows import distinct, shuffled
 from cmfjax.files import Json
 from cmfjax.gates import GateError, skill_gate
 from cmfjax.gates.activation import passed
@@ -124,8 +124,7 @@ class Stages:
     def fit(self, done: Json) -> Json:
         config, inputs = self.config, self.inputs
         # Calibration prompts come first, so that the limit on prompts only ever cuts training ones.
-        by_hash = sorted(inputs.train, key=lambda row: row.digest[::-1])
-        own = distinct([*inputs.calibration, *by_hash])[:_ROUTER_PROMPTS]
+        own = distinct([*inputs.calibration, *shuffled(inputs.train)])[:_ROUTER_PROMPTS]
         skill = Prompts(
             own, inputs.sha256["examples"], [*inputs.train, *inputs.calibration], inputs.gate
         )

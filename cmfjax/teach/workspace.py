@@ -1,6 +1,5 @@
 """The work folder, whose journal lets a rerun pick up after a crash."""
 
-import fcntl
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from cmfjax.errors import InputError, LockedError
-from cmfjax.files import Json, explain_os_errors, finite_json
+from cmfjax.errors import InputError
+from cmfjax.files import Json, exclusive, explain_os_errors, finite_json
 from cmfjax.replay import Plan, Runner
 
 JOURNAL, RUN_ID = "journal.sqlite", "teach"
@@ -62,13 +61,8 @@ def open_workspace(folder: Path, identity: str, keep: bool = False) -> Iterator[
         raise InputError(f"{folder} is in the way, and is not a cmfjax work folder; move it")
     with explain_os_errors("work in", folder):
         folder.mkdir(exist_ok=True)
-        with marker.open("a+") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise LockedError(
-                    f"{folder} is locked: another teach is writing this output"
-                ) from None
+        busy = f"{folder} is locked: another teach is writing this output"
+        with marker.open("a+") as lock, exclusive(lock, busy):
             workspace = Workspace(folder, identity)
             if marker.read_text() != identity:
                 _empty(workspace)

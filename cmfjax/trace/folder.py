@@ -3,7 +3,6 @@
 import math
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import jax
 
 from cmfjax.errors import FormatError, InputError
-from cmfjax.files import Json, StrPath, explain_os_errors, read_json_object, write_json
+from cmfjax.files import Json, StrPath, read_json_object, staging, write_json
 from cmfjax.taps import Capture, Key
 from cmfjax.trace.aprt import TensorFile, write_tensor
 from cmfjax.trace.stages import canonical_name
@@ -75,23 +74,20 @@ def save(
             for (layer, stage), value in values.items()
         ],
     }
-    with explain_os_errors("write", folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f"{folder.name}.", folder.parent) as scratch:
-            staged = Path(scratch) / "trace"
-            for (layer, stage), value in values.items():
-                path = staged / _relative_path(layer, stage)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_tensor(path, layer, value)
-            write_json(staged / SIDECAR, sidecar)
-            if not folder.exists():
-                staged.rename(folder)
-                return sidecar
-            # The folder itself stays, since it may be a link or someone's working directory.
-            for old in list(folder.iterdir()):
-                shutil.rmtree(old) if old.is_dir() else old.unlink()
-            for new in list(staged.iterdir()):
-                shutil.move(new, folder)
+    with staging(folder) as staged:
+        for (layer, stage), value in values.items():
+            path = staged / _relative_path(layer, stage)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_tensor(path, layer, value)
+        write_json(staged / SIDECAR, sidecar)
+        if not folder.exists():
+            staged.rename(folder)
+            return sidecar
+        # The folder itself stays, since it may be a link or someone's working directory.
+        for old in list(folder.iterdir()):
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
+        for new in list(staged.iterdir()):
+            shutil.move(new, folder)
     return sidecar
 
 
