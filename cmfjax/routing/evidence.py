@@ -21,9 +21,14 @@ from cmfjax.files import Json, publish, read_bytes
 _VERSION = 1
 
 
+def near_miss_class(skill_id: str) -> str:
+    """The name under which a skill's near misses are kept. No skill's id has a dot."""
+    return f"{skill_id}.near_miss"
+
+
 @dataclass(frozen=True)
 class ClassEvidence:
-    """What is kept for one skill, or for the backbone's general prompts."""
+    """What is kept for one skill, for its near misses, or for the backbone's general prompts."""
 
     phi: np.ndarray
     phi_digests: list[str]

@@ -11,6 +11,7 @@ from cmfjax.routing.decision import Router, Scores, decide_all
 from cmfjax.routing.descriptors import Descriptor
 from cmfjax.routing.separation import Separation
 from cmfjax.routing.thresholds import (
+    NEAR_MISS,
     Goal,
     best_novelty_limit,
     best_temperature,
@@ -60,10 +61,15 @@ def search(
     goal: Goal,
     fixed: Fixed,
     progress: Progress = silent,
+    near_misses: int = 0,
 ) -> Fit:
-    """Fit a router to `samples`: by layer, the φ of each class, with the backbone's first."""
+    """Fit a router to `samples`: by layer, the φ of each class, with the backbone's first.
+
+    The backbone's last `near_misses` rows train its class, but do not count as false accepts.
+    """
     sizes = [len(phi) for phi in next(iter(samples.values()))]
     labels = np.repeat(np.arange(len(sizes)), sizes)
+    labels[sizes[0] - near_misses : sizes[0]] = NEAR_MISS
     rng = np.random.default_rng(0)
     fold_of = np.concatenate([rng.permutation(size) % _FOLDS for size in sizes])
     per_layer = []
@@ -92,7 +98,7 @@ def _best_at(
         if fixed.rank
         else sorted({min(r, hidden // 4) for r in _RANKS})
     )
-    members = [labels == row for row in range(labels.max() + 1)]
+    members = [np.maximum(labels, 0) == row for row in range(labels.max() + 1)]
     folds = [
         Separation.train([phi[member & (fold_of != fold)] for member in members], ranks)
         for fold in range(_FOLDS)
@@ -142,7 +148,7 @@ def _calibrate(
 
     unlimited = held_out(np.inf)
     target = np.asarray(unlimited.target)
-    accepted = np.where(labels == 0, target > 0, target == labels)
+    accepted = np.where(labels <= 0, target > 0, target == labels)
     theta = best_novelty_limit(
         goal, np.asarray(unlimited.novelty), accepted, labels, fixed.target_fpr
     )

@@ -9,10 +9,13 @@ from scipy import special, stats
 from cmfjax.stats import upper95
 
 FALSE_ACCEPT_BOUND, MIN_GENERAL_PROMPTS, MIN_RECALL = 0.02, 500, 0.90
+NEAR_MISS = -1
+"""The label of a near miss. General prompts have 0, and each skill its row."""
 _RECALL_GATE_SIZE = 300
 # Among settings that would pass, a diverted general prompt costs this much more than nothing,
 # and missed skill prompts cost little until they mount up.
 _FALSE_ACCEPT_COST, _SQUARED_MISS_COST = 5.0, 25.0
+_DIVERSION_COST = 1.0
 # Counts are smoothed over this share of the distance between the classes, which puts the
 # threshold midway when they do not overlap.
 _SMOOTHING = 0.03
@@ -25,16 +28,20 @@ class Goal:
     false_accept_bound: float = FALSE_ACCEPT_BOUND
     general_prompts: int = 1000
 
-    def merit(
-        self, accepts: np.ndarray, general: int, misses: np.ndarray, sizes: np.ndarray
-    ) -> np.ndarray:
-        """Merit of `[K]` settings from their false `accepts` `[K]` and `misses` `[K, skills]`."""
+    def merit(self, accepted: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Merit of `[K]` settings, from how far each accepts each sample: `[K, N]`, 0 to 1."""
+        members = labels[:, None] == np.arange(NEAR_MISS, labels.max() + 1)
+        counts, totals = accepted @ members.astype(float), members.sum(0)
+        diverted = counts[:, 0] / max(totals[0], 1)
+        accepts, general = counts[:, 1], totals[1]
+        misses, sizes = totals[2:] - counts[:, 2:], totals[2:]
         allowed = _allowed_accepts(self.false_accept_bound, self.general_prompts)
         chance = _chance_of_at_most(allowed, self.general_prompts, accepts, general)
         allowed_misses = round((1 - MIN_RECALL) * _RECALL_GATE_SIZE)
         chance *= _chance_of_at_most(allowed_misses, _RECALL_GATE_SIZE, misses, sizes).prod(1)
         missed = np.square(misses / sizes).mean(1)
-        return chance - _FALSE_ACCEPT_COST * accepts / general - _SQUARED_MISS_COST * missed
+        cost = _FALSE_ACCEPT_COST * accepts / general + _SQUARED_MISS_COST * missed
+        return chance - cost - _DIVERSION_COST * diverted
 
 
 @cache
@@ -54,7 +61,7 @@ def leads(errors: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The nearest skill's lead over the backbone; -inf where that is the wrong skill."""
     nearest = errors[:, 1:].argmin(1) + 1
     return np.where(
-        (labels == 0) | (labels == nearest), errors[:, 0] - errors[:, 1:].min(1), -np.inf
+        (labels <= 0) | (labels == nearest), errors[:, 0] - errors[:, 1:].min(1), -np.inf
     )
 
 
@@ -62,21 +69,19 @@ def best_threshold(
     goal: Goal, lead: np.ndarray, labels: np.ndarray, fixed: float | None = None
 ) -> tuple[float, float]:
     """The lead that a skill should have to beat, and the merit of asking for it."""
-    sizes = np.bincount(labels)
     low = np.median(lead[labels == 0])
     in_scope = lead[(labels > 0) & np.isfinite(lead)]
     width = max(np.median(in_scope) - low, 1e-6) if len(in_scope) else 1e-6
     thresholds = low + width * np.linspace(0, 1.2, 121) if fixed is None else np.array([fixed])
     accepted = special.expit((lead - thresholds[:, None]) / (_SMOOTHING * width / 2))
-    counts = accepted @ np.eye(len(sizes))[labels]
-    merit = goal.merit(counts[:, 0], sizes[0], sizes[1:] - counts[:, 1:], sizes[1:])
+    merit = goal.merit(accepted, labels)
     return float(thresholds[merit.argmax()]), float(merit.max())
 
 
 def best_temperature(errors: np.ndarray, labels: np.ndarray) -> float:
     """The softmax temperature under which the true classes are likeliest."""
     temperatures = 1e-3 * 1.15 ** np.arange(80)
-    rows = np.arange(len(labels))
+    rows, labels = np.arange(len(labels)), np.maximum(labels, 0)
     likelihood = [special.log_softmax(-errors / t, 1)[rows, labels].sum() for t in temperatures]
     return float(temperatures[np.argmax(likelihood)])
 
@@ -93,7 +98,5 @@ def best_novelty_limit(
         return 0.999
     shares = np.array([0, 0.0025, 0.005, 0.01] if share is None else [share])
     limits = np.quantile(in_scope, 1 - shares, method="higher") + np.where(shares, 1e-4, 0.02)
-    sizes = np.bincount(labels)
-    counts = (accepted & (novelty <= limits[:, None])) @ np.eye(len(sizes))[labels]
-    merit = goal.merit(counts[:, 0], sizes[0], sizes[1:] - counts[:, 1:], sizes[1:])
+    merit = goal.merit(accepted & (novelty <= limits[:, None]), labels)
     return float(min(limits[merit.argmax()], 0.999))

@@ -1,0 +1,60 @@
+import pytest
+
+from cmfjax import cmf
+from cmfjax.data import Row
+from cmfjax.errors import InputError
+from cmfjax.routing import Lanes
+from cmfjax.routing.evidence import Evidence, near_miss_class
+from cmfjax.routing.fit import FitSettings, Prompts, fit_router, refit_router
+from cmfjax.skills.ffn_record import append_ffn_skill
+from tests.support import tiny
+
+
+def parcels(numbers, sides=None):
+    prompts = [example["prompt"] for example in tiny.parcel_examples(numbers)]
+    return [Row(prompt.replace("SOUTH SOUTH", sides or "SOUTH SOUTH")) for prompt in prompts]
+
+
+def returns(numbers):
+    return parcels([2 * n + 1 for n in numbers], "SOUTH back")
+
+
+def targets(path, rows):
+    lanes = Lanes(path, include_quarantine=True)
+    return [decision.skill for decision in lanes.decide([row.prompt for row in rows])]
+
+
+@pytest.fixture
+def general(lesson):
+    return Prompts([Row(row["prompt"]) for row in tiny.read_jsonl(lesson["general"])])
+
+
+def test_near_misses_are_turned_away_counted_apart_and_kept_for_refits(taught, general, tmp_path):
+    path, unseen = taught.copy_to(tmp_path), returns(range(1, 200, 5))
+    skill, near = (
+        Prompts(parcels(range(0, 1400, 7))),
+        Prompts(returns(range(0, 500, 5)), gate=unseen),
+    )
+    assert targets(path, unseen).count("parcels") > 30
+    measured = fit_router(path, "parcels", skill, general, FitSettings(), near_miss=near)[
+        "measured"
+    ]
+    assert (measured["n_general"], measured["n_near_miss"]) == (300, 100)
+    refit_router(path)
+    fit_router(path, "parcels", skill, general, FitSettings())
+    assert targets(path, unseen).count("parcels") <= 2
+    assert targets(path, parcels(range(3, 283, 7))).count("parcels") >= 36
+    assert Evidence.of(cmf.open(path)).classes[near_miss_class("parcels")].gate_rows == unseen
+
+
+def test_a_skill_that_is_left_out_does_not_compete_and_can_come_back(taught, general, tmp_path):
+    path, unseen = taught.copy_to(tmp_path), parcels(range(3, 283, 7))
+    ffn = {2: Lanes(path).lane().weights.layers[2].ffn}
+    append_ffn_skill(path, "newer", ffn, "cmf-im-v1", {})
+    skill = Prompts(parcels(range(0, 1400, 7)))
+    with pytest.raises(InputError, match="typo"):
+        fit_router(path, "newer", skill, general, FitSettings(), leave_out=["typo"])
+    fit_router(path, "newer", skill, general, FitSettings(), leave_out=["parcels"])
+    assert set(targets(path, unseen)) == {"newer"}
+    refit_router(path, leave_out=["newer"], bring_back=["parcels"])
+    assert set(targets(path, unseen)) == {"parcels"}
