@@ -5,14 +5,15 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PEERS ?= $(HOME)/.cache/cmfjax/peers
 CORTIQ := $(PEERS)/bin/cortiq
 PEER_TESTS := cortiq or transformers or areev
+CUDA := $(VENV)/cuda-compiler
 
-.PHONY: demo test lint peers test-peers
+.PHONY: demo test lint peers test-peers test-kernels
 
 demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(PEER_TESTS))" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(PEER_TESTS) or kernels)" $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
@@ -25,6 +26,17 @@ peers: $(VENV)/.test $(VENV)/.peers $(CORTIQ)
 
 test-peers: peers
 	CORTIQ=$(CORTIQ) $(BIN)/pytest -m "$(PEER_TESTS)" $(ARGS)
+
+# Interprets the GPU kernels and compiles them for an H100. It needs Linux, but no GPU.
+test-kernels: $(VENV)/.test $(CUDA)/.done
+	JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) $(BIN)/pytest -n 2 -m kernels tests/kernels $(ARGS)
+
+# Kept off the usual path, or every run of JAX would look for a GPU.
+$(CUDA)/.done: $(VENV)/.core
+	jax=$$($(BIN)/python -c "import jax; print(jax.__version__)") && \
+	$(INSTALL) --no-deps --upgrade --target $(CUDA) \
+		jax-cuda13-plugin==$$jax jax-cuda13-pjrt==$$jax nvidia-cuda-nvcc nvidia-nvvm
+	touch $@
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
+from cmfjax import kernels
 from cmfjax.dueling.checks import (
     Branches,
     as_float,
@@ -22,6 +22,7 @@ from cmfjax.dueling.checks import (
     with_rank,
 )
 from cmfjax.dueling.support import Atoms, branch_supports
+from cmfjax.kernels.dueling import action_logits, centered, unnormalised
 
 
 class Streams(NamedTuple):
@@ -38,18 +39,18 @@ def center(advantages: Sequence[ArrayLike]) -> Branches:
     for index, branch in enumerate(branches):
         expect_shape(f"advantages[{index}]", branch, (..., None, None), meaning="actions by atoms")
     check_sizes([branch.shape[-2] for branch in branches])
-    return tuple(map(_center, branches))
+    return tuple(map(centered, branches))
 
 
 def q_logits(value: ArrayLike, advantages: Sequence[ArrayLike]) -> Branches:
     """`V + (A - mean A)`: one `[..., A_d, Z]` for each branch."""
     value, branches = check_streams(value, advantages)
-    return tuple(_logits(value, branch) for branch in branches)
+    return tuple(action_logits(value, branch) for branch in branches)
 
 
 def expected_q(value: ArrayLike, advantages: Sequence[ArrayLike], atoms: Atoms) -> Branches:
     """The mean return of each action: one `[..., A_d]` for each branch."""
-    return _each_branch(_mean, value, advantages, atoms)
+    return _each_branch(kernels.expected_q, value, advantages, atoms)
 
 
 def q_variance(value: ArrayLike, advantages: Sequence[ArrayLike], atoms: Atoms) -> Branches:
@@ -89,30 +90,11 @@ def _each_branch(
     return tuple(statistic(value, *pair) for pair in zip(branches, supports, strict=True))
 
 
-def _center(advantage: jax.Array) -> jax.Array:
-    return advantage - advantage.mean(-2, keepdims=True)
-
-
-def _logits(value: jax.Array, advantage: jax.Array) -> jax.Array:
-    return value[..., None, :] + _center(advantage)
-
-
-def _unnormalised(value: jax.Array, advantage: jax.Array) -> jax.Array:
-    logits = _logits(value, advantage)
-    return jnp.exp(logits - lax.stop_gradient(logits.max(-1, keepdims=True)))
-
-
-@jax.jit
-def _mean(value: jax.Array, advantage: jax.Array, atoms: jax.Array) -> jax.Array:
-    mass = _unnormalised(value, advantage)
-    return (mass * atoms[..., None, :]).sum(-1) / mass.sum(-1)
-
-
 @jax.jit
 def _variance(value: jax.Array, advantage: jax.Array, atoms: jax.Array) -> jax.Array:
     # About the mean: E[z^2] - E[z]^2 cancels to noise on a support far from zero.
-    deviation = atoms[..., None, :] - _mean(value, advantage, atoms)[..., None]
-    mass = _unnormalised(value, advantage)
+    deviation = atoms[..., None, :] - kernels.expected_q(value, advantage, atoms)[..., None]
+    mass = unnormalised(value, advantage)
     return (mass * deviation**2).sum(-1) / mass.sum(-1)
 
 
@@ -120,7 +102,7 @@ def _variance(value: jax.Array, advantage: jax.Array, atoms: jax.Array) -> jax.A
 def _quantiles(
     value: jax.Array, advantage: jax.Array, atoms: jax.Array, levels: jax.Array
 ) -> jax.Array:
-    cdf = _unnormalised(value, advantage).cumsum(-1)[..., None, :]
+    cdf = unnormalised(value, advantage).cumsum(-1)[..., None, :]
     total = cdf[..., -1:]
     index = (cdf >= with_rank(levels[:, None], cdf.ndim) * total).argmax(-1)
     found = jnp.take_along_axis(atoms[..., None, :], index, axis=-1)

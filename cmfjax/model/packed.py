@@ -5,17 +5,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from cmfjax import cmf
+from cmfjax import cmf, kernels
 from cmfjax.cmf import decode
 from cmfjax.cmf.dtypes import GROUP
-from cmfjax.model.linear import Dense
-
-
-def _multiply(matrix: jax.Array, x: jax.Array, precision: str) -> jax.Array:
-    if x.size > x.shape[-1]:
-        return Dense(matrix, transposed=False)(x, precision)
-    # Written as a reduction, XLA fuses the widening into it and never stores the matrix.
-    return (matrix * x.reshape(1, -1)).sum(1).reshape(*x.shape[:-1], -1)
+from cmfjax.kernels.quantised import int4_halves
 
 
 @jax.tree_util.register_dataclass
@@ -28,8 +21,7 @@ class Int8:
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
         if self.column_scales is not None:
             x = x * jnp.broadcast_to(self.column_scales, x.shape)
-        product = _multiply(self.values.astype(jnp.float32), x, precision)
-        return product * jnp.broadcast_to(self.row_scales, product.shape)
+        return kernels.int8_product(self.values, self.row_scales, x, precision=precision)
 
     def rows(self, indices: jax.Array) -> jax.Array:
         rows = self.values[indices].astype(jnp.float32) * self.row_scales[indices][..., None]
@@ -46,19 +38,11 @@ class Int4:
     scales: jax.Array
 
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
-        # Taking `x` apart is cheaper than interleaving the matrix.
-        even, odd = (half.reshape(len(half), -1) for half in _halves(self.nibbles, self.scales))
-        return _multiply(even, x[..., 0::2], precision) + _multiply(odd, x[..., 1::2], precision)
+        return kernels.int4_product(self.nibbles, self.scales, x, precision=precision)
 
     def rows(self, indices: jax.Array) -> jax.Array:
-        halves = _halves(self.nibbles[indices], self.scales[indices])
+        halves = int4_halves(self.nibbles[indices], self.scales[indices])
         return jnp.stack(halves, -1).reshape(*indices.shape, -1)
-
-
-def _halves(nibbles: jax.Array, scales: jax.Array) -> list[jax.Array]:
-    return [
-        (half.astype(jnp.float32) - 8) * scales[..., None] for half in (nibbles & 15, nibbles >> 4)
-    ]
 
 
 def read_packed(file: cmf.CmfFile, name: str) -> Int8 | Int4 | None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from cmfjax import devices, kernels
 from cmfjax.routing.descriptors import Descriptor
 
 
@@ -86,10 +87,7 @@ def novelty_of(
     return 0.5 * jax.nn.sigmoid(z) + 0.25 / (1 + 8 * gap) + 0.25 * (1 - confidence)
 
 
-def _decide_one(router: Router, phi: jax.Array) -> Scores:
-    residuals = phi[None] - router.means
-    inside = jnp.einsum("crh,ch->cr", router.bases, residuals, precision="highest")
-    raw = jnp.maximum(jnp.square(residuals).sum(1) - jnp.square(inside).sum(1), 0)
+def _decide_one(router: Router, phi: jax.Array, raw: jax.Array) -> Scores:
     length = jnp.square(phi).sum()
     errors = raw / jnp.maximum(length, 1e-12)
 
@@ -114,15 +112,21 @@ def _decide_one(router: Router, phi: jax.Array) -> Scores:
     )
 
 
+def _decide_rows(router: Router, phi: jax.Array) -> Scores:
+    raw = kernels.reconstruction_errors(phi, router.means, router.bases)
+    return jax.vmap(_decide_one, (None, 0, 0))(router, phi, raw)
+
+
 @jax.jit
 def decide(router: Router, phi: jax.Array) -> Scores:
     """Route a batch of φ `[B, H]`. Every field of the result has a leading `B`."""
     chex.assert_shape(phi, (None, router.means.shape[1]))
-    return jax.vmap(_decide_one, (None, 0))(router, phi)
+    return devices.whole(devices.map_rows(_decide_rows, router, phi))
 
 
 def decide_all(router: Router, phi: np.ndarray, batch: int = 64) -> Scores:
     """`decide` in batches of one size, so that no score depends on how many prompts there are."""
+    batch *= devices.count()
     padded = np.pad(phi.astype(np.float32), ((0, -len(phi) % batch), (0, 0)))
     parts = [decide(router, padded[start : start + batch]) for start in range(0, len(phi), batch)]
     return jax.tree.map(lambda *x: np.concatenate(x)[: len(phi)], *parts)

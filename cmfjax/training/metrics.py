@@ -3,14 +3,11 @@
 import enum
 from dataclasses import dataclass, field
 
-import chex
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from cmfjax import kernels
 from cmfjax.training import words
-
-_WIDE_VOCABULARY = 4096
 
 
 class Reason(enum.IntEnum):
@@ -72,37 +69,10 @@ class Finding:
         return cls(zero, zero, jnp.float32(0), nowhere, nowhere, nowhere, words.widen(0))
 
 
-def _summarise(logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The top token, its logit, and the log of the sum of exponentials relative to that."""
-    peak, size = logits.max(-1, keepdims=True), logits.shape[-1]
-    # Plain reductions vectorise, where `argmax` does not. A logit that is not finite gives -1.
-    tokens = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    top = jnp.where(jnp.isfinite(logits), jnp.where(logits == peak, tokens, size), -1).min(-1)
-    return top, peak[..., 0], jnp.log(jnp.exp(logits - peak).sum(-1))
-
-
-def _compare(both: tuple[jax.Array, jax.Array]) -> Sight:
-    old, new = (logits.astype(jnp.float32) for logits in both)
-    (old_top, old_peak, old_log), (new_top, new_peak, new_log) = _summarise(old), _summarise(new)
-    # Each log-probability moves by its logit's change, less the normaliser's.
-    change, shift = new - old, (new_peak - old_peak) + (new_log - old_log)
-    drift = jnp.maximum(change.max(-1) - shift, shift - change.min(-1))
-    return Sight(old_top, new_top, jnp.abs(drift), new.shape[-1])
-
-
-def _compare_one_by_one(both: tuple[jax.Array, jax.Array]) -> Sight:
-    *positions, size = both[0].shape
-    sight = lax.map(_compare, (both[0].reshape(-1, size), both[1].reshape(-1, size)))
-    return jax.tree.map(lambda x: x.reshape(positions), sight)
-
-
 def compare_logits(baseline: jax.Array, candidate: jax.Array) -> Sight:
     """Reduce two arrays `[..., V]` over the vocabulary, in float32."""
-    chex.assert_equal_shape([baseline, candidate])
-    if candidate.shape[-1] < _WIDE_VOCABULARY:
-        return _compare((baseline, candidate))
-    # On a CPU, one position's intermediate arrays stay in the cache and a whole chunk's do not.
-    return lax.platform_dependent((baseline, candidate), cpu=_compare_one_by_one, default=_compare)
+    found = kernels.compare_logits(baseline, candidate)
+    return Sight(found.old_top, found.new_top, found.drift, candidate.shape[-1])
 
 
 def first_reason(*tests: tuple[jax.Array | bool, jax.Array | int]) -> jax.Array:

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cmfjax import dueling
+from cmfjax import dueling, kernels
 from cmfjax.dueling import distribution
 from tests.dueling import reference
 from tests.dueling.reference import ATOMS, BATCH, COUNT, close
@@ -67,7 +67,8 @@ def test_centering(case):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_centering_cases_catch_a_planted_fault(fault, monkeypatch):
-    monkeypatch.setattr(distribution, "_center", FAULTS[fault])
+    for module in (distribution, kernels.dueling):
+        monkeypatch.setattr(module, "centered", FAULTS[fault])
     missed = set()
     for case in CENTERING_CASES:
         try:

@@ -1,0 +1,224 @@
+"""Operands for each kernel, and the float64 formulas that its results must match."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cmfjax import kernels
+
+
+@dataclass(frozen=True)
+class Case:
+    kernel: str
+    operands: tuple
+    formula: Callable
+    """The textbook definition. JAX differentiates it, in float64."""
+    differentiated: tuple[int, ...] = ()
+    note: str = ""
+    tolerance: float | None = None
+    """By default, what the dtype of each result calls for."""
+
+    def __str__(self):
+        largest = max(self.operands, key=np.size)
+        shape = "x".join(map(str, largest.shape))
+        return " ".join(filter(None, [self.kernel, f"{largest.dtype}[{shape}]", self.note]))
+
+    def function(self, impl):
+        """From the operands to the results and, where the kernel has them, the gradients."""
+        return self._with_gradients(lambda *x: getattr(kernels, self.kernel)(*x, impl=impl))
+
+    def _with_gradients(self, function):
+        def run(*operands):
+            def of(*varied):
+                given = dict(zip(self.differentiated, varied, strict=True))
+                return function(*(given.get(index, x) for index, x in enumerate(operands)))
+
+            if not self.differentiated:
+                return jax.tree.leaves(of())
+            result, backward = jax.vjp(of, *(operands[index] for index in self.differentiated))
+            weights = 1 + jnp.arange(result.size).reshape(result.shape) % 3
+            return [result, *backward(weights.astype(result.dtype))]
+
+        return run
+
+    def expected(self):
+        with jax.enable_x64():
+            wide = [x.astype(float) if x.dtype.kind not in "biu" else x for x in self.operands]
+            return jax.device_get(jax.jit(self._with_gradients(self.formula))(*wide))
+
+    def error(self, results, expected):
+        """The largest error as a share of what is allowed: above 1 is wrong."""
+        found, wanted = ([np.asarray(x, float) for x in side] for side in (results, expected))
+        if self.kernel == "compare_logits":
+            meaningful = (wanted[0] >= 0) & (wanted[1] >= 0)
+            for side in (found, wanted):
+                side[2:] = [np.where(meaningful, x, 0) for x in side[2:]]
+        pairs = zip(found, wanted, results, strict=True)
+        return max(_error(x, y, self.tolerance or _allowed(result.dtype)) for x, y, result in pairs)
+
+
+def _allowed(dtype):
+    if jnp.issubdtype(dtype, jnp.integer):
+        return 1e-12
+    return 1e-5 if dtype == jnp.float32 else 2**-8
+
+
+def _error(found, wanted, allowed):
+    """Each value is allowed a share of itself and of the typical value, whose sum may cancel."""
+    finite = np.isfinite(wanted)
+    if found.shape != wanted.shape or not np.array_equal(found[~finite], wanted[~finite], True):
+        return np.inf
+    found, wanted = found[finite], wanted[finite]
+    scale = np.abs(wanted) + np.sqrt(np.mean(wanted**2)) + 1e-30
+    return float(np.nan_to_num(np.abs(found - wanted) / (allowed * scale), nan=np.inf).max())
+
+
+def _comparison(old, new):
+    tops = [jnp.where(jnp.isfinite(x).all(-1), x.argmax(-1), -1) for x in (old, new)]
+    drift = jnp.abs(jax.nn.log_softmax(new) - jax.nn.log_softmax(old)).max(-1)
+    return *tops, jax.nn.logsumexp(old, -1), jax.nn.logsumexp(new, -1), drift
+
+
+def _cross_entropy(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0]
+
+
+def _kl_divergence(target, logits):
+    shares = jax.nn.softmax(target)
+    ratio = jax.nn.log_softmax(target) - jax.nn.log_softmax(logits)
+    return (shares * jnp.where(shares == 0, 0, ratio)).sum(-1)
+
+
+def _expected_q(value, advantage, atoms):
+    logits = value[:, None] + advantage - advantage.mean(1, keepdims=True)
+    return jnp.einsum("baz,bz->ba", jax.nn.softmax(logits), jnp.broadcast_to(atoms, value.shape))
+
+
+def _reconstruction_errors(points, means, bases):
+    offsets = points[:, None] - means[None]
+    rebuilt = jnp.einsum("bcr,crh->bch", jnp.einsum("bch,crh->bcr", offsets, bases), bases)
+    return jnp.square(offsets - rebuilt).sum(-1)
+
+
+def _int8_product(values, scales, x):
+    return x @ (values * scales[:, None]).T
+
+
+def _int4_product(nibbles, scales, x):
+    codes = jnp.stack([nibbles % 16, nibbles // 16], -1).reshape(*scales.shape, 32)
+    return x @ ((codes - 8.0) * scales[..., None]).reshape(len(scales), -1).T
+
+
+def _attention(q, k, v, mask):
+    k, v = (jnp.repeat(x, q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) / q.shape[-1] ** 0.5
+    return jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)) @ v
+
+
+def _normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def vocabulary_cases(rows, size, dtype=np.float32, awkward=False):
+    """`awkward` needs 6 rows."""
+    old = 3 * _normal(0, rows, size)
+    new = old + _normal(1, rows, size)
+    labels = np.random.default_rng(2).integers(size, size=rows, dtype=np.int32)
+    if awkward:
+        old[0, [size // 3, size // 3 + 1, size - 1]] = new[0, -1] = 20  # ties; a peak at the edge
+        old[1], new[1] = old[1] + 1000, new[1] - 1000
+        new[2, size // 2] = np.nan
+        old[3, : size - 9] = new[3, : size - 9] = -np.inf  # whole tiles are ruled out
+        old[4], new[4] = 0, 0
+        old[5, -1] = -np.inf
+        labels[[0, 1, 3]] = size - 1, 0, size - 2
+    old, new, note = old.astype(dtype), new.astype(dtype), "with ties and NaN" * awkward
+    return [
+        Case("compare_logits", (old, new), _comparison, (), note),
+        Case("cross_entropy", (new, labels), _cross_entropy, (0,), note),
+        Case("kl_divergence", (old, new), _kl_divergence, (1,), note),
+    ]
+
+
+def dueling_case(samples, actions, count, awkward=False):
+    value, advantage = _normal(0, samples, count), 2 * _normal(1, samples, actions, count)
+    atoms = np.linspace(-2, 10, count, dtype=np.float32)
+    if awkward:
+        advantage[0], advantage[1, 0, -1], value[2, 0] = 0, np.nan, -np.inf
+        atoms = atoms[None] + _normal(2, samples, 1)
+    note = "with ties and NaN" * awkward
+    return Case("expected_q", (value, advantage, atoms), _expected_q, (0, 1, 2), note)
+
+
+def router_case(count, classes, rank, width, awkward=False):
+    points, means = _normal(0, count, width), _normal(1, classes, width)
+    bases = np.linalg.qr(_normal(2, classes, width, rank))[0].swapaxes(1, 2).copy()
+    if awkward:
+        points[0], points[1, -1], bases[-1, 1:] = means[0], np.nan, 0
+    note = "with NaN" * awkward
+    return Case("reconstruction_errors", (points, means, bases), _reconstruction_errors, (), note)
+
+
+def product_cases(rows, columns, awkward=False):
+    rng, x = np.random.default_rng(0), _normal(1, 1, columns)
+    values = rng.integers(-128, 128, (rows, columns), np.int8)
+    nibbles = rng.integers(0, 256, (rows, columns // 32, 16), np.uint8)
+    row_scales, group_scales = _normal(2, rows), _normal(3, rows, columns // 32)
+    if awkward:
+        row_scales[-2] = group_scales[-2, -1] = np.nan
+    return [
+        Case("int8_product", (values, row_scales, x), _int8_product, (), "with NaN" * awkward),
+        Case("int4_product", (nibbles, group_scales, x), _int4_product, (), "with NaN" * awkward),
+    ]
+
+
+def attention_case(batch, heads, kv_heads, length, width):
+    q, k, v = (
+        _normal(seed, batch, count, length, width).astype(jnp.bfloat16)
+        for seed, count in enumerate((heads, kv_heads, kv_heads))
+    )
+    causal = np.tri(length, dtype=bool)[None]
+    return Case("bf16_attention", (q, k, v, causal), _attention, tolerance=2**-4)
+
+
+def awkward_cases():
+    """One for each kernel: sizes that fill no tile evenly, with ties, NaN and infinity."""
+    return [
+        *vocabulary_cases(6, 4096 + 301, awkward=True),
+        dueling_case(131, 5, 11, awkward=True),
+        router_case(3, 2, 5, 200, awkward=True),
+        *product_cases(131, 320, awkward=True),
+    ]
+
+
+def tiny_cases():
+    """About the least that each kernel takes."""
+    return [
+        *vocabulary_cases(2, 7),
+        dueling_case(2, 1, 2),
+        router_case(1, 1, 1, 128),
+        *product_cases(128, 128),
+        attention_case(1, 4, 2, 4, 8),
+    ]
+
+
+def small_cases():
+    """Less than a tile, and exactly one tile of 16-bit logits."""
+    return [*tiny_cases(), *vocabulary_cases(2, 2048, jnp.bfloat16)]
+
+
+def model_cases():
+    """The sizes of SmolLM2 and of larger models, up to the most that each kernel takes."""
+    return [
+        *vocabulary_cases(256, 49152),
+        *vocabulary_cases(256, 151936, jnp.bfloat16),
+        *vocabulary_cases(256, 50257),
+        dueling_case(32768, 18, 51),
+        router_case(64, 3, 64, 576),
+        router_case(64, 3, 64, 8192),
+        *product_cases(49152, 576),
+        *product_cases(14336, 4096),
+    ]
