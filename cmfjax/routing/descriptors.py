@@ -19,7 +19,7 @@ BACKBONE_CLASS = "@backbone"
 class Descriptor:
     mean: np.ndarray
     basis: np.ndarray
-    """`[rank, H]`, with orthonormal rows."""
+    """`[rank, H]`, with orthonormal rows if cortiq fitted it. Ours are shorter."""
     err_mean: float = 0.0
     err_std: float = 1.0
 

@@ -279,7 +279,6 @@ def _measured(fit: Fit, names: Sequence[str]) -> Json:
         },
         "phi_layer": fit.layer,
         "rank": max(len(descriptor.basis) for descriptor in fit.descriptors),
-        "pull": fit.pull,
         "fitter": "cmfjax: trained descriptors, cross-validated",
         "phi_backend": jax.default_backend(),
     }

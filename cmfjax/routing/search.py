@@ -1,4 +1,4 @@
-"""Finding the router's layer, rank, margin and novelty limit by cross-validation."""
+"""Finding the router's layer, margin and novelty limit by cross-validation."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +7,15 @@ import jax
 import numpy as np
 
 from cmfjax.progress import Progress, silent
+from cmfjax.routing.classifier import (
+    CURVED,
+    NEARLY_FLAT,
+    Machine,
+    Shape,
+    Whitening,
+    left_out_scores,
+    train_machines,
+)
 from cmfjax.routing.decision import Router, Scores, decide_all
 from cmfjax.routing.descriptors import Descriptor
 from cmfjax.routing.separation import Separation
@@ -19,8 +28,9 @@ from cmfjax.routing.thresholds import (
     leads,
 )
 
-_FOLDS = 5
-_RANKS, _PULLS = (16, 64, 128), (0.75, 1.5, 4.0, 16.0)
+_FOLDS, _RANK = 5, 64
+# The curved boundary carries over better to unfamiliar prompts, so the flat one must clearly win.
+_FLAT_MUST_GAIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,6 @@ class Fixed:
 @dataclass(frozen=True)
 class Fit:
     layer: int
-    pull: float
     descriptors: list[Descriptor]
     margin: float
     temperature: float
@@ -50,10 +59,8 @@ class Fit:
 class _Candidate:
     merit: float
     layer: int
-    rank: int
-    pull: float
-    threshold: float
-    folds: list[Separation]
+    whitening: Whitening
+    machines: list[Machine]
 
 
 def search(
@@ -72,12 +79,39 @@ def search(
     labels[sizes[0] - near_misses : sizes[0]] = NEAR_MISS
     rng = np.random.default_rng(0)
     fold_of = np.concatenate([rng.permutation(size) % _FOLDS for size in sizes])
-    per_layer = []
+    steps, candidates = len(samples) + _FOLDS, []
     for layer, classes in samples.items():
-        per_layer.append(_best_at(layer, np.concatenate(classes), labels, fold_of, goal, fixed))
-        progress("Fitting the router", len(per_layer), len(samples))
-    best = max(per_layer, key=lambda candidate: candidate.merit)
-    return _calibrate(best, samples[best.layer], labels, fold_of, goal, fixed)
+        phi = np.concatenate(classes, dtype=np.float32)
+        candidates.append(_train_at(layer, phi, labels, goal, CURVED))
+        progress("Fitting the router", len(candidates), steps)
+    best = max(candidates, key=lambda candidate: candidate.merit)
+
+    phi, rows = np.concatenate(samples[best.layer], dtype=np.float32), np.maximum(labels, 0)
+    if best.merit < 1 - _FLAT_MUST_GAIN:
+        flat = _train_at(best.layer, phi, labels, goal, NEARLY_FLAT)
+        best = flat if flat.merit > best.merit + _FLAT_MUST_GAIN else best
+    rank = min(fixed.rank or _RANK, phi.shape[1] - 1)
+    inputs, folds = best.whitening(phi), []
+    for fold in range(_FOLDS):
+        kept = np.flatnonzero(fold_of != fold)
+        starts = [np.flatnonzero(np.isin(kept, machine.support)) for machine in best.machines]
+        machines = train_machines(inputs[kept], rows[kept], best.machines[0].gain, starts)
+        folds.append(Separation.of(machines, inputs[kept], best.whitening, rank))
+        progress("Fitting the router", len(samples) + len(folds), steps)
+    final = Separation.of(best.machines, inputs, best.whitening, rank)
+    return _calibrate(best.layer, final, folds, phi, labels, fold_of, goal, fixed)
+
+
+def _train_at(
+    layer: int, phi: np.ndarray, labels: np.ndarray, goal: Goal, shape: Shape
+) -> _Candidate:
+    rows = np.maximum(labels, 0)
+    whitening = Whitening.of(phi, rows, shape.shrinkage)
+    inputs = whitening(phi)
+    machines = train_machines(inputs, rows, shape.gain)
+    scores = np.stack([left_out_scores(machine, inputs, rows) for machine in machines], 1)
+    _, merit = best_threshold(goal, leads(-scores, labels), labels)
+    return _Candidate(merit, layer, whitening, machines)
 
 
 def _held_out_errors(
@@ -89,43 +123,24 @@ def _held_out_errors(
     return errors
 
 
-def _best_at(
-    layer: int, phi: np.ndarray, labels: np.ndarray, fold_of: np.ndarray, goal: Goal, fixed: Fixed
-) -> _Candidate:
-    hidden = phi.shape[1]
-    ranks = (
-        [min(fixed.rank, hidden - 1)]
-        if fixed.rank
-        else sorted({min(r, hidden // 4) for r in _RANKS})
-    )
-    members = [np.maximum(labels, 0) == row for row in range(labels.max() + 1)]
-    folds = [
-        Separation.train([phi[member & (fold_of != fold)] for member in members], ranks)
-        for fold in range(_FOLDS)
-    ]
-    candidates = []
-    for rank in ranks:
-        for pull in _PULLS:
-            errors = _held_out_errors([s.descriptors(rank, pull) for s in folds], phi, fold_of)
-            threshold, merit = best_threshold(goal, leads(errors, labels), labels, fixed.margin)
-            candidates.append(_Candidate(merit, layer, rank, pull, threshold, folds))
-    return max(candidates, key=lambda candidate: candidate.merit)
-
-
 def _calibrate(
-    best: _Candidate,
-    classes: Sequence[np.ndarray],
+    layer: int,
+    final: Separation,
+    folds: Sequence[Separation],
+    phi: np.ndarray,
     labels: np.ndarray,
     fold_of: np.ndarray,
     goal: Goal,
     fixed: Fixed,
 ) -> Fit:
+    scale = min(separation.largest_scale for separation in (final, *folds))
+    errors = _held_out_errors([separation.descriptors(scale) for separation in folds], phi, fold_of)
+    threshold, _ = best_threshold(goal, leads(errors, labels), labels, fixed.margin)
     # The format has no negative margin; the same boundary results from a worse backbone error.
-    margin, handicap = max(best.threshold, 0.0), max(-best.threshold, 0.0)
-    phi = np.concatenate(classes)
-    by_fold = [separation.descriptors(best.rank, best.pull, handicap) for separation in best.folds]
-    errors = _held_out_errors(by_fold, phi, fold_of)
-    own = [errors[labels == row, row] for row in range(len(classes))]
+    margin, handicap = max(threshold, 0.0), max(-threshold, 0.0)
+    by_fold = [separation.descriptors(scale, handicap) for separation in folds]
+    errors, classes = _held_out_errors(by_fold, phi, fold_of), range(labels.max() + 1)
+    own = [errors[labels == row, row] for row in classes]
     temperature = best_temperature(errors, labels)
 
     def with_statistics(
@@ -137,7 +152,7 @@ def _calibrate(
         ]
 
     def held_out(theta: float) -> Scores:
-        routable, parts = [row > 0 for row in range(len(classes))], []
+        routable, parts = [row > 0 for row in classes], []
         for fold, descriptors in enumerate(by_fold):
             router = Router.build(
                 with_statistics(descriptors, own), routable, margin, temperature, theta
@@ -152,14 +167,5 @@ def _calibrate(
     theta = best_novelty_limit(
         goal, np.asarray(unlimited.novelty), accepted, labels, fixed.target_fpr
     )
-    final = Separation.train(classes, [best.rank]).descriptors(best.rank, best.pull, handicap)
-    return Fit(
-        best.layer,
-        best.pull,
-        with_statistics(final, own),
-        margin,
-        temperature,
-        theta,
-        labels,
-        held_out(theta),
-    )
+    descriptors = with_statistics(final.descriptors(scale, handicap), own)
+    return Fit(layer, descriptors, margin, temperature, theta, labels, held_out(theta))

@@ -1,115 +1,93 @@
-"""Training descriptors to tell the classes apart, while staying plain affine subspaces.
+"""Writing a quadratic classifier as descriptors, so that the file format and decision stay.
 
-Moving a class's mean by δ, at right angles to its subspace, lowers every error by 2·δ·φ and adds
-a constant. So a linear classifier is trained first, each class takes its principal subspace among
-the directions that its classifier weights leave free, and the weights are folded into the mean.
-The constant is set by a further move along the direction in which φ varies least. The file format
-and the decision rule stay as they are.
+With r = φ - centre, a descriptor's error is (r - δ)ᵀA(r - δ), where A = I - BᵀB for its basis B and
+δ is its mean's offset from the centre. Readers use B as it is stored, so its rows need not have
+unit length. The error is therefore ‖r‖², which all classes share, minus a quadratic in r that is
+ours to choose: B holds the strongest directions of the class's quadratic term, δ gives the linear
+term, and one more row of B sets the constant. A stays positive, so no error is ever negative.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
+from scipy import linalg
 
+from cmfjax.routing.classifier import Machine, Whitening
 from cmfjax.routing.descriptors import Descriptor
 
-_WEIGHT_DECAY = 5e-5
-# Added to each variance before whitening, as a share of the mean variance.
-_SHRINKAGE = 0.2
+_LARGEST_EIGENVALUE = 0.9
+# Every mean is moved at least this far along one direction, which shifts all errors alike. A basis
+# row along it then adds a constant to its class's error, and next to nothing that depends on φ.
+_LEVER = 0.3
 
 
 @dataclass(frozen=True)
 class Separation:
-    """A trained classifier, and each class's principal axes at right angles to it."""
+    """Class c scores ‖axes[c] r‖² + weights[c]·r + biases[c]."""
 
+    centre: np.ndarray
+    axes: np.ndarray
     weights: np.ndarray
     biases: np.ndarray
-    means: np.ndarray
-    axes: list[np.ndarray]
-    quietest: np.ndarray
-    scales: dict[int, float]
-    """By rank: the factor that gives the classifier as much say as the subspaces have."""
+    quiet: np.ndarray
+    """A unit vector along which φ varies little."""
 
     @classmethod
-    def train(cls, samples: Sequence[np.ndarray], ranks: Sequence[int]) -> "Separation":
-        samples = [phi.astype(np.float64) for phi in samples]
-        means = np.array([phi.mean(0) for phi in samples])
-        pooled = sum(np.cov(phi.T, bias=True) for phi in samples) / len(samples)
-        variances, directions = np.linalg.eigh(pooled)
-        whitening = directions / np.sqrt(np.abs(variances) + _SHRINKAGE * variances.mean() + 1e-12)
-        weights, biases = _train_classifier(samples, whitening)
-        axes = [_free_axes(phi, w, max(ranks)) for phi, w in zip(samples, weights, strict=True)]
-        by_classifier = max(_contrast([phi @ weights.T + biases for phi in samples]), 1e-9)
-        scales = {}
-        for rank in ranks:
-            subspaces = [Descriptor(m, a[:rank]) for m, a in zip(means, axes, strict=True)]
-            nearness = [-np.stack([s.errors(phi) for s in subspaces], 1) for phi in samples]
-            scales[rank] = _contrast(nearness) / by_classifier
-        quietest = np.linalg.eigh(pooled + np.cov(means.T, bias=True))[1][:, 0]
-        return cls(weights, biases, means, axes, quietest, scales)
+    def of(
+        cls, machines: Sequence[Machine], inputs: np.ndarray, whitening: Whitening, rank: int
+    ) -> "Separation":
+        """What descriptors of `rank` can hold of `machines`, which were trained on `inputs`."""
+        classes, moments = len(machines), inputs.T @ inputs / len(inputs)
+        shared = sum(machine.form(inputs)[0] for machine in machines) / classes
+        axes, weights, biases = [], [], []
+        for machine in machines:
+            quadratic, linear, bias = machine.form(inputs)
+            values, vectors = linalg.eigh(quadratic - shared, driver="evd")
+            # Only directions that raise the score fit in a basis. Those that lower it raise the
+            # other classes' scores, whose bases make up for them with this factor.
+            lengths = np.sqrt(np.maximum(values, 0) * classes / (classes - 1))
+            kept = (vectors * lengths[None]).T[::-1][: rank - 1]
+            axes.append(kept @ whitening.matrix.T)
+            weights.append(whitening.matrix @ linear)
+            biases.append(bias + ((quadratic - kept.T @ kept) * moments).sum())
+        quiet = whitening.matrix[:, 0] / np.linalg.norm(whitening.matrix[:, 0])
+        arrays = (whitening.centre, axes, weights, biases, quiet)
+        return cls(*(np.array(values, np.float64) for values in arrays))
 
-    def descriptors(self, rank: int, pull: float, handicap: float = 0.0) -> list[Descriptor]:
-        """Descriptors whose errors are the subspaces' minus `pull` times the classifier's logits.
+    @property
+    def largest_scale(self) -> float:
+        """The most error that one unit of score can be worth."""
+        strongest = max(np.linalg.eigvalsh(a @ a.T).max(initial=0) for a in self.axes)
+        return _LARGEST_EIGENVALUE / max(strongest, np.linalg.norm(self.weights, axis=1).max(), 1)
+
+    def descriptors(self, scale: float, handicap: float = 0.0) -> list[Descriptor]:
+        """Descriptors whose errors differ by `scale` times the scores, with the sign reversed.
 
         `handicap` is added to the first class's error. Values are rounded as a file stores them.
         """
-        strength = pull * self.scales[rank]
-        shifts = strength * self.weights / 2
-        # What the shift alone adds to each error, beyond the wanted logit.
-        surplus = (shifts * (shifts + 2 * self.means)).sum(1) + strength * self.biases
+        bases, slopes = np.sqrt(scale) * self.axes, scale * self.weights / 2
+        yielded = np.array([_solve(basis, self.quiet) for basis in bases])
+        gives = yielded @ self.quiet
+        opposed = max(-((yielded * slopes).sum(1) / gives).min(), 0)
+        slopes = slopes + (_LEVER + opposed) * self.quiet[None]
+        offsets = np.array([_solve(b, slope) for b, slope in zip(bases, slopes, strict=True)])
+        surplus = (offsets * slopes).sum(1) + scale * self.biases
         surplus[0] -= handicap
         descriptors = []
         for row, missing in enumerate(surplus.max() - surplus):
-            basis = self.axes[row][:rank]
-            quiet = _unit(self.quietest - basis.T @ (basis @ self.quietest))
-            along = quiet @ shifts[row]
-            mean = self.means[row] + shifts[row] + (np.sqrt(along**2 + missing) - along) * quiet
+            # By Sherman and Morrison's formula, a row of this squared length adds `missing`.
+            squared = missing / ((self.quiet @ offsets[row]) ** 2 + missing * gives[row])
+            basis = np.vstack([bases[row], np.sqrt(squared) * self.quiet])
+            mean = self.centre + _solve(basis, slopes[row])
             descriptors.append(Descriptor(_as_stored(mean), _as_stored(basis)))
         return descriptors
 
 
+def _solve(basis: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """(I - BᵀB)⁻¹ times `vector`."""
+    return vector + basis.T @ np.linalg.solve(np.eye(len(basis)) - basis @ basis.T, basis @ vector)
+
+
 def _as_stored(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float16).astype(np.float32)
-
-
-def _unit(vector: np.ndarray) -> np.ndarray:
-    return vector / (np.linalg.norm(vector) + 1e-12)
-
-
-def _free_axes(phi: np.ndarray, weights: np.ndarray, rank: int) -> np.ndarray:
-    free = phi - np.outer(phi @ _unit(weights), _unit(weights))
-    return np.linalg.eigh(np.cov(free.T))[1].T[::-1][: min(rank, len(phi) - 1)].copy()
-
-
-def _contrast(scores: Sequence[np.ndarray]) -> float:
-    """How much a sample's scores differ from class to class, on average."""
-    return float(np.mean([of_class.std(1).mean() for of_class in scores]))
-
-
-def _train_classifier(
-    samples: Sequence[np.ndarray], whitening: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Softmax regression on whitened φ, with the classes weighted equally."""
-    sizes, classes = np.array([len(phi) for phi in samples]), len(samples)
-    labels = np.repeat(np.arange(classes), sizes)
-    importance, rows = 1 / (classes * sizes[labels]), np.arange(len(labels))
-    centre = importance @ np.concatenate(samples)
-    inputs = (np.concatenate(samples) - centre) @ whitening
-    spread = np.sqrt(importance @ np.square(inputs).sum(1) + 1e-12)
-    inputs /= spread
-
-    def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        weights, biases = flat[:-classes].reshape(classes, -1), flat[-classes:]
-        log_shares = special.log_softmax(inputs @ weights.T + biases, 1)
-        slope = np.exp(log_shares)
-        slope[rows, labels] -= 1
-        slope *= importance[:, None]
-        loss = -importance @ log_shares[rows, labels] + _WEIGHT_DECAY * np.square(weights).sum()
-        return loss, np.append(slope.T @ inputs + 2 * _WEIGHT_DECAY * weights, slope.sum(0))
-
-    start = np.zeros(classes * (inputs.shape[1] + 1))
-    best = optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B").x
-    weights = best[:-classes].reshape(classes, -1) @ whitening.T / spread
-    return weights, best[-classes:] - weights @ centre

@@ -1,8 +1,11 @@
 import numpy as np
+import pytest
 
 from cmfjax.routing import Router, decide
+from cmfjax.routing.classifier import Whitening, left_out_scores, train_machines
 from cmfjax.routing.descriptors import Descriptor
 from cmfjax.routing.search import Fixed, search
+from cmfjax.routing.separation import Separation
 from cmfjax.routing.thresholds import Goal
 from cmfjax.stats import upper95
 
@@ -27,9 +30,7 @@ def test_trained_descriptors_pass_g3_where_principal_subspaces_fail():
     assert upper95(int(decide(router, general).target.sum()), 1000) <= 0.01
     assert decide(router, in_scope).target.mean() >= 0.95
     for descriptor in fit.descriptors:
-        np.testing.assert_allclose(
-            descriptor.basis @ descriptor.basis.T, np.eye(len(descriptor.basis)), atol=2e-3
-        )
+        assert np.linalg.norm(descriptor.basis, 2) < 1, "some φ would have a negative error"
 
     base, skill = (Descriptor(x.mean(0), np.linalg.svd(x - x.mean(0))[2][:12]) for x in useful)
     generous = np.quantile(base.errors(in_scope) - skill.errors(in_scope), 0.1)
@@ -42,3 +43,49 @@ def test_settings_that_the_user_fixes_are_kept():
     assert (len(fit.descriptors[0].basis), fit.margin) == (3, 0.001)
     novel = np.asarray(fit.held_out.novelty)[fit.labels == 1] > fit.novelty_theta
     assert 0.17 < novel.mean() <= 0.2
+
+
+def test_many_classes_that_no_plane_separates():
+    """Each class is two opposite clusters, so all have the same mean."""
+    rng = np.random.default_rng(0)
+
+    def cluster(axis, count):
+        phi = rng.normal(0, 0.03, (count, 48)) + np.eye(48)[[0]]
+        phi[:, axis] += rng.choice([-0.3, 0.3], count)
+        return (phi / np.linalg.norm(phi, axis=1, keepdims=True)).astype(np.float32)
+
+    fit = search({0: [cluster(1, 600), *(cluster(a, 60) for a in range(2, 14))]}, Goal(), Fixed())
+    router = Router.build(
+        fit.descriptors, [False] + [True] * 12, fit.margin, fit.temperature, fit.novelty_theta
+    )
+    target = decide(router, np.concatenate([cluster(axis, 50) for axis in range(1, 14)])).target
+    assert (target == np.repeat(np.arange(13), 50)).mean() >= 0.98
+
+
+@pytest.fixture(scope="module")
+def trained():
+    rng = np.random.default_rng(0)
+    phi, labels = np.r_[draw(rng, 200, 0), draw(rng, 200, 0.03)], np.repeat([0, 1], 200)
+    whitening = Whitening.of(phi, labels, 1.0)
+    return whitening, whitening(phi), labels, train_machines(whitening(phi), labels, 8.0)
+
+
+def test_descriptors_of_full_rank_reproduce_the_classifier(trained):
+    whitening, inputs, _, machines = trained
+    separation = Separation.of(machines, inputs, whitening, rank=47)
+    scale, unseen = separation.largest_scale, draw(np.random.default_rng(1), 100, 0.02)
+    base, skill = (d.errors(unseen) / scale for d in separation.descriptors(scale, 0.5 * scale))
+    products = whitening(unseen).astype(np.float64) @ inputs[machines[1].support].T
+    score = (1 + products + 8 * products**2) @ machines[1].coefficients
+    np.testing.assert_allclose(base - skill, 2 * score + 0.5, atol=0.03)
+
+
+def test_left_out_scores_match_training_without_the_sample(trained):
+    _, inputs, labels, (_, machine) = trained
+    estimated = left_out_scores(machine, inputs, labels)
+    for sample in machine.support[::60]:
+        rest = np.arange(len(labels)) != sample
+        without = train_machines(inputs[rest], labels[rest], 8.0)[1]
+        actual = without.scores(np.r_[inputs[rest], inputs[[sample]]])[-1]
+        assert abs(estimated[sample] - actual) < 0.1
+    assert np.abs(estimated - machine.scores(inputs)).mean() > 0.5
