@@ -1,15 +1,18 @@
 """The decoding loop, which runs on the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from cmfjax.model.attention import KeysValues
 from cmfjax.model.config import ModelConfig
-from cmfjax.model.forward import KeysValues, embed, readout, run_layers
+from cmfjax.model.forward import embed, readout, run_layers
 from cmfjax.model.sampling import Sampling, pick
+from cmfjax.model.streamed import for_one_token
 from cmfjax.model.weights import Weights
 
 
@@ -61,6 +64,42 @@ def begin(
     return DecodeState(cache, tokens, lengths, logits, finished, keys)
 
 
+@jax.jit
+def _newest(tokens: jax.Array, newest: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.take_along_axis(tokens, newest[:, None], 1), newest[:, None]
+
+
+@partial(jax.jit, static_argnames="sampling")
+def _append(
+    sampling: Sampling, state: DecodeState, logits: jax.Array, stop_ids: jax.Array
+) -> DecodeState:
+    logits, rows = logits[:, 0], jnp.arange(len(logits))
+    picked = _pick_all(sampling, state.keys, state.newest + 1, logits)
+    return replace(
+        state,
+        tokens=state.tokens.at[rows, state.newest + 1].set(picked, mode="drop"),
+        newest=jnp.where(state.finished, state.newest, state.newest + 1),
+        logits=logits,
+        finished=state.finished | (picked[:, None] == stop_ids[None]).any(1),
+    )
+
+
+def _step(
+    config: ModelConfig,
+    sampling: Sampling,
+    weights: Weights,
+    state: DecodeState,
+    stop_ids: jax.Array,
+) -> DecodeState:
+    tokens, positions = _newest(state.tokens, state.newest)
+    hidden = embed(config, weights, tokens)
+    output = run_layers(config, weights, hidden, positions, cache=state.cache)
+    logits = readout(config, weights, output.hidden)
+    return replace(
+        _append(sampling, replace(state, cache=()), logits, stop_ids), cache=output.cache
+    )
+
+
 @partial(jax.jit, static_argnames=("config", "sampling"), donate_argnames="state")
 def decode(
     config: ModelConfig,
@@ -71,24 +110,32 @@ def decode(
     stop_ids: jax.Array,
 ) -> DecodeState:
     """Add up to `steps` tokens to every unfinished sequence. `state` is consumed."""
-    rows = jnp.arange(len(state.newest))
 
     def step(carry: tuple[jax.Array, DecodeState]) -> tuple[jax.Array, DecodeState]:
-        count, state = carry
-        hidden = embed(config, weights, state.tokens[rows, state.newest][:, None])
-        output = run_layers(config, weights, hidden, state.newest[:, None], cache=state.cache)
-        logits = readout(config, weights, output.hidden[:, 0])
-        picked = _pick_all(sampling, state.keys, state.newest + 1, logits)
-        return count + 1, DecodeState(
-            cache=output.cache,
-            tokens=state.tokens.at[rows, state.newest + 1].set(picked, mode="drop"),
-            newest=jnp.where(state.finished, state.newest, state.newest + 1),
-            logits=logits,
-            finished=state.finished | (picked[:, None] == stop_ids[None]).any(1),
-            keys=state.keys,
-        )
+        return carry[0] + 1, _step(config, sampling, weights, carry[1], stop_ids)
 
     def unfinished(carry: tuple[jax.Array, DecodeState]) -> jax.Array:
         return (carry[0] < steps) & ~carry[1].finished.all()
 
     return lax.while_loop(unfinished, step, (jnp.int32(0), state))[1]
+
+
+def decode_streamed(
+    config: ModelConfig,
+    sampling: Sampling,
+    weights: Weights,
+    state: DecodeState,
+    steps: int,
+    stop_ids: jax.Array,
+) -> DecodeState:
+    """`decode` for one sequence on a CPU, where the host is the device.
+
+    The layers share one small program. As one loop, streamed weights take twenty times as long to
+    compile, and XLA widens them ahead of the loop, which undoes their purpose.
+    """
+    streamed = for_one_token(weights)
+    for _ in range(steps):
+        if np.asarray(state.finished).all():
+            break
+        state = _step(config, sampling, streamed, state, stop_ids)
+    return state

@@ -8,11 +8,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from cmfjax.errors import InputError
 from cmfjax.model import paths
-from cmfjax.model.decoding import DecodeState, begin, decode
-from cmfjax.model.forward import KeysValues, Output, embed, readout, run_layers
+from cmfjax.model.attention import KeysValues
+from cmfjax.model.decoding import DecodeState, begin, decode, decode_streamed
+from cmfjax.model.forward import Output, embed, readout, run_layers
 from cmfjax.model.loading import Model
 from cmfjax.model.paths import Batch, ForwardPath, Tokens
 from cmfjax.model.sampling import GREEDY, Sampling
@@ -40,11 +42,10 @@ def generate(
     """
     replies: dict[int, list[int]] = {}
     stop_ids = _stop_ids(model.frame.stop_ids)
-    for indices, state in _prefilled(model, prompts, max_tokens, sampling, key, path, stop_ids):
-        if max_tokens > 1:
-            state = decode(model.config, sampling, model.weights, state, max_tokens - 1, stop_ids)
-        tokens, newest = np.asarray(state.tokens), np.asarray(state.newest)
-        for row, index in enumerate(indices):
+    for decoder in _prefilled(model, prompts, max_tokens, sampling, key, path, stop_ids):
+        decoder.advance(max_tokens - 1)
+        tokens, newest = np.asarray(decoder.state.tokens), np.asarray(decoder.state.newest)
+        for row, index in enumerate(decoder.indices):
             replies[index] = tokens[row, len(prompts[index]) : newest[row] + 1].tolist()
         progress("Generating", len(replies), len(prompts))
     return [replies[index] for index in range(len(prompts))]
@@ -60,9 +61,10 @@ def stream(
 ) -> Iterator[int]:
     """The tokens that `generate` gives on the `single` path, as they arrive."""
     stop_ids = _stop_ids(model.frame.stop_ids)
-    [(_, state)] = _prefilled(model, [prompt], max_tokens, sampling, key, "single", stop_ids)
+    [decoder] = _prefilled(model, [prompt], max_tokens, sampling, key, "single", stop_ids)
     sent = len(prompt)
     while True:
+        state = decoder.state
         tokens, newest, finished = jax.device_get((state.tokens, state.newest, state.finished))
         fresh = tokens[0, sent : newest[0] + 1].tolist()
         sent += len(fresh)
@@ -71,7 +73,7 @@ def stream(
         if finished[0] or not steps:
             return
         del tokens, newest, finished  # views of buffers that the next call reuses
-        state = decode(model.config, sampling, model.weights, state, steps, stop_ids)
+        decoder.advance(steps)
 
 
 def greedy_logits(
@@ -83,24 +85,27 @@ def greedy_logits(
     Prompts come in no particular order, one batch in memory at a time.
     """
     never = _stop_ids([-1] * len(model.frame.stop_ids))
-    for indices, state in _prefilled(model, prompts, steps + 1, GREEDY, None, path, never):
+    for decoder in _prefilled(model, prompts, steps + 1, GREEDY, None, path, never):
+        indices = decoder.indices
         logits = np.empty((len(indices), steps + 1, model.config.vocab), np.float32)
         for step in range(steps + 1):
-            if step:
-                state = decode(model.config, GREEDY, model.weights, state, 1, never)
-            logits[:, step] = np.asarray(state.logits)[: len(indices)]
+            decoder.advance(min(step, 1))
+            logits[:, step] = np.asarray(decoder.state.logits)[: len(indices)]
         yield from zip(indices, logits, strict=True)
 
 
 def prefill(
-    model: Model, batch: Batch, layers: range | None = None, hidden: jax.Array | None = None
+    model: Model,
+    batch: Batch,
+    layers: range | None = None,
+    hidden: jax.Array | None = None,
+    keep: jax.Array | None = None,
 ) -> Output:
     """Run `layers` over a batch, from its embeddings or from the `hidden` of the layers before."""
     config, weights = model.config, model.weights
     hidden = embed(config, weights, jnp.asarray(batch.tokens)) if hidden is None else hidden
-    return run_layers(
-        config, weights, hidden, jnp.asarray(batch.positions), layers=layers, rows=batch.rows
-    )
+    positions = jnp.asarray(batch.positions)
+    return run_layers(config, weights, hidden, positions, layers=layers, rows=batch.rows, keep=keep)
 
 
 def _stop_ids(ids: Sequence[int]) -> jax.Array:
@@ -115,7 +120,8 @@ def _prefilled(
     key: jax.Array | None,
     path: ForwardPath,
     stop_ids: jax.Array,
-) -> Iterator[tuple[list[int], DecodeState]]:
+) -> Iterator["_Decoder"]:
+    """Decoders that cover `prompts`. Each is spent when the next one is asked for."""
     if new_tokens < 1:
         raise InputError(f"ask for at least one token, not {new_tokens}")
     if key is None and sampling.temperature > 0:
@@ -124,16 +130,34 @@ def _prefilled(
     by_capacity: dict[int, dict[int, Tokens]] = defaultdict(dict)
     for index, prompt in enumerate(prompts):
         by_capacity[paths.cache_capacity(len(prompt), new_tokens)][index] = prompt
-    for capacity, members in sorted(by_capacity.items()):
-        for group in _fill_groups(model, members, capacity, path):
-            padding = [0] * (len(group.last_hidden) - len(group.indices))
-            lengths = np.array([len(prompts[i]) for i in group.indices] + padding, np.int32)
-            logits = readout(model.config, model.weights, group.last_hidden)
-            keys = _row_keys(key, np.array(group.indices + padding, np.int32))
-            cache = tuple(group.cache)
-            yield (
-                group.indices,
-                begin(sampling, cache, jnp.asarray(lengths), logits, keys, stop_ids),
+    for group in _groups(model, by_capacity, path):
+        padding = [0] * group.free
+        lengths = np.array([len(prompts[i]) for i in group.indices] + padding, np.int32)
+        logits = readout(model.config, model.weights, group.last_hidden)
+        keys = _row_keys(key, np.array(group.indices + padding, np.int32))
+        state = begin(sampling, group.cache, jnp.asarray(lengths), logits, keys, stop_ids)
+        decoder = _Decoder(model, sampling, stop_ids, group.indices, state)
+        yield decoder
+        # Reusing the cache spares the cost of fresh memory.
+        group.indices, group.cache = [], decoder.state.cache
+
+
+@dataclass
+class _Decoder:
+    model: Model
+    sampling: Sampling
+    stop_ids: jax.Array
+    indices: list[int]
+    """Which prompts fill the first rows of `state`."""
+    state: DecodeState
+
+    def advance(self, steps: int) -> None:
+        if steps:
+            model, state = self.model, self.state
+            alone_on_cpu = len(state.newest) == 1 and jax.default_backend() == "cpu"
+            run = decode_streamed if alone_on_cpu else decode
+            self.state = run(
+                model.config, self.sampling, model.weights, state, steps, self.stop_ids
             )
 
 
@@ -147,7 +171,7 @@ class _Group:
     """A decoding batch while prefilled prompts are moved into it."""
 
     indices: list[int]
-    cache: list[KeysValues]
+    cache: tuple[KeysValues, ...]
     last_hidden: jax.Array
 
     @classmethod
@@ -155,7 +179,7 @@ class _Group:
         config = model.config
         shape = (rows, config.kv_heads, capacity, config.head_dim)
         zeros = partial(jnp.zeros, dtype=jnp.float32)
-        cache = [(zeros(shape), zeros(shape)) for _ in range(config.layers)]
+        cache = tuple((zeros(shape), zeros(shape)) for _ in range(config.layers))
         return cls([], cache, zeros((rows, config.hidden)))
 
     @property
@@ -164,42 +188,54 @@ class _Group:
 
     def take(self, batch: Batch, output: Output, start: int) -> int:
         """Move in as many of the batch's prompts from row `start` as fit; return how many."""
-        count = min(self.free, len(batch.indices) - start)
-        targets = np.full(len(batch.lengths), len(self.last_hidden), np.int32)  # dropped
-        targets[start : start + count] = np.arange(count) + len(self.indices)
-        rows = jnp.asarray(targets)
-        self.cache = [_store(*pair, rows) for pair in zip(self.cache, output.cache, strict=True)]
-        self.last_hidden = _store_last(self.last_hidden, output.hidden, batch.rows.members, rows)
+        count, first = min(self.free, len(batch.indices) - start), len(self.indices)
+        self.cache = tuple(
+            _store(*pair, batch.rows.members, start, first, count)
+            for pair in zip(self.cache, output.cache, strict=True)
+        )
+        self.last_hidden = _store_last(self.last_hidden, output.hidden, start, first, count)
         self.indices += batch.indices[start : start + count]
         return count
 
 
-def _fill_groups(
-    model: Model, prompts: dict[int, Tokens], capacity: int, path: ForwardPath
+def _groups(
+    model: Model, by_capacity: dict[int, dict[int, Tokens]], path: ForwardPath
 ) -> Iterator[_Group]:
-    group = None
-    for batch in paths.batches(prompts, path):
-        output, moved = prefill(model, batch), 0
-        while moved < len(batch.indices):
-            group = group or _Group.empty(model, paths.decode_rows(capacity, path), capacity)
-            moved += group.take(batch, output, moved)
-            if not group.free:
-                yield group
-                group = None
-    if group:
-        yield group
+    """Each group as it fills up. The caller empties it."""
+    for capacity, prompts in sorted(by_capacity.items()):
+        group = _Group.empty(model, paths.decode_rows(capacity, path), capacity)
+        for batch in paths.batches(prompts, path):
+            output, moved = prefill(model, batch, keep=batch.rows.members[:, -1]), 0
+            while moved < len(batch.indices):
+                moved += group.take(batch, output, moved)
+                if not group.free:
+                    yield group
+        if group.indices:
+            yield group
 
 
 @partial(jax.jit, donate_argnums=0)
-def _store(cache: KeysValues, prefilled: KeysValues, rows: jax.Array) -> KeysValues:
-    length = min(prefilled[0].shape[2], cache[0].shape[2])
-    return jax.tree.map(
-        lambda c, p: c.at[rows, :, :length].set(p[:, :, :length], mode="drop"), cache, prefilled
-    )
+def _store(
+    cache: KeysValues, flat: KeysValues, members: jax.Array, start: int, first: int, count: int
+) -> KeysValues:
+    """Copy `count` sequences from row `start` of a prefill to row `first` of `cache`.
+
+    Every slot of those rows is written, so nothing of an earlier prompt stays.
+    """
+    positions = jnp.minimum(jnp.arange(cache[0].shape[2]), members.shape[1] - 1)
+
+    def store_row(row: jax.Array, cache: KeysValues) -> KeysValues:
+        tokens = members[start + row][positions]
+        return jax.tree.map(
+            lambda c, f: lax.dynamic_update_slice_in_dim(c, f[:, :, tokens], first + row, 0),
+            cache,
+            flat,
+        )
+
+    return lax.fori_loop(0, count, store_row, cache)
 
 
 @jax.jit
-def _store_last(
-    last: jax.Array, hidden: jax.Array, members: jax.Array, rows: jax.Array
-) -> jax.Array:
-    return last.at[rows].set(hidden[0][members[:, -1]], mode="drop")
+def _store_last(last: jax.Array, found: jax.Array, start: int, first: int, count: int) -> jax.Array:
+    moved = jnp.arange(len(last)) - first
+    return jnp.where(((moved >= 0) & (moved < count))[:, None], found[start + moved], last)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+_FEW_ROWS = 64
+
 
 class Linear(Protocol):
     """A pytree that stands for a matrix `W` of shape `[out, in]`, however it is stored."""
@@ -19,7 +21,7 @@ class Linear(Protocol):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dense:
     """A float32 matrix, held as `[in, out]` if `transposed`, which multiplies fastest."""
 
@@ -28,8 +30,14 @@ class Dense:
 
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
         flat = x.reshape(-1, x.shape[-1])
-        contracted = ((1,), (0 if self.transposed else 1,))
-        product = lax.dot_general(flat, self.weight, (contracted, ((), ())), precision)
+        if not self.transposed and 1 < len(flat) <= _FEW_ROWS and jax.default_backend() == "cpu":
+            # XLA repacks a product's right side, so the small array goes there. The barriers keep
+            # it from swapping the two back.
+            columns = lax.optimization_barrier(flat.T)
+            product = lax.optimization_barrier(lax.dot(self.weight, columns, precision=precision)).T
+        else:
+            contracted = ((1,), (0 if self.transposed else 1,))
+            product = lax.dot_general(flat, self.weight, (contracted, ((), ())), precision)
         return product.reshape(*x.shape[:-1], -1)
 
     def rows(self, indices: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import platform
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
 import jax
@@ -16,16 +16,16 @@ import numpy as np
 
 from cmfjax.errors import InputError
 from cmfjax.files import Json, sha256_json
+from cmfjax.model.attention import Rows
 from cmfjax.model.config import ModelConfig
-from cmfjax.model.forward import Rows
 
 ForwardPath: TypeAlias = Literal["batched", "single"]
 Tokens: TypeAlias = Sequence[int]
 # Raise this with any change to the shapes below or to the forward's arithmetic.
-_REVISION = 1
-_PREFILL_TOKENS, _DECODE_SLOTS, _MAX_ROWS = 384, 4096, 32
-# Prompts up to each of these lengths share a prefill. The first only sets the rows of the second.
-_SHARED_LENGTHS = (12, 32, 48, 64, 96, 128)
+_REVISION = 2
+_PREFILL_TOKENS, _PREFILL_ROWS, _DECODE_SLOTS, _MAX_ROWS = 384, 48, 4096, 64
+# Prompts up to the last of these lengths share a prefill. Each length divides the last.
+_SHARED_LENGTHS = (16, 32, 64, 128)
 
 
 def padded_length(length: int) -> int:
@@ -46,23 +46,22 @@ class PrefillShape(NamedTuple):
     tokens: int
     """The rows of every linear layer."""
     rows: int
-    length: int
-    """With `rows`, the shape of attention, where padding costs little."""
+    lengths: tuple[int, ...]
+    """What attention pads a sequence to: the first of these that holds it."""
 
 
 def prefill_shape(length: int, path: ForwardPath) -> PrefillShape:
     if path == "single" or length > _SHARED_LENGTHS[-1]:
-        return PrefillShape(padded_length(length), 1, padded_length(length))
-    shorter, padded = next(pair for pair in pairwise(_SHARED_LENGTHS) if length <= pair[1])
-    return PrefillShape(_PREFILL_TOKENS, _PREFILL_TOKENS // shorter, padded)
+        return PrefillShape(padded_length(length), 1, (padded_length(length),))
+    return PrefillShape(_PREFILL_TOKENS, _PREFILL_ROWS, _SHARED_LENGTHS)
 
 
 @dataclass(frozen=True)
 class Batch:
     """Prompts laid end to end, so that the linear layers see almost no padding.
 
-    A prefix that several prompts share is stored once. Its values are the same bits in each of
-    them, so sharing it changes no result.
+    A prefix that several prompts of one padded length share is stored once. Its values are the
+    same bits in each of them, so sharing it changes no result.
     """
 
     indices: list[int]
@@ -76,50 +75,63 @@ class Batch:
 
 def batches(prompts: dict[int, Tokens], path: ForwardPath) -> Iterator[Batch]:
     """Batches that cover `prompts`, shortest shapes first."""
-    buckets = defaultdict(list)
-    for index, prompt in prompts.items():
-        buckets[prefill_shape(len(prompt), path)].append(index)
-    for shape in sorted(buckets, key=lambda shape: shape.length):
-        waiting = deque(sorted(buckets[shape], key=lambda index: list(prompts[index])))
-        while waiting:
-            yield _fill(shape, prompts, waiting)
+    queues: dict[PrefillShape, dict[int, deque[int]]] = {}
+    # In order, so that prompts with like prefixes are adjacent.
+    for index in sorted(prompts, key=lambda index: list(prompts[index])):
+        shape = prefill_shape(len(prompts[index]), path)
+        padded = next(length for length in shape.lengths if length >= len(prompts[index]))
+        queues.setdefault(shape, defaultdict(deque))[padded].append(index)
+    for shape in sorted(queues, key=lambda shape: shape.lengths):
+        while any(queues[shape].values()):
+            layout = _Layout(shape)
+            # The long prompts go in first, and the short ones fill the room that is left.
+            for padded in reversed(shape.lengths):
+                layout.take(prompts, queues[shape][padded], padded)
+            yield layout.batch()
 
 
-def _fill(shape: PrefillShape, prompts: dict[int, Tokens], waiting: deque[int]) -> Batch:
-    """Take prompts off `waiting` while they fit. It is sorted, so like prefixes are adjacent."""
-    tokens, positions, slots = np.zeros((3, shape.tokens), np.int32)
-    members, lengths = (
-        np.zeros((shape.rows, shape.length), np.int32),
-        np.zeros(shape.rows, np.int32),
-    )
-    indices: list[int] = []
-    previous: Tokens = ()
-    used = 0
-    while waiting and (row := len(indices)) < shape.rows:
-        prompt = prompts[waiting[0]]
-        pairs = zip(prompt, previous, strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        own = np.arange(shared, len(prompt))
-        if used + len(own) > shape.tokens:
-            break
-        places = used + np.arange(len(own))
-        tokens[places], positions[places], slots[places] = (
-            prompt[shared:],
-            own,
-            row * shape.length + own,
+class _Layout:
+    """A `Batch` while it is filled."""
+
+    def __init__(self, shape: PrefillShape) -> None:
+        self.shape, self.used, self.tiles_used = shape, 0, 0
+        self.indices: list[int] = []
+        self.spans: dict[int, tuple[int, int]] = {}
+        self.tokens, self.positions = np.zeros((2, 1, shape.tokens), np.int32)
+        self.lengths = np.zeros(shape.rows, np.int32)
+        self.members, self.tiles = np.zeros((2, shape.rows, shape.lengths[-1]), np.int32)
+        self.results = np.full_like(self.tiles, shape.tokens)
+
+    def take(self, prompts: dict[int, Tokens], waiting: deque[int], padded: int) -> None:
+        """Take prompts off `waiting` while they fit, into new tiles of `padded`-long rows."""
+        tiles, results = (
+            x[self.tiles_used :].reshape(-1, padded) for x in (self.tiles, self.results)
         )
-        members[row, :shared], members[row, own] = members[row - 1, :shared], places
-        # Padding repeats the row's own last token, so that no neighbour's NaN can reach it.
-        members[row, len(prompt) :], lengths[row] = members[row, len(prompt) - 1], len(prompt)
-        indices.append(waiting.popleft())
-        previous, used = prompt, used + len(own)
-    return Batch(
-        indices,
-        lengths,
-        tokens[None],
-        positions[None],
-        Rows(jnp.asarray(members), jnp.asarray(slots)),
-    )
+        previous: Tokens = ()
+        taken = 0
+        while waiting and (row := len(self.indices)) < self.shape.rows:
+            prompt = prompts[waiting[0]]
+            pairs = zip(prompt, previous, strict=False)
+            shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            own = np.arange(shared, len(prompt))
+            if self.used + len(own) > self.shape.tokens:
+                break
+            places, members = self.used + np.arange(len(own)), self.members[row]
+            self.tokens[0, places], self.positions[0, places] = prompt[shared:], own
+            members[:shared], members[own] = self.members[row - 1, :shared], places
+            # Padding repeats the row's own last token, so that no neighbour's NaN can reach it.
+            members[len(prompt) :], self.lengths[row] = members[len(prompt) - 1], len(prompt)
+            tiles[taken], results[taken, own] = members[:padded], places
+            self.indices.append(waiting.popleft())
+            previous, taken, self.used = prompt, taken + 1, self.used + len(own)
+        end = self.tiles_used + -(-taken * padded // self.tiles.shape[1])
+        self.spans[padded], self.tiles_used = (self.tiles_used, end), end
+
+    def batch(self) -> Batch:
+        spans = np.array([self.spans[length] for length in self.shape.lengths], np.int32)
+        members, tiles, results = map(jnp.asarray, (self.members, self.tiles, self.results))
+        rows = Rows(members, tiles, results, jnp.asarray(spans), self.shape.lengths)
+        return Batch(self.indices, self.lengths, self.tokens, self.positions, rows)
 
 
 def check_prompts(config: ModelConfig, prompts: Sequence[Tokens], new_tokens: int = 0) -> None:

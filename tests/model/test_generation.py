@@ -39,7 +39,7 @@ def test_sharing_a_prefix_changes_no_bit(model):
     prefix, *tails = random_prompts([9, 5, 5, 12])
     prompts = [prefix + tail for tail in tails] + [prefix, prefix, prefix[:4]]
     [batch] = paths.batches(dict(enumerate(prompts)), "batched")
-    assert batch.rows.members.max() + 1 == 9 + 5 + 5 + 12
+    assert batch.rows.members.max() + 1 == (9 + 5 + 5) + (9 + 12)
     assert_independent_of_neighbours(model, prompts, range(6), steps=8)
 
 
@@ -99,10 +99,22 @@ def test_sampled_frequencies(sampling, expected):
 def test_buckets_are_few_and_fine():
     padded = {length: paths.padded_length(length) for length in range(1, 2049)}
     assert len(set(padded.values())) <= 32
-    assert len({paths.prefill_shape(length, "batched") for length in padded}) <= 21
+    assert len({paths.prefill_shape(length, "batched") for length in padded}) <= 17
     assert all(length <= size <= max(1.25 * length, length + 3) for length, size in padded.items())
 
 
 def test_a_prompt_past_the_context_is_refused(model):
     with pytest.raises(InputError, match="limit is 512"):
         generate(model, random_prompts([510]), 8)
+
+
+def test_a_reused_cache_keeps_nothing_of_earlier_prompts(model):
+    embedding = model.weights.embedding
+    poisoned = replace(embedding, weight=embedding.weight.at[0].set(np.nan))
+    weights = replace(model.weights, embedding=poisoned, head=model.weights.head or embedding)
+    model, [prompt] = replace(model, weights=weights), random_prompts([5])
+    found = dict(greedy_logits(model, [[0] * 12] * 70 + [prompt], 2))
+    [(_, alone)] = greedy_logits(model, [prompt], 2)
+    assert np.isnan(found[0]).all()
+    assert np.isfinite(alone).all()
+    assert found[70].tobytes() == alone.tobytes()

@@ -1,0 +1,90 @@
+"""Matrices laid out for one token at a time on a CPU, where memory bandwidth is the limit.
+
+XLA runs a matrix-vector product on one thread, but spreads an elementwise expression over all of
+them. So the product is written as a sum of a few scaled slabs, and only the small remainder is
+reduced. Weights that came from bfloat16 are held two to a word, which halves the bytes read and
+changes no value.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cmfjax.model.linear import Dense
+from cmfjax.model.weights import Weights
+
+_SLABS = 8
+_HIGH_HALF = 0xFFFF0000
+# Smaller matrices stay in the cache, and are not worth the longer compilation.
+_LEAST_ELEMENTS = 1 << 16
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Streamed:
+    words: jax.Array
+    """`W.T` as float32 `[in, out]`, or as uint32 `[in / 2, out]` with its two halves paired."""
+
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        return _multiply(self.words, x.reshape(-1)).reshape(*x.shape[:-1], -1)
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        return jnp.moveaxis(jnp.concatenate(_parts(self.words[:, indices])), 0, -1)
+
+
+# Lanes share their matrices, so they share these too.
+_laid_out: WeakKeyDictionary[Dense, Streamed] = WeakKeyDictionary()
+
+
+def _parts(words: jax.Array) -> list[jax.Array]:
+    if words.dtype == jnp.float32:
+        return [words]
+    halves = words << 16, words & jnp.uint32(_HIGH_HALF)
+    return [lax.bitcast_convert_type(half, jnp.float32) for half in halves]
+
+
+@jax.jit
+def _multiply(words: jax.Array, x: jax.Array) -> jax.Array:
+    height, x = len(words) // _SLABS, x.reshape(-1, len(words), 1)
+
+    def scaled_slab(start: int) -> jax.Array:
+        rows = slice(start, start + height)
+        return reduce(add, (part * x[half, rows] for half, part in enumerate(_parts(words[rows]))))
+
+    return jnp.ones((1, height)) @ reduce(add, map(scaled_slab, range(0, len(words), height)))
+
+
+@jax.jit
+def _pair(dense: Dense) -> tuple[jax.Array, jax.Array]:
+    """The paired words, and whether they hold every bit of the matrix."""
+    bits = lax.bitcast_convert_type(dense.matrix, jnp.uint32)
+    low, high = jnp.split(bits, 2, 1)
+    return (low >> 16 | high).T, (bits << 16).max() == 0
+
+
+def _lay_out(dense: Dense) -> Streamed:
+    words, exact = _pair(dense)
+    if exact:
+        return Streamed(words)
+    return Streamed(dense.weight if dense.transposed else dense.weight.T)
+
+
+def _streamed(node: Any) -> Any:
+    if not isinstance(node, Dense) or node.weight.ndim != 2 or node.weight.size < _LEAST_ELEMENTS:
+        return node
+    if node.weight.shape[0 if node.transposed else 1] % (2 * _SLABS):
+        return node
+    if node not in _laid_out:
+        _laid_out[node] = _lay_out(node)
+    return _laid_out[node]
+
+
+def for_one_token(weights: Weights) -> Weights:
+    """The same weights, for decoding one sequence. Each matrix is laid out once, on first use."""
+    return jax.tree.map(_streamed, weights, is_leaf=lambda node: isinstance(node, Dense))

@@ -1,0 +1,30 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from cmfjax.model.linear import Dense
+from cmfjax.model.streamed import Streamed, for_one_token
+
+
+def random_matrix(stored):
+    return jnp.asarray(np.random.default_rng(0).normal(size=(300, 256)), stored).astype("float32")
+
+
+@pytest.mark.parametrize("rows", [1, 20, 100])
+def test_dense_products_match_float64(rows):
+    matrix, x = random_matrix("float32"), np.random.default_rng(1).normal(size=(rows, 256))
+    found = Dense(matrix, transposed=False)(jnp.asarray(x), "highest")
+    np.testing.assert_allclose(found, x @ np.float64(matrix).T, atol=1e-4)
+
+
+@pytest.mark.parametrize(("stored", "share"), [("bfloat16", 0.5), ("float32", 1)])
+def test_a_streamed_matrix_keeps_every_bit(stored, share):
+    matrix, x = random_matrix(stored), np.random.default_rng(1).normal(size=(1, 1, 256))
+    dense = Dense(matrix, transposed=False)
+    streamed = for_one_token(dense)
+    assert isinstance(streamed, Streamed)
+    assert streamed.words.nbytes == share * matrix.nbytes
+    assert for_one_token(dense).words is streamed.words
+    np.testing.assert_array_equal(streamed.rows(jnp.arange(300)[None])[0], matrix)
+    found = streamed(jnp.asarray(x), "highest")
+    np.testing.assert_allclose(found, x @ np.float64(matrix).T, atol=1e-4)
