@@ -42,6 +42,12 @@ class Frozen:
     def at_labels(self, hidden: jax.Array) -> jax.Array:
         return jnp.take_along_axis(hidden, self.slots[..., None], axis=1)
 
+    @property
+    def flat_slots(self) -> jax.Array:
+        """`[rows * targets]`: the labels' places among all the rows' tokens."""
+        rows, window = self.inputs.positions.shape
+        return (self.slots + window * jnp.arange(rows)[:, None]).reshape(-1)
+
 
 def freeze(
     backbone: Model,
@@ -57,20 +63,30 @@ def freeze(
     for batch in paths.batches(
         {i: example.inputs for i, example in enumerate(examples)}, "batched"
     ):
-        output = np.asarray(batch.rows.spread(prefill(backbone, batch, range(first_layer)).hidden))
-        for index, length, values in zip(batch.indices, batch.lengths, output, strict=False):
+        [output] = np.asarray(prefill(backbone, batch, range(first_layer)).hidden)
+        members = np.asarray(batch.rows.members)
+        for index, length, tokens in zip(batch.indices, batch.lengths, members, strict=False):
             row, start = place_of[index]
-            hidden[row, start : start + length] = values[:length]
+            hidden[row, start : start + length] = output[tokens[:length]]
         done += len(batch.indices)
         progress("Running the frozen layers", done, len(examples))
     inputs = Inputs(*map(jnp.asarray, (hidden, packed.positions, packed.examples)))
     return Frozen(inputs, jnp.asarray(packed.slots), jnp.asarray(packed.labels))
 
 
-def top_layers(config: ModelConfig, first_layer: int, weights: Weights, rows: Inputs) -> jax.Array:
-    """The last layer's output `[rows, window, H]`, continuing from `first_layer`."""
+def top_layers(
+    config: ModelConfig,
+    first_layer: int,
+    weights: Weights,
+    rows: Inputs,
+    keep: jax.Array | None = None,
+) -> jax.Array:
+    """The last layer's output from `first_layer` on: `[rows, window, H]`, or `[len(keep), H]`."""
     mask, layers = packed_mask(rows.examples, rows.positions), range(first_layer, config.layers)
-    return run_layers(config, weights, rows.hidden, rows.positions, mask, layers=layers).hidden
+    output = run_layers(
+        config, weights, rows.hidden, rows.positions, mask, layers=layers, keep=keep
+    )
+    return output.hidden
 
 
 def backbone_output(backbone: Model, first_layer: int, frozen: Frozen) -> jax.Array:
@@ -78,7 +94,6 @@ def backbone_output(backbone: Model, first_layer: int, frozen: Frozen) -> jax.Ar
     config, outputs = backbone.config, []
     for rows in row_batches(*frozen.inputs.positions.shape):
         batch = frozen.take(rows)
-        outputs.append(
-            batch.at_labels(top_layers(config, first_layer, backbone.weights, batch.inputs))
-        )
+        hidden = top_layers(config, first_layer, backbone.weights, batch.inputs, batch.flat_slots)
+        outputs.append(hidden.reshape(*batch.slots.shape, -1))
     return jnp.asarray(np.concatenate(outputs)[: len(frozen)])

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from cmfjax.model import ModelConfig
 from cmfjax.model.forward import readout
 from cmfjax.model.weights import Weights
-from cmfjax.skills.activations import Frozen, top_layers
+from cmfjax.skills.activations import Frozen, Inputs, top_layers
 from cmfjax.skills.ffn_record import SkillParams, overlay
 from cmfjax.training import Anchors, Guard, GuardState, StepReport
 from cmfjax.training.losses import labelled_mean, token_kl, token_nll
@@ -47,10 +47,9 @@ class StepLog:
 
 
 def _anchor_features(
-    config: ModelConfig, weights: Weights, rows: Frozen, labelled: jax.Array, params: SkillParams
+    config: ModelConfig, weights: Weights, rows: Inputs, slots: jax.Array, params: SkillParams
 ) -> jax.Array:
-    hidden = top_layers(config, min(params), overlay(weights, params), rows.inputs)
-    return rows.at_labels(hidden).reshape(-1, config.hidden)[labelled]
+    return top_layers(config, min(params), overlay(weights, params), rows, slots)
 
 
 def make_anchors(config: ModelConfig, weights: Weights, rows: Frozen) -> Anchors:
@@ -58,7 +57,9 @@ def make_anchors(config: ModelConfig, weights: Weights, rows: Frozen) -> Anchors
     labelled = np.flatnonzero(labels >= 0).astype(np.int32)
     places = rows.at_labels(jnp.stack([rows.inputs.examples, rows.inputs.positions], -1))
     return Anchors(
-        features=Partial(partial(_anchor_features, config), weights, rows, jnp.asarray(labelled)),
+        features=Partial(
+            partial(_anchor_features, config), weights, rows.inputs, rows.flat_slots[labelled]
+        ),
         readout=Partial(partial(readout, config), weights),
         labels=jnp.asarray(labels[labelled]),
         places=places.reshape(-1, 2)[labelled],
@@ -74,10 +75,12 @@ def lesson_losses(
     task, general = lesson.task.take(drawn), lesson.general.take(chosen)
 
     both = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.inputs, general.inputs)
-    hidden = top_layers(config, min(params), overlay(weights, params), both)
-    task_logits = readout(config, weights, task.at_labels(hidden[: len(task)]))
+    slots = jnp.concatenate([task.flat_slots, general.flat_slots + task.inputs.positions.size])
+    hidden = top_layers(config, min(params), overlay(weights, params), both, slots)
+    task_hidden, general_hidden = jnp.split(hidden, [task.labels.size])
+    task_logits = readout(config, weights, task_hidden.reshape(*task.labels.shape, -1))
     task_loss = labelled_mean(token_nll(task_logits, task.labels), task.labels)
-    general_logits = readout(config, weights, general.at_labels(hidden[len(task) :]))
+    general_logits = readout(config, weights, general_hidden.reshape(*general.labels.shape, -1))
     reference = readout(config, weights, lesson.general_targets[chosen])
     retention_loss = labelled_mean(token_kl(reference, general_logits), general.labels)
     return task_loss + lesson.retention_weight * retention_loss, (task_loss, retention_loss)

@@ -34,8 +34,11 @@ def tree_bytes(tree: Any) -> int:
 def _is_sound(new: Any, old: Any) -> jax.Array:
     if not jnp.issubdtype(new.dtype, jnp.inexact):
         return jnp.bool_(True)
-    # Line searches and plateau schedules keep a scalar that starts at infinity.
-    return jnp.isfinite(new) | (new == old) if new.ndim == 0 else jnp.isfinite(new).all()
+    if new.ndim == 0:
+        # Line searches and plateau schedules keep a scalar that starts at infinity.
+        return jnp.isfinite(new) | (new == old)
+    # Only NaN and infinity survive this subtraction, and a sum is far faster than `all`.
+    return (new - new).sum() == 0
 
 
 def propose(

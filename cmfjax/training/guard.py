@@ -270,9 +270,7 @@ class Guard:
     def _check(self, state: GuardState) -> tuple[GuardState, Verdict]:
         features = self.anchors.remember(state.current.variables)
         verdict = self._judge(state, features)
-        kept, kept_features = tree_where(
-            (verdict.reason == Reason.NONE) | self.observe,
-            (state.current, features),
-            (state.accepted, state.accepted_features),
-        )
-        return replace(state, current=kept, accepted=kept, accepted_features=kept_features), verdict
+        passed = (verdict.reason == Reason.NONE) | self.observe
+        state = _if_true(~passed, lambda s: replace(s, current=s.accepted), state)
+        features = tree_where(passed, features, state.accepted_features)
+        return replace(state, accepted=state.current, accepted_features=features), verdict
