@@ -10,12 +10,13 @@ import pytest
 
 from cmfjax import cmf
 from cmfjax.data import read_prompts
-from cmfjax.gates import dump_logits, genome_verify, logits_compare, route_eval
+from cmfjax.gates import dump_logits, genome_verify, logits_compare, rollback, route_eval
 from cmfjax.model import convert, load
 from cmfjax.model.scoring import perplexity
 from cmfjax.routing import Lanes
+from cmfjax.skills.adapter import Adapter, append_adapter
 from cmfjax.teach import teach
-from tests.support import legacy, peers, resonance, tables, tiny
+from tests.support import adapters, legacy, peers, resonance, tables, tiny
 
 pytestmark = pytest.mark.cortiq
 PROMPTS = ["who wrote Hamlet", "PARCEL #0502 >> NORTH NORTH", "hi"]
@@ -298,3 +299,25 @@ def test_it_runs_our_grown_experts(cortiq, genome, lesson, tmp_path, cli):
     [theirs], [ours] = json.loads(cortiq(*command))["modes"], cli(*command).json["modes"]
     assert ours["hits"] > 0
     assert ours["no_hit_indices"] == theirs["no_hit_indices"]
+
+
+@pytest.mark.parametrize("command", [("verify",), ("run", "-p", "hi", "-n", 1)])
+def test_it_refuses_a_file_with_an_adapter(cortiq, genome_copy, tmp_path, command):
+    cortiq(command[0], genome_copy, *command[1:])
+    adapter = Adapter.read(adapters.write_random(tmp_path / "adapter"))
+    append_adapter(genome_copy, "mine", adapter, "cmf-im-v1", {})
+    with pytest.raises(AssertionError, match="lora"):
+        cortiq(command[0], genome_copy, *command[1:])
+
+
+def test_it_routes_to_a_replacement_and_back(cortiq, taught, lesson, tmp_path):
+    path = tmp_path / "p.cmf"
+    teach(tiny.teach_config(taught.path, lesson, path, replace="parcels"))
+
+    def reaching(skill):
+        flags = ("--prompts-jsonl", lesson["gate_examples"], "--expect", skill, "--json")
+        return json.loads(cortiq("route-eval", path, *flags))["accepted"]
+
+    assert reaching("parcels-v2") >= 36
+    rollback(path, "parcels")
+    assert reaching("parcels") == taught.report["gates"]["g3_recall"]["accepted"]

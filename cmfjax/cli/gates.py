@@ -32,6 +32,9 @@ def route_fit(
     skill_id: SkillId,
     skill_prompts: Annotated[Path, typer.Option(help="Prompts that the skill should take.")],
     general_prompts: Annotated[Path, typer.Option(help="Prompts that it should leave alone.")],
+    near_miss: Annotated[
+        Path | None, typer.Option(help="Prompts close to its topic that it should leave alone.")
+    ] = None,
     phi_layer: Annotated[int | None, typer.Option(min=0)] = None,
     rank: Annotated[int | None, typer.Option(min=1)] = None,
     margin: Annotated[float | None, typer.Option(min=0)] = None,
@@ -66,6 +69,7 @@ def route_fit(
             prompts(general_prompts),
             settings,
             progress=progress,
+            near_miss=prompts(near_miss) if near_miss else None,
         )
     say_json(report)
 
@@ -176,7 +180,8 @@ def route_eval(
                 say(f"{place}: to {row['target']}, score {score}: {row['prompt'][:100]!r}")
         say(
             f"{report['accepted']} of {report['n']} went to {expect}; "
-            f"error upper95 {report['error_upper95']:.4f}"
+            f"error upper95 {report['error_upper95']:.4f}; "
+            f"candidates judged on these prompts: {len(report['judged_candidates'])}"
         )
     gate = report["gate"]
     if expect == "backbone":
@@ -271,3 +276,27 @@ def regate(file: ModelFile, as_json: AlwaysJson = False) -> None:
     say_json(report)
     if not report["pass"]:
         fail("a skill failed its gates, and is in quarantine")
+
+
+@commands.command()
+def rollback(
+    file: ModelFile,
+    skill_id: Annotated[str, typer.Option("--id", help="Any version of the skill.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Undo `teach --replace`: retire a skill's current version and restore the one before."""
+    configure_jax()
+    from cmfjax.gates import rollback
+
+    with progress_bars() as progress:
+        report = rollback(file, skill_id, progress)
+    if as_json:
+        say_json(report)
+    if not report["pass"]:
+        reasons = [
+            f"{name}: {s['reason']}" for name, s in report["skills"].items() if "reason" in s
+        ]
+        fail(f"{file} is unchanged, since with {report['restored']} back, {'; '.join(reasons)}")
+    if not as_json:
+        router = "fitted and gated again" if report["refitted"] else "as it was before the swap"
+        say(f"Restored {report['restored']} and retired {report['retired']}; router {router}.")

@@ -22,7 +22,10 @@ Packed = Annotated[
 def run(
     file: ModelFile,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="One prompt.")] = None,
-    prompts_jsonl: Annotated[Path | None, typer.Option(help="A file of prompts.")] = None,
+    prompts_jsonl: Annotated[
+        Path | None, typer.Option(help="Prompts, or rows of messages.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt for rows with none.")] = None,
     max_tokens: Annotated[int, typer.Option("--max-tokens", "-n", min=1)] = 128,
     greedy: Annotated[
         bool, typer.Option("--greedy", help="Always take the likeliest token.")
@@ -52,16 +55,20 @@ def run(
     import jax
 
     from cmfjax.data import read_prompts
+    from cmfjax.data.conversations import with_system
     from cmfjax.model import Sampling
     from cmfjax.routing import Lanes, Reply
 
     asked = {"temperature": 0.0 if greedy else temperature, "top_k": top_k, "top_p": top_p}
     given: dict = {name: value for name, value in asked.items() if value is not None}
     sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
-    texts = [row.prompt for row in read_prompts(prompts_jsonl)] if prompts_jsonl else []
+    rows = read_prompts(prompts_jsonl) if prompts_jsonl else []
+    texts = [with_system(row.request, system) for row in rows]
     lanes = Lanes(file, lookup_mode=lookup_mode, task=task, packed=packed)
     if prompt is not None:
-        decision, pieces = lanes.stream(prompt, max_tokens, route=route, sampling=sampling, key=key)
+        decision, pieces = lanes.stream(
+            with_system(prompt, system), max_tokens, route=route, sampling=sampling, key=key
+        )
         note(f"[{decision.target}] {decision.reason}")
         if not as_json:
             for piece in pieces:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 _DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_PROMPTS = ("My bike's back wheel has a wobble in it", "Who wrote Hamlet?")
+_WORSE_SHOWN = 10
 _MODEL_HELP = "A hub id, a Hugging Face folder or a .cmf file."
 
 
@@ -36,6 +37,21 @@ def teach(
     ] = None,
     general_gate: Annotated[
         Path | None, typer.Option(help="500 or more others. Default: built in.")
+    ] = None,
+    near_miss: Annotated[
+        Path | None, typer.Option(help="Prompts close to the topic, to be left alone.")
+    ] = None,
+    system: Annotated[
+        str | None, typer.Option(help="A system prompt for examples that have none.")
+    ] = None,
+    adapter: Annotated[
+        Path | None, typer.Option(help="A PEFT LoRA folder to gate, in place of training.")
+    ] = None,
+    replace: Annotated[
+        str | None, typer.Option(help="A skill of the model, to be swapped for this version.")
+    ] = None,
+    memory_limit: Annotated[
+        float | None, typer.Option(help="In GB. Default: what is available.")
     ] = None,
     exclude_general: Annotated[
         list[str] | None,
@@ -64,6 +80,11 @@ def teach(
         "gate_examples": gate_examples,
         "general": general,
         "general_gate": general_gate,
+        "near_miss": near_miss,
+        "system": system,
+        "adapter": adapter,
+        "replace": replace,
+        "memory_limit": memory_limit,
         "exclude_general": exclude_general or None,
         "steps": steps,
         "learning_rate": learning_rate,
@@ -109,12 +130,16 @@ def _teach(config: "TeachConfig", force: bool, as_json: bool, keep_work: bool = 
     from cmfjax.teach import teach
 
     with progress_bars() as progress:
-        report = teach(config, overwrite=force, keep_work=keep_work, progress=progress)
+        report = teach(config, overwrite=force, keep_work=keep_work, progress=progress, notify=note)
     show = note if as_json else say
     for verdict in report["verdicts"]:
         show(
             f"{'pass' if verdict['pass'] else 'FAIL'}  {verdict['gate']:<17} {verdict['evidence']}"
         )
+    for remark in report["notes"]:
+        show(f"note  {remark['topic']:<17} {remark['text']}")
+    for row in (report.get("replacement") or {}).get("worse", [])[:_WORSE_SHOWN]:
+        show(f"      worse, line {row['line']}: {row['prompt'][:70]!r}")
     show(f"\n{report['claim']}\n")
     for name, status in report.get("skills", {}).items():
         show(f"Skill     {name}: {status}")
@@ -130,4 +155,4 @@ def _teach(config: "TeachConfig", force: bool, as_json: bool, keep_work: bool = 
         say_json(report)
     if not report["pass"]:
         advice = [f"{v['gate']}: {v['advice']}" for v in report["verdicts"] if v["advice"]]
-        fail("\n".join([f"{config.id} was not activated. What to try:", *advice]))
+        fail("\n".join([f"{report['skill']} was not activated. What to try:", *advice]))

@@ -10,12 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from cmfjax.cmf.directory import Entry
+from cmfjax.cmf.lora import check_lora
 from cmfjax.errors import FormatError
 from cmfjax.files import Json
 
 RESERVED_IDS = ("backbone", "none", "auto", "@backbone")
 LOOKUP_POLICIES = ("router_and_key", "key_first")
-_OWN_FIELD = {"ffn_replace": "overrides", "expert_append": "experts", "lookup": "lookup"}
+_OWN_FIELD = {
+    "ffn_replace": "overrides",
+    "expert_append": "experts",
+    "lookup": "lookup",
+    "lora": "lora",
+}
 _V2_FIELDS = ("bound", "state_effect", "status", "gate", "origin", "prompt_contract")
 _FFN_TENSOR = re.compile(r"model\.layers\.([0-9]{1,9})\.mlp\..+")
 
@@ -75,6 +81,9 @@ def _check_record(
         and int(bound["master_trunk_hash"], 16) == int(genome["master_trunk_hash"], 16),
         "it is bound to a genome that this file does not hold",
     )
+    if kind == "lora":
+        check_lora(skill, tensors, contents.entries)
+        return
     _check_state_effect(contents.header["arch"], skill)
     if kind == "ffn_replace":
         _check_ffn_replace(contents, skill, tensors)

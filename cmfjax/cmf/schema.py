@@ -109,7 +109,7 @@ _SKILL = record(
     {"id": TEXT},
     {"layers": list_of(COUNT), "overrides": list_of(record({"name": TEXT, "base_hash": HEX64}))},
     {
-        "kind": one_of("ffn_replace", "expert_append", "lookup"),
+        "kind": one_of("ffn_replace", "expert_append", "lookup", "lora"),
         "status": one_of("quarantine", "active", "stale_regate", "retired"),
         "selection": _DESCRIPTOR,
         "bound": record({"genome_id": TEXT, "generation": COUNT, "master_trunk_hash": HEX64}),
@@ -119,6 +119,7 @@ _SKILL = record(
         ),
         "experts": record({"count": COUNT, "rank": COUNT, "shell_quantile": NUMBER}),
         "lookup": _LOOKUP,
+        "lora": record({"version": COUNT}),
     }
     | _all(TEXT, "name input_mask_task base_dir_hash prompt_contract"),
 )

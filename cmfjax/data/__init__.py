@@ -1,6 +1,7 @@
 """Users' prompts and examples: reading, splitting, and the built-in sets."""
 
+from cmfjax.data.conversations import Conversation
 from cmfjax.data.reader import read_examples, read_prompts
 from cmfjax.data.rows import Row
 
-__all__ = ["Row", "read_examples", "read_prompts"]
+__all__ = ["Conversation", "Row", "read_examples", "read_prompts"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cmfjax.data.conversations import Conversation, Message, parse_messages, with_system
 from cmfjax.data.delimited import read_delimited
 from cmfjax.data.rows import Row
 from cmfjax.errors import InputError
@@ -15,7 +16,10 @@ _RESPONSE_KEYS = ("response", "completion", "label", "answer", "value")
 
 
 def read_prompts(path: StrPath) -> list[Row]:
-    """Rows with a `prompt` (or `text`), and optionally `response`, `lang` and `src`."""
+    """Rows with a `prompt` (or `text`), and optionally `response`, `system`, `lang` and `src`.
+
+    A row may have `messages` in place of a prompt. A final assistant's message is its response.
+    """
     rows = [_to_row(value, str(path), line) for line, value in read_records(path)]
     if not rows:
         raise InputError(f"{path} holds no prompts")
@@ -79,7 +83,29 @@ def _to_row(value: Any, file: str, line: int) -> Row:
         return item
 
     prompt, response = text_of(*_PROMPT_KEYS), text_of(*_RESPONSE_KEYS)
+    earlier: list[Message] = []
+    if "messages" in fields and prompt is None:
+        earlier = _messages(fields["messages"], f"{file} line {line}")
+        if earlier[-1].role == "assistant":
+            response = earlier.pop().content
+        if not earlier or earlier[-1].role != "user":
+            raise InputError(f"{file} line {line}: the last message, or reply, follows no user's")
+        prompt = earlier.pop().content
     if prompt is None or not prompt.strip():
         raise InputError(f'{file} line {line}: no "prompt"; the row has {list(record)!s:.100}')
     lang, src = (str(fields.get(key, "?")) for key in ("lang", "src"))
-    return Row(prompt, response and response.strip(), lang, src, file, line)
+    request = with_system(Conversation(tuple(earlier), prompt), text_of("system"))
+    return Row(prompt, response and response.strip(), lang, src, file, line).asking(request)
+
+
+def _messages(value: Any, place: str) -> list[Message]:
+    if not isinstance(value, list) or not value:
+        raise InputError(f'{place}: "messages" must be a list of one or more messages')
+    try:
+        messages = parse_messages(value)
+        "".join(message.content for message in messages).encode()
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    except UnicodeEncodeError:
+        raise InputError(f'{place}: "messages" is not valid Unicode') from None
+    return messages

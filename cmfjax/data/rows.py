@@ -4,7 +4,9 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+
+from cmfjax.data.conversations import Conversation, Message, Request, earlier_messages, last_text
 
 # Operators and brackets carry meaning, and so does a mark between two digits.
 _INCIDENTAL_PUNCTUATION = re.compile(r"""(?<!\d)[.,;:!?'"]|[.,;:!?'"](?!\d)""")
@@ -27,7 +29,30 @@ class Row:
 
     @property
     def digest(self) -> str:
+        """Of the user's last message alone, since that is all that the router reads."""
         return prompt_digest(self.prompt)
+
+    @property
+    def request(self) -> Request:
+        """All that the model is given."""
+        return self.prompt
+
+    def asking(self, request: Request) -> "Row":
+        """This row with another request."""
+        own = {field.name: getattr(self, field.name) for field in fields(Row)}
+        own["prompt"], earlier = last_text(request), earlier_messages(request)
+        return ConversationRow(**own, earlier=earlier) if earlier else Row(**own)
+
+
+@dataclass(frozen=True)
+class ConversationRow(Row):
+    """A row whose prompt is the last message of a conversation."""
+
+    earlier: tuple[Message, ...] = ()
+
+    @property
+    def request(self) -> Conversation:
+        return Conversation(self.earlier, self.prompt)
 
 
 def normalise(prompt: str) -> str:
@@ -46,6 +71,14 @@ def distinct(rows: Iterable[Row]) -> list[Row]:
     first: dict[str, Row] = {}
     for row in rows:
         first.setdefault(row.digest, row)
+    return list(first.values())
+
+
+def distinct_requests(rows: Iterable[Row]) -> list[Row]:
+    """Like `distinct`, but one message in two conversations makes two requests."""
+    first: dict[object, Row] = {}
+    for row in rows:
+        first.setdefault((earlier_messages(row.request), row.digest), row)
     return list(first.values())
 
 

@@ -7,6 +7,7 @@ from cmfjax.gates.genome import genome_verify
 from cmfjax.gates.quality import quality_eval
 from cmfjax.gates.regate import regate
 from cmfjax.gates.route_eval import route_eval
+from cmfjax.gates.versions import rollback
 
 __all__ = [
     "GateError",
@@ -15,6 +16,7 @@ __all__ = [
     "logits_compare",
     "quality_eval",
     "regate",
+    "rollback",
     "route_eval",
     "skill_gate",
 ]

@@ -7,11 +7,13 @@ from cmfjax.cmf.genome import add_event
 from cmfjax.errors import CmfjaxError, InputError
 from cmfjax.files import Json, StrPath, finite_json, sha256_json
 from cmfjax.gates.fingerprint import fingerprint, mismatch
+from cmfjax.gates.uses import uses_in
 from cmfjax.routing.descriptors import covers_key_first, is_routable, skills_hash
 
 _G3 = ("g3_false_accepts", "g3_recall")
 REQUIRED_GATES = {
     "ffn_replace": ("g1", "g2", *_G3, "quality"),
+    "lora": ("g1", "g2", *_G3, "quality"),
     "lookup": ("g1", "g2", *_G3),
     "expert_append": ("g1", "g2"),
 }
@@ -23,7 +25,7 @@ _COMMANDS = {
     "quality": "quality-eval",
 }
 # These hold users' prompts, which stay out of the model file.
-_PRIVATE_KEYS = ("rows", "misrouted", "near_threshold", "key_first_keys")
+_PRIVATE_KEYS = ("rows", "misrouted", "near_threshold", "key_first_keys", "worse")
 
 
 class GateError(CmfjaxError):
@@ -81,6 +83,7 @@ def skill_gate(
         "status_to": status,
         "gate_status": gate.get("status"),
         "gate_sha256": sha256_json(gate),
+        "gate_sets": uses_in(reports),
     }
     if status == "active":
         overrides = {"allow_unmeasured": unmeasured, "allow_failed": failed}

@@ -85,7 +85,7 @@ def dump_logits(
     refuse_existing(out, overwrite)
     file = cmf.open(model)
     refuse_masks(file)
-    texts = [row.prompt for row in read_prompts(prompts)]
+    texts = [row.request for row in read_prompts(prompts)]
     lanes = Lanes(
         file, include_quarantine=include_quarantine, lookup_mode=lookup_mode, growth=growth
     )

@@ -6,7 +6,21 @@ from cmfjax.routing.descriptors import scored_classes, stored_descriptors
 
 
 def fingerprint(file: CmfFile) -> Json:
-    header = file.header
+    return {
+        "version": 1,
+        "trunk": file.trunk_sha256,
+        "skills": {name: _skill_digest(file, name) for name in file.skills},
+        "decision": decision_digest(file.header),
+    }
+
+
+def _skill_digest(file: CmfFile, skill_id: str) -> str:
+    """An adapter's scales are in its record, and change its output as its tensors do."""
+    tensors, adapter = file.skill_sha256(skill_id), file.skill(skill_id).get("lora")
+    return sha256_json([tensors, adapter]) if adapter else tensors
+
+
+def decision_digest(header: Json) -> str:
     decision = {
         "router": {k: v for k, v in (header.get("router") or {}).items() if k != "measured"},
         "calibration": header.get("routing"),
@@ -16,12 +30,7 @@ def fingerprint(file: CmfFile) -> Json:
             for skill in scored_classes(header)
         ],
     }
-    return {
-        "version": 1,
-        "trunk": file.trunk_sha256,
-        "skills": {name: file.skill_sha256(name) for name in file.skills},
-        "decision": sha256_json(decision),
-    }
+    return sha256_json(decision)
 
 
 def mismatch(measured: object, current: Json, skill_id: str, with_router: bool) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
+from cmfjax.data.conversations import Request
 from cmfjax.files import Json
 from cmfjax.gates.compare import Difference, Run, compare_runs
 from cmfjax.gates.dumps import Record, describe_run, refuse_masks, route_codes
@@ -18,7 +19,7 @@ _DIFFERENCES_MEASURED = 4
 def check_identity(
     reference: Lanes,
     candidate: Lanes,
-    prompts: Sequence[str],
+    prompts: Sequence[Request],
     decisions: Sequence[Decision],
     tokens: int,
     path: ForwardPath,
@@ -64,7 +65,7 @@ def check_identity(
     }
 
 
-def _locate(reference: Lanes, candidate: Lanes, prompt: str, tokens: int) -> Json | None:
+def _locate(reference: Lanes, candidate: Lanes, prompt: Request, tokens: int) -> Json | None:
     """Trace both backbones over the prompt and the reference's reply."""
     [(_, logits)] = reference.logits([prompt], reference.decide([prompt], "backbone"), tokens)
     ids = reference.frame.encode_prompt(prompt) + logits[:-1].argmax(1).tolist()

@@ -26,3 +26,9 @@ def refuse_leaks(file: CmfFile, rows: Sequence[Row], prompts_sha256: str | None)
     if evidence is not None:
         refuse_reuse(rows, evidence.used)
     return evidence is not None
+
+
+def unused_gate_rows(evidence: Evidence, name: str) -> list[Row]:
+    """A class's stored gate prompts, less any that a version which replaced it trained on."""
+    used = evidence.used
+    return [row for row in evidence.classes[name].gate_rows if row.digest not in used]

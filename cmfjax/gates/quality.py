@@ -1,12 +1,16 @@
 """The quality gate: on held-out examples, the skill beats the backbone by more than chance."""
 
+import math
+import numbers
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from cmfjax.data import Row
-from cmfjax.data.rows import distinct
+from cmfjax.data.conversations import earlier_messages
+from cmfjax.data.rows import distinct_requests
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.gates.fingerprint import fingerprint
@@ -19,7 +23,10 @@ from cmfjax.routing import Lanes
 from cmfjax.stats import lower95, mean_interval, proportion
 
 METRICS = ("auto", "exact_match", "loss")
-_SHOWN_FOR_FREE_TEXT, _SHOWN_TOKENS = 8, 64
+_SHOWN_FOR_FREE_TEXT, _FREE_TEXT_TOKENS = 8, 64
+
+Metric: TypeAlias = Callable[[str, Row], float]
+"""Scores an answer to a row. Higher is better."""
 
 
 def choose_metric(rows: Sequence[Row]) -> str:
@@ -32,19 +39,36 @@ def choose_metric(rows: Sequence[Row]) -> str:
     return "exact_match" if short and sentences < len(responses) / 2 else "loss"
 
 
+def metric_name(metric: Metric) -> str:
+    return f"custom:{getattr(metric, '__name__', type(metric).__name__)}"
+
+
+def apply_metric(metric: Metric, answer: str, row: Row) -> float:
+    score = metric(answer, row)
+    if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
+        raise InputError(f"{row.place}: the metric returned {score!r:.40}, not a finite number")
+    return float(score)
+
+
 def quality_eval(
     lanes: Lanes,
     rows: Sequence[Row],
     skill_id: str,
     *,
-    metric: str = "auto",
+    metric: str | Metric = "auto",
+    previous: str | None = None,
     progress: Progress = silent,
 ) -> Json:
     """Score the skill and the backbone, each pinned, on `rows`. The verdict is `gate.pass`.
 
     The skill passes when the 95% interval of its advantage, paired by example, lies above zero.
+
+    Args:
+        metric: `auto`, `exact_match`, `loss`, or a function `(answer, row)` whose higher scores
+            are better.
+        previous: Another skill to score. `worse` then lists the examples on which it did better.
     """
-    if metric not in METRICS:
+    if not callable(metric) and metric not in METRICS:
         raise InputError(f"unknown metric {metric!r}; choose one of {', '.join(METRICS)}")
     if not rows or not all(row.response for row in rows):
         raise InputError("the quality gate needs examples, each with a response")
@@ -53,33 +77,85 @@ def quality_eval(
             f"{skill_id!r} is a table, whose answers are stored; it has no quality gate"
         )
     checked = refuse_leaks(lanes.file, rows, None)
-    rows, frame = distinct(rows), lanes.frame
+    rows = distinct_requests(rows)
     metric = choose_metric(rows) if metric == "auto" else metric
-    examples = [
-        Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response or "")) for r in rows
-    ]
+    name = metric_name(metric) if callable(metric) else metric
     models = {"backbone": lanes.lane(), "skill": lanes.lane(skill_id)}
-    judge = _by_exact_match if metric == "exact_match" else _by_loss
-    scores, answers, passed = judge(models, rows, examples, progress)
-    return scores | {
+    models |= {"previous": lanes.lane(previous)} if previous else {}
+    scores, answers = _score(models, rows, metric, progress)
+    summary, passed = _summarise(scores, name)
+
+    def listed(index: int, before: str) -> Json:
+        row, shown = rows[index], index < len(answers["skill"])
+        return {
+            "line": row.line,
+            "earlier": [message._asdict() for message in earlier_messages(row.request)],
+            "prompt": row.prompt,
+            "expected": row.response,
+            "before": answers[before][index] if shown else None,
+            "after": answers["skill"][index] if shown else None,
+            "score_before": float(scores[before][index]),
+            "score_after": float(scores["skill"][index]),
+        }
+
+    if previous:
+        gains = _gains(scores, name, "previous")
+        summary["worse"] = [listed(i, "previous") for i in np.argsort(gains) if gains[i] < 0]
+        summary["better"] = int((gains > 0).sum())
+    return summary | {
         "status": "measured",
         "quality_of": skill_id,
-        "metric": metric,
+        "metric": name,
         "n": len(rows),
-        "gate": {"metric": metric, "pass": passed},
+        "gate": {"metric": name, "pass": passed},
         "reuse_checked": checked,
         "fingerprint": fingerprint(lanes.file),
-        "rows": [
-            {
-                "line": row.line,
-                "prompt": row.prompt,
-                "expected": row.response,
-                "before": old,
-                "after": new,
-            }
-            for row, old, new in zip(rows, answers["backbone"], answers["skill"], strict=False)
-        ],
+        "rows": [listed(index, "backbone") for index in range(len(answers["skill"]))],
     }
+
+
+def _score(
+    models: dict[str, Model], rows: Sequence[Row], metric: str | Metric, progress: Progress
+) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
+    """By model: a score for each row, and the answers, which a loss needs only a few of."""
+    frame = models["backbone"].frame
+    examples = [
+        Example(frame.encode_prompt(r.request), frame.encode_reply(r.response or "")) for r in rows
+    ]
+    if metric == "loss":
+        losses = {name: score_replies(model, examples).loss for name, model in models.items()}
+        shown = examples[:_SHOWN_FOR_FREE_TEXT]
+        return losses, _answers(models, shown, _FREE_TEXT_TOKENS, progress)
+    longest = max(len(example.reply) for example in examples)
+    # An exact match gets one token more than it needs, so that running on counts as wrong.
+    tokens = max(2 * longest, _FREE_TEXT_TOKENS) if callable(metric) else longest + 1
+    answers = _answers(models, examples, tokens, progress)
+    judge = metric if callable(metric) else _matches_exactly
+    scores = {
+        name: np.array([apply_metric(judge, *pair) for pair in zip(texts, rows, strict=True)])
+        for name, texts in answers.items()
+    }
+    return scores, answers
+
+
+def _matches_exactly(answer: str, row: Row) -> bool:
+    return answer == (row.response or "").strip()
+
+
+def _gains(scores: dict[str, np.ndarray], metric: str, other: str) -> np.ndarray:
+    """For each example, by how much the skill beats `other`."""
+    return (scores["skill"] - scores[other]) * (-1 if metric == "loss" else 1)
+
+
+def _summarise(scores: dict[str, np.ndarray], metric: str) -> tuple[Json, bool]:
+    gains = _gains(scores, metric, "backbone")
+    if metric == "exact_match":
+        gained, lost = int((gains > 0).sum()), int((gains < 0).sum())
+        rates = {name: proportion(int(hits.sum()), len(hits)) for name, hits in scores.items()}
+        return {**rates, "gained": gained, "lost": lost}, lower95(gained, gained + lost) > 0.5
+    means = {name: mean_interval(values) for name, values in scores.items()}
+    means["improvement"] = mean_interval(gains)
+    return means, means["improvement"]["lower95"] > 0
 
 
 def _answers(
@@ -95,29 +171,3 @@ def _answers(
         return [model.frame.decode(reply).strip() for reply in replies]
 
     return {name: of(name, model) for name, model in models.items()}
-
-
-def _by_exact_match(
-    models: dict[str, Model], rows: Sequence[Row], examples: Sequence[Example], progress: Progress
-) -> tuple[Json, dict[str, list[str]], bool]:
-    # One token more than the longest answer needs, so that running on counts as wrong.
-    answers = _answers(models, examples, max(len(e.reply) for e in examples) + 1, progress)
-    wanted = [(row.response or "").strip() for row in rows]
-    right = {
-        name: np.array([a == w for a, w in zip(texts, wanted, strict=True)])
-        for name, texts in answers.items()
-    }
-    gained = int((right["skill"] & ~right["backbone"]).sum())
-    lost = int((right["backbone"] & ~right["skill"]).sum())
-    scores: Json = {name: proportion(int(hits.sum()), len(rows)) for name, hits in right.items()}
-    return scores | {"gained": gained, "lost": lost}, answers, lower95(gained, gained + lost) > 0.5
-
-
-def _by_loss(
-    models: dict[str, Model], rows: Sequence[Row], examples: Sequence[Example], progress: Progress
-) -> tuple[Json, dict[str, list[str]], bool]:
-    losses = {name: score_replies(model, examples).loss for name, model in models.items()}
-    scores: Json = {name: mean_interval(values) for name, values in losses.items()}
-    scores["improvement"] = mean_interval(losses["backbone"] - losses["skill"])
-    answers = _answers(models, examples[:_SHOWN_FOR_FREE_TEXT], _SHOWN_TOKENS, progress)
-    return scores, answers, scores["improvement"]["lower95"] > 0

@@ -10,6 +10,7 @@ from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.leakage import refuse_leaks, router_report
+from cmfjax.gates.uses import judged_candidates, set_digest
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 from cmfjax.routing.lookup.step import key_first_records
@@ -58,10 +59,11 @@ def measure_routing(
         vacuous = (
             f"skill {expect!r} cannot win while its status is {status}; pass --include-quarantine"
         )
-    prompts = [row.prompt for row in rows]
+    prompts = [row.request for row in rows]
     decisions = lanes.decide(prompts, progress=progress, key_first=not router_only)
     key_first = [] if router_only or lanes.lookup.mode == "off" else key_first_records(file)
     fitted_on = router_report(file).get("phi_backend")
+    measured, prompt_set = fingerprint(file), set_digest(rows)
     report = summarise(expect, rows, decisions, vacuous, bound) | {
         "key_first_step": bool(key_first),
         "key_first_records": key_first,
@@ -76,7 +78,9 @@ def measure_routing(
         "prompts": rows[0].file,
         "prompts_sha256": prompts_sha256,
         "reuse_checked": checked,
-        "fingerprint": fingerprint(file),
+        "fingerprint": measured,
+        "prompt_set": prompt_set,
+        "judged_candidates": judged_candidates(file.header, prompt_set, measured),
     }
     return report | {"near_threshold": _near_threshold(report, rows)}, decisions
 

@@ -1,6 +1,6 @@
 """From a file to arrays on the device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import jax
@@ -17,6 +17,7 @@ from cmfjax.model import layout
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.frame import Frame
 from cmfjax.model.linear import Dense, Linear
+from cmfjax.model.lora import Lora, read_factors
 from cmfjax.model.masking import apply_mask, choose_mask
 from cmfjax.model.packed import read_packed
 from cmfjax.model.resonance import Growth, Resonance
@@ -81,7 +82,10 @@ class Loader:
         self._linears: dict[tuple[str, ...], Linear] = {}
 
     def load(self, skill: str | None = None) -> Model:
-        weights = _Reader(self, self.replacements(skill)).weights()
+        if skill is not None and self.file.skill(skill).get("kind") == "lora":
+            weights = _Reader(self, {}, read_factors(self.file, skill)).weights()
+        else:
+            weights = _Reader(self, self.replacements(skill)).weights()
         if self.mask is not None:
             weights = apply_mask(self.config, weights, self.mask)
         return Model(self.config, weights, self.frame)
@@ -138,6 +142,7 @@ class _Reader:
 
     loader: Loader
     replacements: dict[str, str]
+    factors: dict[str, tuple[Linear, Linear, jax.Array]] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:
         return name in self.loader.file.tensors
@@ -149,7 +154,8 @@ class _Reader:
         return self.vector(name) if self.has(name) else None
 
     def linear(self, name: str) -> Linear:
-        return self.loader.linear(self.replacements.get(name, name))
+        stored = self.loader.linear(self.replacements.get(name, name))
+        return Lora(stored, *self.factors[name]) if name in self.factors else stored
 
     def weights(self) -> Weights:
         return Weights(

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax.data.conversations import Request, earlier_messages, last_text, with_text
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath
 from cmfjax.model import Model, Sampling, generate, stream
@@ -35,6 +36,7 @@ class Lanes:
     A lane is loaded when a prompt first needs it. Lanes share the backbone's arrays, and every
     request starts from an empty KV cache. A lookup table has no lane of its own.
 
+    A prompt is a string or a `cmfjax.data.Conversation`, whose last message decides its lane.
     `route` is `auto` to ask the router, `backbone` (or `none`), or a skill's id. `lookup_mode` is
     `answer`, `context` or `off`. `task`, `packed` and `growth` are as in `cmfjax.model.load`.
     """
@@ -68,17 +70,19 @@ class Lanes:
             self._lanes[skill] = self._loader.load(skill)
         return self._lanes[skill]
 
-    def phi(self, prompts: Sequence[str], progress: Progress = silent) -> np.ndarray:
+    def phi(self, prompts: Sequence[Request], progress: Progress = silent) -> np.ndarray:
         """The router's input `[len(prompts), H]`, for `decide(lanes.policy.router, phi)`."""
         if not self.file.header.get("router"):
             raise InputError(f"{self.file.path} has no router")
         spec = self.file.header["router"]["phi"]
         layer, prefix = spec["layer"], spec.get("prefix_ids", [])
-        return compute_phi(self.lane(), prompts, [layer], prefix, progress)[layer]
+        return compute_phi(self.lane(), [*map(last_text, prompts)], [layer], prefix, progress)[
+            layer
+        ]
 
     def decide(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[Request],
         route: str = "auto",
         progress: Progress = silent,
         *,
@@ -89,7 +93,7 @@ class Lanes:
 
         Args:
             history: Each prompt's earlier user messages, oldest first. A table looks there for a
-                key when the prompt has none.
+                key when the prompt has none. By default, those of a conversation.
             key_first: Whether such tables may take a prompt that the router gave the backbone.
         """
         may_take = []
@@ -97,26 +101,27 @@ class Lanes:
             skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
             decisions = [Decision(skill, f"forced: --route {route}")] * len(prompts)
         elif self.policy.router is not None and prompts:
-            decisions = [
-                *map(self._enforce_contract, self.policy.decide(self.phi(prompts, progress)))
-            ]
+            picks = self.policy.decide(self.phi(prompts, progress))
+            decisions = [*map(self._enforce_contract, picks, prompts)]
             tables = key_first_records(self.file) if key_first else []
-            may_take = [
-                t for t in tables if t in self.policy.candidates and not self._unmet_contract(t)
-            ]
+            may_take = [table for table in tables if table in self.policy.candidates]
         elif self.policy.candidates and prompts:
-            decisions = decide_legacy(self.file.header, self.lane(), prompts)
+            decisions = decide_legacy(self.file.header, self.lane(), [*map(last_text, prompts)])
         else:
             decisions = [Decision(None, str(self.policy.obstacle))] * len(prompts)
-        requests = zip(decisions, history or [()] * len(prompts), prompts, strict=True)
+        requests = zip(decisions, history or map(_user_turns, prompts), prompts, strict=True)
         return [
-            self.lookup.apply(decision, [*earlier, last], may_take)
+            self.lookup.apply(
+                decision,
+                [*earlier, last_text(last)],
+                [table for table in may_take if not self._unmet_contract(table, last)],
+            )
             for decision, earlier, last in requests
         ]
 
     def run(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[Request],
         max_tokens: int = 128,
         *,
         route: str = "auto",
@@ -147,7 +152,7 @@ class Lanes:
 
     def stream(
         self,
-        prompt: str,
+        prompt: Request,
         max_tokens: int = 128,
         *,
         route: str = "auto",
@@ -166,7 +171,7 @@ class Lanes:
 
     def logits(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[Request],
         decisions: Sequence[Decision],
         steps: int,
         path: ForwardPath = "batched",
@@ -180,23 +185,30 @@ class Lanes:
                 yield indices[row], logits
 
     def _by_lane(
-        self, prompts: Sequence[str], decisions: dict[int, Decision]
+        self, prompts: Sequence[Request], decisions: dict[int, Decision]
     ) -> Iterator[tuple[str | None, list[int], list[list[int]]]]:
         lanes = defaultdict(list)
         for index, decision in decisions.items():
             lanes[None if decision.lookup else decision.skill].append(index)
         for skill, indices in lanes.items():
-            texts = (generation_text(decisions[index], prompts[index]) for index in indices)
-            yield skill, indices, [*map(self.frame.encode_prompt, texts)]
+            requests = (
+                with_text(prompts[i], generation_text(decisions[i], last_text(prompts[i])))
+                for i in indices
+            )
+            yield skill, indices, [*map(self.frame.encode_prompt, requests)]
 
-    def _unmet_contract(self, skill: str) -> str | None:
+    def _unmet_contract(self, skill: str, request: Request) -> str | None:
         contract = self.file.skill(skill).get("prompt_contract")
-        return None if contract == self.frame.contract else contract
+        return None if contract is None or self.frame.satisfies(contract, request) else contract
 
-    def _enforce_contract(self, decision: Decision) -> Decision:
-        if decision.skill is not None and (contract := self._unmet_contract(decision.skill)):
+    def _enforce_contract(self, decision: Decision, request: Request) -> Decision:
+        if decision.skill and (contract := self._unmet_contract(decision.skill, request)):
             return replace(decision, skill=None, reason=f"prompt contract {contract} not satisfied")
         return decision
+
+
+def _user_turns(request: Request) -> list[str]:
+    return [message.content for message in earlier_messages(request) if message.role == "user"]
 
 
 def _sampling_for(skill: str | None, asked: Sampling | None) -> Sampling:

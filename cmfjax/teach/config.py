@@ -46,7 +46,12 @@ class TeachConfig:
     gate_examples: Path | None = None
     general: Path | None = None
     general_gate: Path | None = None
+    near_miss: Path | None = None
     exclude_general: tuple[str, ...] = ()
+    system: str | None = None
+    adapter: Path | None = None
+    replace: str | None = None
+    memory_limit: float | None = None
     quant: str = "auto"
     packed: bool = False
 
@@ -85,6 +90,7 @@ class TeachConfig:
                 raise InputError(f"{name} must be at least {least}, not {value}")
         allowed = {
             "learning_rate must be above 0": self.learning_rate > 0,
+            "memory_limit must be above 0": self.memory_limit is None or self.memory_limit > 0,
             "drift_bound must be above 0": self.drift_bound > 0,
             "retention_bound must lie in [-1, 0]": -1 <= self.retention_bound <= 0,
             "false_accept_bound must lie in (0, 1)": 0 < self.false_accept_bound < 1,
@@ -100,6 +106,8 @@ class TeachConfig:
         """Read a TOML file, whose paths are relative to it. Overrides that are not None win."""
         settings = {} if path is None else _read_toml(Path(path))
         settings |= {key: value for key, value in overrides.items() if value is not None}
+        if "replace" in settings:
+            settings.setdefault("id", settings["replace"])
         for field in fields(cls):
             if field.default is MISSING and field.name not in settings:
                 raise InputError(f"teach needs --{field.name}, or {field.name} in a config file")

@@ -1,23 +1,28 @@
 """A run's data: read, split, and checked before any long work."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cmfjax.data import Row, builtin, read_examples, read_prompts
+from cmfjax.data.conversations import earlier_messages, features, with_system
 from cmfjax.data.rows import distinct
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
 from cmfjax.files import Json, sha256_file, sha256_json
+from cmfjax.gates.uses import set_digest
 from cmfjax.routing.descriptors import BACKBONE_CLASS
 from cmfjax.routing.evidence import Evidence
+from cmfjax.routing.fit import MIN_PROMPTS
 from cmfjax.routing.thresholds import MIN_GENERAL_PROMPTS
 from cmfjax.stats import upper95
 from cmfjax.teach.config import TeachConfig
 
 # Fixed places on the hash line, so that giving one split as a file does not move the other.
 _SHARES = {"gate": 0.15, "calibration": 0.10}
+NEAR_MISS_SHARES = {"gate": 0.4}
+ROUTER_PROMPTS = 1600
 # Six is the fewest examples on which a paired test can show a skill to be better.
 _MIN_TRAIN, _MIN_GATE, _MIN_GENERAL = 10, 6, 50
 
@@ -34,30 +39,57 @@ class Inputs:
     """Built-in prompts that were left out as lying inside the skill's topic."""
     sha256: dict[str, str | None]
     """Of each file that the user gave, by setting."""
+    near_miss: list[Row] = field(default_factory=list)
+    near_miss_gate: list[Row] = field(default_factory=list)
 
     @property
     def sets(self) -> dict[str, list[Row]]:
         names = ("train", "calibration", "gate", "general", "general_gate")
-        return {name: getattr(self, name) for name in names}
+        near = ("near_miss", "near_miss_gate") if self.near_miss else ()
+        return {name: getattr(self, name) for name in (*names, *near)}
 
     def digest(self) -> str:
         return sha256_json(
-            [[(r.prompt, r.response, r.line) for r in rows] for rows in self.sets.values()]
+            [
+                [(earlier_messages(r.request), r.prompt, r.response, r.line) for r in rows]
+                for rows in self.sets.values()
+            ]
         )
 
     def describe(self) -> Json:
         responses = defaultdict(set)
         for row in self.train:
-            responses[row.prompt].add(row.response)
+            responses[row.request].add(row.response)
         return {
             "sets": {
-                name: {"rows": len(rows), "distinct": len(distinct(rows)), "source": _source(rows)}
+                name: {
+                    "rows": len(rows),
+                    "distinct": len(distinct(rows)),
+                    "source": _source(rows),
+                    "split": self._split(name),
+                    "prompt_set": set_digest(rows),
+                }
                 for name, rows in self.sets.items()
             },
             "sha256": self.sha256,
             "conflicting_prompts": sum(len(given) > 1 for given in responses.values()),
             "excluded": [{"topic": row.src, "prompt": row.prompt} for row in self.excluded],
         }
+
+    def _split(self, name: str) -> str:
+        """How the set was taken from its source."""
+        if name.startswith("near_miss"):
+            share = NEAR_MISS_SHARES["gate"]
+            return f"{share if name.endswith('gate') else 1 - share:.0%} by hash"
+        if name == "train":
+            carved = sum(s for part, s in _SHARES.items() if not self.sha256[f"{part}_examples"])
+            return f"{1 - carved:.0%} by hash" if carved else "the whole file"
+        if self.sha256[f"{name}_examples" if name in _SHARES else name]:
+            return "the whole file"
+        if name in _SHARES:
+            return f"{_SHARES[name]:.0%} by hash"
+        built_in = _source(self.sets[name]).startswith("built-in")
+        return "by hash" if built_in else "from the sidecar"
 
 
 def _source(rows: Sequence[Row]) -> str:
@@ -66,22 +98,27 @@ def _source(rows: Sequence[Row]) -> str:
     return Path(rows[0].file).name if rows else "none"
 
 
-def read_inputs(config: TeachConfig, earlier: Evidence) -> Inputs:
-    """`earlier` is the evidence of the skills that the model already has."""
+def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str] = ()) -> Inputs:
+    """`earlier` is the model's evidence so far, and `staying` the skills to be gated again."""
+
+    def under_system(rows: Sequence[Row]) -> list[Row]:
+        return [row.asking(with_system(row.request, config.system)) for row in rows]
+
     given = {"gate": config.gate_examples, "calibration": config.calibration_examples}
-    examples = read_examples(config.examples)
+    examples = under_system(read_examples(config.examples))
     parts = split(examples, _SHARES, "train")
     carved = {row.digest for name, path in given.items() if path is None for row in parts[name]}
     train = [row for row in examples if row.digest not in carved]
     gate, calibration = (
-        read_examples(path) if path else parts[name] for name, path in given.items()
+        under_system(read_examples(path)) if path else parts[name] for name, path in given.items()
     )
     _require(config.examples, "to train on", train, _MIN_TRAIN, "add examples")
     _require(given["gate"] or config.examples, "for the gate", gate, _MIN_GATE, "add examples")
+    _refuse_unlearned(train, gate)
 
-    general, general_gate, excluded = _general_sets(
-        config, earlier, [*examples, *calibration, *gate]
-    )
+    own = [*examples, *calibration, *gate]
+    near = under_system(read_prompts(config.near_miss)) if config.near_miss else []
+    general, general_gate, excluded = _general_sets(config, earlier, own, near)
     _require(config.general, "general", general, _MIN_GENERAL, "add some, or use the built-in set")
     remedy = "add some" if config.general_gate else "exclude fewer, or pass --general-gate"
     _require(config.general_gate, "general, for G3", general_gate, MIN_GENERAL_PROMPTS, remedy)
@@ -91,19 +128,50 @@ def read_inputs(config: TeachConfig, earlier: Evidence) -> Inputs:
             f"{len(general_gate)} general gate prompts cannot show a bound below "
             f"{best_possible:.4f}; give more, or raise false_accept_bound"
         )
-    used = earlier.used | {row.digest for row in (*train, *calibration, *general)}
-    still_gating = [
-        kept.gate_rows for name, kept in earlier.classes.items() if name != BACKBONE_CLASS
-    ]
-    for rows in (gate, general_gate, *still_gating):
-        refuse_reuse(rows, used)
+    fitting = {row.digest for row in (*train, *calibration, *general)}
+    near_miss, near_miss_gate = _split_near_misses(config, near, own, earlier.used | fitting)
+    fitting |= {row.digest for row in near_miss}
+    refuse_reuse([*gate, *general_gate], earlier.used | fitting)
+    for name in staying:
+        refuse_reuse(earlier.classes[name].gate_rows, fitting)
     files = ("examples", "calibration_examples", "gate_examples", "general", "general_gate")
-    sha256 = {name: (path := getattr(config, name)) and sha256_file(path) for name in files}
-    return Inputs(train, calibration, gate, general, general_gate, excluded, sha256)
+    sha256 = {n: (path := getattr(config, n)) and sha256_file(path) for n in (*files, "near_miss")}
+    return Inputs(
+        train, calibration, gate, general, general_gate, excluded, sha256, near_miss, near_miss_gate
+    )
+
+
+def _refuse_unlearned(train: Sequence[Row], gate: Sequence[Row]) -> None:
+    """The skill's prompt contract comes from `train`, and would turn such a gate row away."""
+    learned = features(row.request for row in train)
+    for row in gate:
+        for feature in features([row.request]) - learned:
+            what = "a system prompt" if feature == "system" else "earlier turns"
+            raise InputError(f"{row.place} has {what}, and no training example does; add some")
+
+
+def _split_near_misses(
+    config: TeachConfig, rows: Sequence[Row], own: Sequence[Row], used: set[str]
+) -> tuple[list[Row], list[Row]]:
+    """Those that the router learns from, and those held out to measure it."""
+    if not rows:
+        return [], []
+    examples = {row.digest: row for row in own}
+    for row in rows:
+        if row.digest in examples:
+            raise InputError(
+                f"{row.place}: this near miss is also an example, at "
+                f"{examples[row.digest].place}; remove it from one of the two"
+            )
+    held = {row.digest for row in split(rows, NEAR_MISS_SHARES, "fit")["gate"]} - used
+    fit, gate = ([r for r in rows if (r.digest in held) == kept] for kept in (False, True))
+    _require(config.near_miss, "near misses for the router", fit, MIN_PROMPTS, "add some")
+    _require(config.near_miss, "near misses held out", gate, MIN_PROMPTS, "add new ones")
+    return fit, gate
 
 
 def _general_sets(
-    config: TeachConfig, earlier: Evidence, skill_rows: Sequence[Row]
+    config: TeachConfig, earlier: Evidence, skill_rows: Sequence[Row], near_misses: Sequence[Row]
 ) -> tuple[list[Row], list[Row], list[Row]]:
     general = read_prompts(config.general) if config.general else []
     gate = read_prompts(config.general_gate) if config.general_gate else []
@@ -111,6 +179,7 @@ def _general_sets(
     if not gate and stored and not _source(stored.gate_rows).startswith("built-in"):
         gate = stored.gate_rows
     own, excluded = {row.digest for row in skill_rows}, []
+    near = {row.digest for row in near_misses}
     gating = {row.digest for kept in earlier.classes.values() for row in kept.gate_rows}
 
     def built_in(part: str, taken: set[str]) -> list[Row]:
@@ -118,7 +187,7 @@ def _general_sets(
         for row in builtin.general_splits()[part]:
             if row.digest in own or builtin.is_excluded(row, config.exclude_general):
                 excluded.append(row)
-            elif row.digest not in taken:
+            elif row.digest not in taken and row.digest not in near:
                 kept.append(row)
         return kept
 

@@ -49,28 +49,17 @@ def make_recipe(config: TeachConfig, inputs: Inputs, base: cmf.CmfFile) -> Recip
     )
 
 
-def check_lengths(config: TeachConfig, inputs: Inputs, backbone: Model) -> None:
-    """Refuse a row that does not fit, by its line. Nothing is ever cut short."""
-    frame, limit = backbone.frame, min(backbone.config.max_positions, MAX_EXAMPLE_TOKENS)
-    for name, rows in inputs.sets.items():
-        for row in rows:
-            general = name.startswith("general")
-            reply = (
-                config.identity_tokens + 1
-                if general
-                else len(frame.encode_reply(row.response or ""))
-            )
-            if (tokens := len(frame.encode_prompt(row.prompt)) + reply) > limit:
-                raise InputError(
-                    f"{row.place}: {tokens} tokens, and the limit is {limit}; shorten or remove it"
-                )
+def reply_count(config: TeachConfig, recipe: Recipe) -> int:
+    """How many of the backbone's replies training needs, the anchors included."""
+    enough = math.ceil(recipe.steps * recipe.retention_batch_size / _RETENTION_EPOCHS)
+    return config.anchors + (config.retention_prompts or min(enough, _MAX_RETENTION_PROMPTS))
 
 
 def ordinary_prompts(
     backbone: Model, rows: Sequence[Row], count: int, reply_tokens: int
 ) -> list[list[int]]:
     """`count` framed prompts, in hash order, without the longest fifth, which cost the most."""
-    framed = [backbone.frame.encode_prompt(row.prompt) for row in shuffled(distinct(rows))]
+    framed = [backbone.frame.encode_prompt(row.request) for row in shuffled(distinct(rows))]
     cutoff = sorted(map(len, framed))[len(framed) * 4 // 5]
     fitting = [
         ids
@@ -86,8 +75,7 @@ def collect_replies(
     config: TeachConfig, inputs: Inputs, recipe: Recipe, backbone: Model, progress: Progress
 ) -> Json:
     """The backbone's greedy replies to general prompts: some to train on, others as anchors."""
-    enough = math.ceil(recipe.steps * recipe.retention_batch_size / _RETENTION_EPOCHS)
-    count = config.anchors + (config.retention_prompts or min(enough, _MAX_RETENTION_PROMPTS))
+    count = reply_count(config, recipe)
     prompts = ordinary_prompts(backbone, inputs.general, count, config.reply_tokens)
     replies = generate(
         backbone,
@@ -102,7 +90,7 @@ def collect_replies(
 def task_examples(inputs: Inputs, backbone: Model) -> list[Example]:
     frame = backbone.frame
     return [
-        Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response or ""))
+        Example(frame.encode_prompt(r.request), frame.encode_reply(r.response or ""))
         for r in inputs.train
     ]
 

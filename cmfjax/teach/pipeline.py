@@ -1,23 +1,29 @@
 """`teach`: run its plan, then publish. Nothing takes the output's name until the very end."""
 
 import shutil
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import cmfjax
 from cmfjax import cmf
 from cmfjax.errors import InputError
-from cmfjax.files import Json, refuse_existing, sha256_file, sha256_json
+from cmfjax.files import Json, refuse_existing, sha256_json
 from cmfjax.gates.dumps import refuse_masks
-from cmfjax.model.checkpoint import Checkpoint
+from cmfjax.gates.quality import Metric, apply_metric, metric_name
+from cmfjax.gates.versions import current_version, next_version
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import Evidence, find_sidecar
 from cmfjax.routing.fit import evidence_for_refit
+from cmfjax.skills.adapter import Adapter
 from cmfjax.teach.config import TeachConfig
-from cmfjax.teach.inputs import read_inputs
+from cmfjax.teach.inputs import Inputs, read_inputs
+from cmfjax.teach.machine import peak_memory
+from cmfjax.teach.notes import notes
+from cmfjax.teach.provenance import gate_uses, model_hashes
 from cmfjax.teach.report import report_paths, write_report
-from cmfjax.teach.stages import PLAN, Stages
+from cmfjax.teach.stages import Stages
 from cmfjax.teach.verdicts import GUARD_ADVICE, claim
 from cmfjax.teach.workspace import open_workspace
 
@@ -27,47 +33,59 @@ _REPORT_VERSION = 1
 def teach(
     config: TeachConfig,
     *,
+    metric: Metric | None = None,
     overwrite: bool = False,
     keep_work: bool = False,
     progress: Progress = silent,
+    notify: Callable[[str], object] = lambda line: None,
 ) -> Json:
     """Teach a skill, gate it, and write the model, its evidence sidecar and the report.
 
     Returns the report. Its `status` is `active` if every gate passed, `quarantine` if one failed,
     and `refused` if the guard stopped training, in which case no model is written.
-    `keep_work` records training for `replay_training`, and leaves the work folder in place.
+
+    Args:
+        metric: The quality gate's, in place of `config.metric`: a function `(answer, row)` whose
+            higher scores are better.
+        keep_work: Record training for `replay_training`, and leave the work folder in place.
+        notify: Gets each line of the preflight, before the long work begins.
     """
     refuse_existing(config.out, overwrite)
     base = _open_base(config)
-    earlier = Evidence({})
-    if base is not None:
-        earlier = evidence_for_refit(base, [skill["id"] for skill in scored_classes(base.header)])
-    inputs = read_inputs(config, earlier)
+    config = _resolve_ids(config, base)
+    adapter = Adapter.read(config.adapter) if config.adapter else None
+    inputs = _read_inputs(config, base)
+    if metric:  # so that a faulty one fails now, and not after training
+        apply_metric(metric, inputs.train[0].response or "", inputs.train[0])
     settings = {key: str(v) if isinstance(v, Path) else v for key, v in asdict(config).items()}
-    identity = sha256_json(
-        [cmfjax.__version__, settings, inputs.digest(), _model_identity(config, base), keep_work]
-    )
+    settings["metric"] = metric_name(metric) if metric else config.metric
+    hashes = model_hashes(config.model, base)
+    sources = [inputs.digest(), hashes, adapter and adapter.sha256]
+    identity = sha256_json([cmfjax.__version__, settings, sources, keep_work])
     folder = config.out.with_name(config.out.name + ".work")
     with open_workspace(folder, identity, keep_work) as work:
-        stages = Stages(config, inputs, base, folder, keep_work, progress)
-        done = work.run(PLAN, {name: getattr(stages, name) for name in PLAN.nodes})
+        stages = Stages(config, inputs, base, folder, keep_work, progress, notify, adapter, metric)
+        done = work.run(stages.plan, {name: getattr(stages, name) for name in stages.plan.nodes})
         report = {
             "version": _REPORT_VERSION,
             "skill": config.id,
             "config": settings,
             "data": inputs.describe(),
+            "model": done["convert"] | {"sha256": hashes},
         }
-        report |= _findings(done)
+        report |= _findings(done, config.out.parent)
         report |= {
             "pass": report["status"] == "active",
+            "preflight": done["preflight"],
             "seconds": work.seconds,
+            "peak_memory": peak_memory(),
             "out": None,
             "evidence": None,
             "reports": [str(path) for path in report_paths(config.out)],
         }
         if report["status"] != "refused":
             refuse_existing(config.out, overwrite)
-            sidecar = find_sidecar(cmf.open(stages.candidate))
+            sidecar = find_sidecar(cmf.open(stages.finished))
             assert sidecar is not None
             report |= {
                 "out": str(config.out),
@@ -76,7 +94,7 @@ def teach(
         write_report(report, config.out)
         if report["out"]:
             work.retire()
-            stages.candidate.replace(config.out)
+            stages.finished.replace(config.out)
     return report
 
 
@@ -88,28 +106,39 @@ def _open_base(config: TeachConfig) -> cmf.CmfFile | None:
     refuse_masks(base)
     if len(base.parts) > 1 or not base.vocab:
         raise InputError(f"{path} is sharded or embeds no tokenizer, so it cannot take a skill")
-    if config.id in base.skills:
-        raise InputError(f"{path} already has a skill {config.id!r}; choose another id")
     return base
 
 
-def _model_identity(config: TeachConfig, base: cmf.CmfFile | None) -> object:
-    if base is not None:
-        return sha256_file(base.path)
-    source = Checkpoint.open(config.model)
-    weights = sorted({tensor.file for tensor in source.tensors.values()})
-    return [
-        source.arch,
-        source.tokenizer_config,
-        source.tokenizer.hex(),
-        [*map(sha256_file, weights)],
-    ]
+def _resolve_ids(config: TeachConfig, base: cmf.CmfFile | None) -> TeachConfig:
+    """`config` with the version that is to be replaced, and an id that is free."""
+    if config.replace is not None:
+        if base is None:
+            raise InputError("--replace needs --model to be the .cmf file that holds the skill")
+        current = current_version(base, config.replace)
+        if base.skill(current)["kind"] == "lookup":
+            raise InputError(f"{current!r} is a table, which teach cannot replace")
+        new_id = next_version(base, current) if config.id == config.replace else config.id
+        config = replace(config, id=new_id, replace=current)
+    if base is not None and config.id in base.skills:
+        raise InputError(
+            f"{base.path} already has a skill {config.id!r}; choose another id, "
+            f"or update it with --replace {config.id}"
+        )
+    return config
 
 
-def _findings(done: Json) -> Json:
-    training = done["train"]["log"]
-    report = {"model": done["convert"], "training": training}
-    if training["failure"]:
+def _read_inputs(config: TeachConfig, base: cmf.CmfFile | None) -> Inputs:
+    if base is None:
+        return read_inputs(config, Evidence({}))
+    ranked = [skill["id"] for skill in scored_classes(base.header)]
+    staying = [name for name in ranked if name != config.replace]
+    return read_inputs(config, evidence_for_refit(base, ranked), staying)
+
+
+def _findings(done: Json, folder: Path) -> Json:
+    training = done["train"]["log"] if "train" in done else None
+    report: Json = {"training": training, "adapter": done.get("adopt")}
+    if training and training["failure"]:
         stopped = {
             "gate": "Guard",
             "pass": False,
@@ -119,7 +148,15 @@ def _findings(done: Json) -> Json:
         return report | {
             "status": "refused",
             "verdicts": [stopped],
+            "notes": [],
             "claim": "No skill was learned.",
         }
-    summary = {"claim": claim(done["gate"]["gates"]), "router": done["fit"]}
-    return report | done["gate"] | done["activate"] | summary
+    measured = done["gate"]
+    report |= measured | done["activate"]
+    report |= {
+        "claim": claim(measured["gates"], measured["near_misses"]),
+        "router": done["fit"],
+        "forward_path": measured["gates"]["g2"]["forward_path"],
+        "gate_uses": gate_uses(measured, folder),
+    }
+    return report | {"notes": notes(report)}

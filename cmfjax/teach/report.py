@@ -23,7 +23,9 @@ def render(report: Json) -> str:
 
     from cmfjax.teach import plots  # matplotlib is slow to import
 
-    figures, answers = {"training": plots.training_figure(report["training"])}, []
+    figures, answers = {}, []
+    if training := report["training"]:
+        figures["training"] = plots.training_figure(training)
     if gates := report.get("gates"):
         figures["router"] = plots.router_figure(gates["g3_false_accepts"], gates["g3_recall"])
         answers = gates["quality"]["rows"]

@@ -1,18 +1,23 @@
 """The plan of `teach`, and the work of each node. Any of them may be killed and run again."""
 
 import shutil
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import cmfjax
 from cmfjax import cmf
 from cmfjax.cmf.append import seal
+from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.files import Json
-from cmfjax.gates import GateError, skill_gate
+from cmfjax.gates import skill_gate
 from cmfjax.gates.activation import passed
+from cmfjax.gates.quality import Metric
+from cmfjax.gates.regate import reactivate
+from cmfjax.gates.versions import append_version
 from cmfjax.model import convert
 from cmfjax.progress import Progress
 from cmfjax.replay import Plan
@@ -22,34 +27,31 @@ from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.fit import FitSettings, Prompts, fit_router
 from cmfjax.routing.search import Fixed
 from cmfjax.routing.thresholds import Goal
+from cmfjax.skills.adapter import Adapter, append_adapter
 from cmfjax.skills.ffn_record import append_ffn_skill
 from cmfjax.skills.ffn_training import Recipe, train_ffn_skill
 from cmfjax.teach import learning
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import run_gates
-from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.inputs import ROUTER_PROMPTS, Inputs
+from cmfjax.teach.preflight import preflight
 from cmfjax.teach.retraining import CHECKPOINTS, describe_training
 from cmfjax.teach.verdicts import verdicts
 
-_ROUTER_PROMPTS = 1600
 
-PLAN = Plan.from_json(
-    {
-        "nodes": ["convert", "replies", "train", "fit", "gate", "activate"],
-        "edges": [
-            {"src": "convert", "dst": "replies"},
-            {"src": "replies", "dst": "train"},
-            {"src": "train", "dst": "fit", "cond": "!train.log.failure"},
-            {"src": "fit", "dst": "gate"},
-            {"src": "gate", "dst": "activate"},
-        ],
-    }
-)
+def _in_order(*nodes: str) -> Plan:
+    conditions = {"train": {"cond": "!train.log.failure"}}
+    edges = [{"src": src, "dst": dst} | conditions.get(src, {}) for src, dst in pairwise(nodes)]
+    return Plan.from_json({"nodes": list(nodes), "edges": edges})
+
+
+PLAN = _in_order("convert", "preflight", "replies", "train", "fit", "gate", "activate")
+ADAPTER_PLAN = _in_order("convert", "preflight", "adopt", "fit", "gate", "activate")
 
 
 @dataclass(frozen=True)
 class Stages:
-    """One method for each node of `PLAN`. `done` holds the results of the earlier ones."""
+    """One method for each node of a plan. `done` holds the results of the earlier ones."""
 
     config: TeachConfig
     inputs: Inputs
@@ -57,10 +59,22 @@ class Stages:
     folder: Path
     replayable: bool
     progress: Progress
+    notify: Callable[[str], object]
+    adapter: Adapter | None
+    metric: Metric | None
+
+    @property
+    def plan(self) -> Plan:
+        return ADAPTER_PLAN if self.adapter else PLAN
 
     @property
     def candidate(self) -> Path:
         return self.folder / f"{self.config.out.stem}.candidate"
+
+    @property
+    def finished(self) -> Path:
+        """The model to publish. For a replacement, the candidate was only a trial."""
+        return self.candidate.with_suffix(".swapped") if self.config.replace else self.candidate
 
     @property
     def _sealed(self) -> Path:
@@ -85,9 +99,22 @@ class Stages:
         header = cmf.open(sealed).header
         return {"genome": header["genome"], "provenance": header.get("provenance")}
 
+    def preflight(self, done: Json) -> Json:
+        if self.adapter:
+            self.adapter.check_fits(self._reference.file)
+        recipe, adapter_bytes = (None, self.adapter.nbytes) if self.adapter else (self._recipe, 0)
+        estimate = preflight(self.config, self.inputs, self._reference, recipe, adapter_bytes)
+        for line in estimate["lines"]:
+            self.notify(line)
+        return estimate
+
+    def adopt(self, done: Json) -> Json:
+        assert self.adapter is not None
+        append_adapter(self.candidate, self.config.id, self.adapter, *self._start_candidate())
+        return self.adapter.describe()
+
     def replies(self, done: Json) -> Json:
         backbone, recipe = self._reference.lane(), self._recipe
-        learning.check_lengths(self.config, self.inputs, backbone)
         return learning.collect_replies(self.config, self.inputs, recipe, backbone, self.progress)
 
     def train(self, done: Json) -> Json:
@@ -103,17 +130,8 @@ class Stages:
             replayable=self.replayable,
         )
         if not trained.log["failure"]:
-            shutil.copyfile(reference.file.path, self.candidate)
-            if sidecar := find_sidecar(reference.file):
-                shutil.copyfile(sidecar, self.candidate.with_name(sidecar.name))
-            origin = {
-                "tool": f"cmfjax {cmfjax.__version__}",
-                "examples_sha256": self.inputs.sha256["examples"],
-                "steps": recipe.steps,
-                "learning_rate": recipe.learning_rate,
-                "seed": recipe.seed,
-            }
-            contract = reference.frame.contract
+            contract, origin = self._start_candidate()
+            origin |= {key: getattr(recipe, key) for key in ("steps", "learning_rate", "seed")}
             append_ffn_skill(self.candidate, self.config.id, trained.params, contract, origin)
         result = {"log": trained.log | {"layers": list(recipe.layers)}}
         if self.replayable:
@@ -121,29 +139,56 @@ class Stages:
             result["replay"] = describe_training(self.folder, self._sealed, packed, recipe, task)
         return result
 
+    def _start_candidate(self) -> tuple[str, Json]:
+        """Copy the earlier file, and return the new skill's prompt contract and origin."""
+        reference, replaces = self._reference, self.config.replace
+        shutil.copyfile(reference.file.path, self.candidate)
+        if sidecar := find_sidecar(reference.file):
+            shutil.copyfile(sidecar, self.candidate.with_name(sidecar.name))
+        origin = {
+            "tool": f"cmfjax {cmfjax.__version__}",
+            "examples_sha256": self.inputs.sha256["examples"],
+        }
+        contract = reference.frame.contract_for(row.request for row in self.inputs.train)
+        return contract, origin | ({"replaces": replaces} if replaces else {})
+
     def fit(self, done: Json) -> Json:
         config, inputs = self.config, self.inputs
         # Calibration prompts come first, so that the limit on prompts only ever cuts training ones.
-        own = distinct([*inputs.calibration, *shuffled(inputs.train)])[:_ROUTER_PROMPTS]
-        skill = Prompts(
-            own, inputs.sha256["examples"], [*inputs.train, *inputs.calibration], inputs.gate
-        )
-        general = Prompts(
-            inputs.general, inputs.sha256["general"], inputs.general, inputs.general_gate
-        )
+        own = distinct([*inputs.calibration, *shuffled(inputs.train)])[:ROUTER_PROMPTS]
+        seen = [*inputs.train, *inputs.calibration]
+        skill = Prompts(own, inputs.sha256["examples"], seen, _for_evidence(inputs.gate))
+
+        def left_alone(name: str) -> Prompts:
+            rows, gate = inputs.sets[name], inputs.sets[f"{name}_gate"]
+            return Prompts(rows, inputs.sha256[name], rows, _for_evidence(gate))
+
         settings = FitSettings(
             phi_layer=config.phi_layer,
             fixed=Fixed(config.router_rank, config.router_margin),
             goal=Goal(config.false_accept_bound, len(distinct(inputs.general_gate))),
         )
-        lane = self._reference.lane()
-        return fit_router(self.candidate, config.id, skill, general, settings, lane, self.progress)
+        return fit_router(
+            self.candidate,
+            config.id,
+            skill,
+            left_alone("general"),
+            settings,
+            self._reference.lane(),
+            self.progress,
+            near_miss=left_alone("near_miss") if inputs.near_miss else None,
+            leave_out=[config.replace] if config.replace else [],
+        )
 
     def gate(self, done: Json) -> Json:
-        earlier = scored_classes(self._reference.file.header)
-        was_active = [skill["id"] for skill in earlier if skill.get("status") == "active"]
+        config, reference = self.config, self._reference
+        staying = [
+            skill["id"]
+            for skill in scored_classes(reference.file.header)
+            if skill.get("status") == "active" and skill["id"] != config.replace
+        ]
         return run_gates(
-            self.config, self.inputs, self._reference, self.candidate, was_active, self.progress
+            config, self.inputs, reference, self.candidate, staying, self.metric, self.progress
         )
 
     def activate(self, done: Json) -> Json:
@@ -151,11 +196,17 @@ class Stages:
         results = verdicts(gates, earlier)
         status = "active" if all(result["pass"] for result in results) else "quarantine"
         skill_gate(self.candidate, self.config.id, list(gates.values()), status)
-        for name, recall in earlier.items():
-            reports = [gates["g3_false_accepts"], recall]
-            if all(map(passed, [gates["g1"], gates["g2"], *reports])):
-                with suppress(GateError):  # it stays stale, and the report says so
-                    skill_gate(self.candidate, name, reports, "active")
-        skills = cmf.open(self.candidate).skills
+        if passed(gates["g1"]) and passed(gates["g2"]):
+            # One that fails stays stale, and the report says so.
+            reactivate(self.candidate, gates["g3_false_accepts"], earlier)
+        if self.config.replace:
+            shutil.copyfile(self._sealed, self.finished)
+            append_version(self.finished, self.candidate, self.config.id)
+        skills = cmf.open(self.finished).skills
         statuses = {name: skill.get("status") for name, skill in skills.items()}
         return {"status": status, "verdicts": results, "skills": statuses}
+
+
+def _for_evidence(rows: Sequence[Row]) -> list[Row]:
+    """The sidecar serves the router, which reads only a conversation's last message."""
+    return [row.asking(row.prompt) for row in rows]

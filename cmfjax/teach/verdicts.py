@@ -22,7 +22,12 @@ GUARD_ADVICE = (
 )
 
 
-def _interval(score: Json, key: str) -> str:
+def metric_label(quality: Json) -> str:
+    return quality["metric"].replace("exact_match", "exact match").removeprefix("custom:")
+
+
+def interval(score: Json) -> str:
+    key = "rate" if "rate" in score else "mean"
     if score["lower95"] is None:
         return f"{score[key]}"
     return f"{score[key]:.3f} ({score['lower95']:.3f} to {score['upper95']:.3f})"
@@ -51,9 +56,6 @@ def _recall(report: Json) -> str:
 
 def verdicts(gates: Json, earlier_skills: Json) -> list[Json]:
     g1, g2, general, quality = (gates[key] for key in ("g1", "g2", "g3_false_accepts", "quality"))
-    metric, key = (
-        ("exact match", "rate") if quality["metric"] == "exact_match" else ("loss", "mean")
-    )
     lines = {
         "g1": (
             "G1 same bytes",
@@ -75,8 +77,8 @@ def verdicts(gates: Json, earlier_skills: Json) -> list[Json]:
         "g3_recall": ("G3 recall", _recall(gates["g3_recall"])),
         "quality": (
             "Quality",
-            f"{metric} {_interval(quality['skill'], key)}; "
-            f"backbone {_interval(quality['backbone'], key)}",
+            f"{metric_label(quality)} {interval(quality['skill'])}; "
+            f"backbone {interval(quality['backbone'])}",
         ),
     }
     rows = [(name, *lines[name], report) for name, report in gates.items()]
@@ -94,14 +96,19 @@ def verdicts(gates: Json, earlier_skills: Json) -> list[Json]:
     ]
 
 
-def claim(gates: Json) -> str:
+def claim(gates: Json, near_misses: Json | None) -> str:
     """All that the gates show, and no more."""
     if not (passed(gates["g1"]) and passed(gates["g2"])):
         return "No claim is made: the backbone was not shown to be unchanged."
-    general = gates["g3_false_accepts"]
+    general, neighbours = gates["g3_false_accepts"], ", and were not measured"
+    if near_misses:
+        neighbours = (
+            f": {near_misses['count']} of {near_misses['n']} near misses were diverted, "
+            f"with an upper bound of {near_misses['upper95']:.1%}"
+        )
     return (
         f"A request routed to the backbone gets bit-identical logits, and {general['errors']} of "
         f"{general['n']} general prompts were diverted to a skill, with an upper bound of "
         f"{general['error_upper95']:.2%} (95%) that holds for traffic like those prompts. "
-        "Neighbouring topics are the weak spot, and were not measured."
+        f"Neighbouring topics are the weak spot{neighbours}."
     )

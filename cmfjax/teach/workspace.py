@@ -15,6 +15,7 @@ from cmfjax.replay import Plan, Runner
 
 JOURNAL, RUN_ID = "journal.sqlite", "teach"
 _MARKER = "cmfjax-work.lock"
+_CHEAP_STAGES = {"convert", "preflight", "adopt"}
 
 Stage: TypeAlias = Callable[[Json], Json]
 """From the results of earlier stages, by name, to its own."""
@@ -70,7 +71,7 @@ def open_workspace(folder: Path, identity: str, keep: bool = False) -> Iterator[
             try:
                 yield workspace
             except InputError:
-                if len(workspace.seconds) <= 1:  # nothing costly has been done
+                if workspace.seconds.keys() <= _CHEAP_STAGES:  # nothing costly has been done
                     _remove(workspace)
                 raise
             if not keep:

@@ -22,6 +22,19 @@ EXAMPLES = tiny.parcel_examples(range(200))
         ("--examples", [*EXAMPLES, {"prompt": "é" * 400, "response": "n"}], "line 201: 8"),
         ("--gate-examples", tiny.parcel_examples(range(1, 8)), "line 7: the gate prompt"),
         ("--general-gate", [f"why {n}" for n in range(499)], "500 are needed"),
+        (
+            "--near-miss",
+            ["why", EXAMPLES[7]["prompt"]],
+            "line 2: this near miss is also an example",
+        ),
+        ("--near-miss", ["why", "who"], "near misses for the router"),
+        (
+            "--gate-examples",
+            [row | {"system": "s"} for row in EXAMPLES[1:7]],
+            "has a system prompt",
+        ),
+        ("--adapter", None, "adapter_config.json"),
+        ("--replace", None, "has no skill"),
         ("--model", None, "neither a model folder nor a hub id"),
     ],
 )

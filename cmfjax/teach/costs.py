@@ -1,0 +1,225 @@
+"""The time and memory of a run, from counts of operations and the sizes of its arrays.
+
+The constants cover what counting cannot see. Each report holds the estimate beside the measurement,
+under `preflight`, `seconds` and `peak_memory`, which is how they are calibrated.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cmfjax import cmf
+from cmfjax.cmf import decode
+from cmfjax.cmf.directory import is_trunk
+from cmfjax.model import ModelConfig, paths
+from cmfjax.skills.ffn_training import Recipe
+from cmfjax.teach.config import TeachConfig
+from cmfjax.teach.gating import AGREEMENT_PROMPTS
+from cmfjax.teach.inputs import ROUTER_PROMPTS
+from cmfjax.teach.learning import reply_count
+
+# The share of the measured product rate that each kind of work reaches.
+PREFILL_EFFICIENCY, DECODE_EFFICIENCY, TRAINING_EFFICIENCY = 0.7, 0.2, 0.4
+# Adam and the guard's snapshot are bound by memory: operations that take as long, per parameter.
+UPDATE_OPERATIONS = 400
+# The router's search, per value of φ.
+SEARCH_OPERATIONS = 3e6
+# Loading and compiling, in each stage that runs the model.
+STARTUP_SECONDS = 8
+
+# Python, JAX and the compiled programs.
+RUNTIME_BYTES = 0.9e9
+# Parameters, two moments, the accepted snapshot of all three, gradients and the candidate.
+SKILL_COPIES = 10
+# Kept for the backward pass, per token and trained layer, in units of the named width.
+HIDDEN_COPIES, FFN_COPIES, SCORE_COPIES = 10, 5, 3
+LOGIT_COPIES, FROZEN_COPIES, CACHE_COPIES = 4, 2, 2
+# G1 and G2 each map both files.
+FILE_MAPPINGS = 4
+# The share of training's arrays that the allocator does not hand back before the gates.
+UNRETURNED_SHARE = 0.5
+
+_FLOAT = 4
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """One set's token counts. All but `rows` and `longest` are means."""
+
+    rows: int
+    prompt: float
+    shared: int
+    """The tokens that every prompt begins with, which a batch runs once."""
+    last_message: float
+    reply: float
+    longest: int
+
+
+@dataclass(frozen=True)
+class Size:
+    """A backbone's size."""
+
+    parameters: int
+    layer_parameters: float
+    """Those that one token meets in one layer."""
+    packed_bytes: int
+    file_bytes: int
+
+    @classmethod
+    def of(cls, file: cmf.CmfFile, model: ModelConfig) -> "Size":
+        trunk = [(e, math.prod(e.shape)) for e in file.tensors.values() if is_trunk(e.name)]
+        chosen = model.moe.top_k / model.moe.experts if model.moe else 1
+        met = (
+            n * (chosen if ".experts." in e.name else 1) for e, n in trunk if ".layers." in e.name
+        )
+        packable = (*decode.INT8, *decode.INT4)
+        return cls(
+            parameters=sum(n for _, n in trunk),
+            layer_parameters=sum(met) / model.layers,
+            packed_bytes=sum(e.nbytes if e.dtype in packable else _FLOAT * n for e, n in trunk),
+            file_bytes=len(file.parts[0].content),
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: TeachConfig
+    model: ModelConfig
+    size: Size
+    sets: Mapping[str, Lengths]
+    recipe: Recipe | None
+    """None for an adapter, which is not trained."""
+    adapter_bytes: int = 0
+
+    def seconds(self, rate: float) -> dict[str, float]:
+        """By stage, on a machine that multiplies at `rate` operations a second."""
+        work = {"fit": self._fitting(), "gate": self._gating()}
+        if self.recipe:
+            prompts = reply_count(self.config, self.recipe)
+            replies = self._generating("general", self.config.reply_tokens, prompts)
+            work = {"replies": replies, "train": self._training(self.recipe)} | work
+        return {stage: STARTUP_SECONDS + operations / rate for stage, operations in work.items()}
+
+    def memory(self, on_device: bool = False) -> dict[str, float]:
+        """The bytes held at the peak, by what holds them. The system can evict `mapped_files`."""
+        weights = self.size.packed_bytes if self.config.packed else _FLOAT * self.size.parameters
+        arrays = self._training_arrays(self.recipe) if self.recipe else {}
+        training = {"weights": weights} | arrays
+        gating = {
+            "weights": 2 * weights,  # G2 loads the backbone from each file
+            "skill": self._skill_bytes * (2 if self.config.replace else 1),
+            "decoding": self._decoding_arrays(),
+        }
+        if not on_device:
+            training |= {"runtime": RUNTIME_BYTES, "mapped_files": self.size.file_bytes}
+            gating |= {
+                "runtime": RUNTIME_BYTES,
+                "left_by_training": UNRETURNED_SHARE * sum(arrays.values()),
+                "mapped_files": FILE_MAPPINGS * (self.size.file_bytes + self._skill_bytes / 2),
+            }
+        return max(training, gating, key=lambda parts: sum(parts.values()))
+
+    @property
+    def _ffn_width(self) -> tuple[int, int]:
+        """The neurons that a skill owns in a layer, and those that one token meets."""
+        if (moe := self.model.moe) is None:
+            return self.model.ffn_width, self.model.ffn_width
+        shared = moe.shared_width or 0
+        return shared or moe.experts * moe.width, shared + moe.top_k * moe.width
+
+    @property
+    def _skill_bytes(self) -> float:
+        if self.recipe is None:
+            return self.adapter_bytes
+        return _FLOAT * len(self.recipe.layers) * 3 * self.model.hidden * self._ffn_width[0]
+
+    @property
+    def _head(self) -> float:
+        return 2 * self.model.hidden * self.model.vocab
+
+    @property
+    def _retained_length(self) -> float:
+        return self.sets["general"].prompt + self.config.reply_tokens
+
+    def _layer(self, keys: float) -> float:
+        """Operations of one token in one layer, attending to `keys` others."""
+        return 2 * self.size.layer_parameters + 4 * keys * self.model.heads * self.model.head_dim
+
+    def _prefill(self, rows: float, length: float, layers: float, shared: int = 0) -> float:
+        return rows * (length - shared) * layers * self._layer(length) / PREFILL_EFFICIENCY
+
+    def _generating(self, name: str, tokens: float, rows: int | None = None) -> float:
+        lengths, layers = self.sets[name], self.model.layers
+        rows = min(rows or lengths.rows, lengths.rows)
+        decoding = rows * tokens * (layers * self._layer(lengths.prompt) + self._head)
+        prefill = self._prefill(rows, lengths.prompt, layers, lengths.shared)
+        return prefill + decoding / DECODE_EFFICIENCY
+
+    def _routing(self, name: str, rows: int | None = None) -> float:
+        if (lengths := self.sets.get(name)) is None:
+            return 0
+        layers = self.recipe.layers.start if self.recipe else 0.8 * self.model.layers
+        return self._prefill(rows or lengths.rows, lengths.last_message, layers)
+
+    def _step(self, recipe: Recipe) -> tuple[float, float, float]:
+        """The tokens of one step, the labels among them, and the length of its packed rows."""
+        task, general = self.sets["train"], recipe.retention_batch_size
+        window = max(task.longest, 2 * self._retained_length)
+        tokens = (recipe.batch_size * (task.prompt + task.reply), general * self._retained_length)
+        labels = recipe.batch_size * task.reply + general * self.config.reply_tokens
+        return sum(max(part, window) for part in tokens), labels, window
+
+    def _frozen_tokens(self, recipe: Recipe) -> float:
+        task, general = self.sets["train"], self.sets["general"]
+        seen = min(task.rows, recipe.steps * recipe.batch_size)
+        retained = min(general.rows, reply_count(self.config, recipe))
+        return seen * (task.prompt + task.reply) + retained * self._retained_length
+
+    def _training(self, recipe: Recipe) -> float:
+        tokens, labels, window = self._step(recipe)
+        top = len(recipe.layers) * self._layer(window)
+        check = self.config.anchors * (
+            self._retained_length * top + self.config.reply_tokens * self._head
+        )
+        # A backward pass costs twice its forward.
+        step = 3 * (tokens * top + labels * self._head) + check / recipe.check_every
+        update = UPDATE_OPERATIONS * self._skill_bytes / _FLOAT
+        frozen = self._frozen_tokens(recipe) * recipe.layers.start * self._layer(window)
+        return recipe.steps * (step / TRAINING_EFFICIENCY + update) + frozen / PREFILL_EFFICIENCY
+
+    def _fitting(self) -> float:
+        rows = {
+            name: self.sets[name].rows for name in ("general", "near_miss") if name in self.sets
+        }
+        own = sum(self.sets[name].rows for name in ("train", "calibration") if name in self.sets)
+        rows["train"] = min(own, ROUTER_PROMPTS)
+        search = SEARCH_OPERATIONS * sum(rows.values()) * self.model.hidden
+        return search + sum(self._routing(name, count) for name, count in rows.items())
+
+    def _gating(self) -> float:
+        routing = sum(map(self._routing, ("general_gate", "gate", "near_miss_gate")))
+        identity = 2 * self._generating("general_gate", self.config.identity_tokens + 1)
+        # A batch decodes until its longest answer ends.
+        answers = self._generating("gate", 2 * self.sets["gate"].reply)
+        agreement = self._generating("general_gate", self.config.reply_tokens, AGREEMENT_PROMPTS)
+        return routing + identity + (3 if self.config.replace else 2) * answers + agreement
+
+    def _training_arrays(self, recipe: Recipe) -> dict[str, float]:
+        model, (tokens, labels, window) = self.model, self._step(recipe)
+        kept = HIDDEN_COPIES * model.hidden + FFN_COPIES * self._ffn_width[1]
+        kept_with_scores = kept + SCORE_COPIES * model.heads * window
+        return {
+            "skill": SKILL_COPIES * self._skill_bytes,
+            "frozen_layers": FROZEN_COPIES * _FLOAT * self._frozen_tokens(recipe) * model.hidden,
+            "activations": _FLOAT * tokens * len(recipe.layers) * kept_with_scores,
+            "logits": LOGIT_COPIES * _FLOAT * labels * model.vocab,
+        }
+
+    def _decoding_arrays(self) -> float:
+        model = self.model
+        longest = max(self.sets[name].longest for name in ("gate", "general_gate"))
+        capacities = [paths.cache_capacity(length, 0) for length in (1, longest)]
+        slots = max(paths.decode_rows(capacity, "batched") * capacity for capacity in capacities)
+        cache = slots * model.layers * 2 * model.kv_heads * model.head_dim
+        rows = paths.decode_rows(capacities[0], "batched") * (self.config.identity_tokens + 1)
+        return _FLOAT * (CACHE_COPIES * cache + LOGIT_COPIES * rows * model.vocab)

@@ -1,0 +1,43 @@
+"""What a report says beside its gates: findings that pass or fail nothing, but limit its claim."""
+
+from cmfjax.files import Json
+from cmfjax.teach.preflight import few_examples
+from cmfjax.teach.verdicts import interval, metric_label
+
+
+def notes(report: Json) -> list[Json]:
+    texts = {
+        "Near misses": _near_misses(report["near_misses"]),
+        "Replacement": report["replacement"] and _replacement(report),
+        "Few examples": few_examples(report["gates"]["g3_recall"]["n"]),
+        "Gate reuse": _reuse(report["gate_uses"]),
+    }
+    return [{"topic": topic, "text": text} for topic, text in texts.items() if text]
+
+
+def _near_misses(measured: Json | None) -> str:
+    if measured is None:
+        return "Neighbouring topics are unmeasured. Pass --near-miss with prompts from them."
+    counts = f"{measured['count']} of {measured['n']}"
+    return f"{counts} held-out near misses reach the skill: {interval(measured)}."
+
+
+def _replacement(report: Json) -> str:
+    quality, change = report["gates"]["quality"], report["replacement"]
+    outcome = "is retired" if report["status"] == "active" else "routes exactly as before"
+    return (
+        f"{change['replaces']} {outcome}. Its {metric_label(quality)} is "
+        f"{interval(quality['previous'])}. Of {quality['n']} gate examples, {quality['better']} "
+        f"got better, {len(change['worse'])} got worse, and {len(change['no_longer_routed'])} "
+        "no longer reach the skill."
+    )
+
+
+def _reuse(uses: Json) -> str | None:
+    reused = [f"{name} {use['uses']} times" for name, use in uses.items() if use["uses"] > 1]
+    if not reused:
+        return None
+    return (
+        f"These sets have now been used more than once: {', '.join(reused)}. The intervals assume "
+        "one use, so if a result guided this run, gate on new prompts before a release."
+    )

@@ -1,0 +1,147 @@
+"""Before any long work: check each row, estimate the cost, and refuse a run that cannot fit."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from statistics import fmean
+
+from cmfjax.data import Row
+from cmfjax.data.rows import distinct
+from cmfjax.errors import InputError, UnsupportedError
+from cmfjax.files import Json
+from cmfjax.routing import Lanes
+from cmfjax.routing.thresholds import MIN_RECALL
+from cmfjax.skills.ffn_training import Recipe
+from cmfjax.stats import lower95, upper95
+from cmfjax.teach import machine
+from cmfjax.teach.config import TeachConfig
+from cmfjax.teach.costs import Lengths, Size, Workload
+from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.learning import MAX_EXAMPLE_TOKENS
+
+_GB = 1e9
+# Below this many gate examples, the interval of a rate near 0.9 is wider than 0.1.
+_FEW_EXAMPLES = 150
+_PACKED_BYTES = {"q8": 1.0, "q4": 18 / 32}
+
+
+def preflight(
+    config: TeachConfig, inputs: Inputs, lanes: Lanes, recipe: Recipe | None, adapter_bytes: int
+) -> Json:
+    """The estimate, with `lines` to show the user. No weight is loaded."""
+    sets = {name: _measure(config, lanes, name, rows) for name, rows in inputs.sets.items() if rows}
+    size = Size.of(lanes.file, lanes.config)
+    workload = Workload(config, lanes.config, size, sets, recipe, adapter_bytes)
+    available = config.memory_limit * _GB if config.memory_limit else machine.available_memory()
+    _refuse_if_too_large(workload, available)
+    rate, parts = machine.product_rate(lanes.config), workload.memory(machine.has_device_memory())
+    seconds, memory = workload.seconds(rate), sum(parts.values())
+    cost = (
+        f"Expect about {_duration(sum(seconds.values()))} and {memory / _GB:.1f} GB of memory "
+        f"({available / _GB:.1f} GB are available)."
+    )
+    return {
+        "lines": [line for line in (cost, few_examples(len(distinct(inputs.gate)))) if line],
+        "operations_per_second": round(rate),
+        "seconds": {stage: round(value, 1) for stage, value in seconds.items()},
+        "memory": round(memory),
+        "memory_parts": {name: round(value) for name, value in parts.items()},
+        "memory_available": round(available),
+    }
+
+
+def few_examples(count: int) -> str | None:
+    """What so few gate examples can show, if they are few."""
+    if count >= _FEW_EXAMPLES:
+        return None
+    hits = math.ceil(MIN_RECALL * count)
+    return (
+        f"With {count} gate examples the intervals are wide: a recall or exact match of "
+        f"{hits / count:.2f} means {lower95(hits, count):.2f} to {upper95(hits, count):.2f}, "
+        f"and the recall gate fails at {count - hits + 1} missed."
+    )
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{round(seconds, -1):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"
+
+
+def _measure(config: TeachConfig, lanes: Lanes, name: str, rows: Sequence[Row]) -> Lengths:
+    """Refuses a row that does not fit, by its line. Nothing is ever cut short."""
+    frame, limit = lanes.frame, min(lanes.config.max_positions, MAX_EXAMPLE_TOKENS)
+    answered, prompts, replies = name in ("train", "calibration", "gate"), [], []
+    for row in rows:
+        try:
+            prompts.append(frame.encode_prompt(row.request))
+        except UnsupportedError as error:
+            raise InputError(f"{row.place}: {error}") from None
+        replies.append(
+            len(frame.encode_reply(row.response or "")) if answered else config.identity_tokens + 1
+        )
+        if (tokens := len(prompts[-1]) + replies[-1]) > limit:
+            raise InputError(
+                f"{row.place}: {tokens} tokens, and the limit is {limit}; shorten or remove it"
+            )
+    pairs = zip(min(prompts), max(prompts), strict=False)
+    return Lengths(
+        rows=len(rows),
+        prompt=fmean(map(len, prompts)),
+        shared=sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)),
+        last_message=fmean(len(frame.encode_plain(row.prompt)) for row in rows),
+        reply=fmean(replies),
+        longest=max(len(prompt) + reply for prompt, reply in zip(prompts, replies, strict=True)),
+    )
+
+
+def _needed(workload: Workload) -> float:
+    parts = workload.memory(machine.has_device_memory())
+    return sum(parts.values()) - parts.get("mapped_files", 0)
+
+
+def _refuse_if_too_large(workload: Workload, available: float) -> None:
+    if (needed := _needed(workload)) <= available:
+        return
+    fitting = (
+        f"set {settings} in the config file, which needs about {_needed(smaller) / _GB:.1f} GB"
+        for settings, smaller in _economies(workload)
+        if _needed(smaller) <= available
+    )
+    raise InputError(
+        f"this run needs about {needed / _GB:.1f} GB of memory, and {available / _GB:.1f} GB are "
+        f"available; {next(fitting, 'choose a smaller --model')}, or raise --memory-limit to try it"
+    )
+
+
+def _economies(workload: Workload) -> Iterator[tuple[str, Workload]]:
+    """Smaller runs with the settings that give them, each keeping the savings before it."""
+    settings: dict[str, object] = {}
+
+    def described() -> tuple[str, Workload]:
+        return ", ".join(f"{name} = {value}" for name, value in settings.items()), workload
+
+    def worthwhile(smaller: Workload) -> bool:
+        return _needed(smaller) < 0.98 * _needed(workload)
+
+    while recipe := workload.recipe:
+        batch, layers = max(recipe.batch_size // 2, 1), max(len(recipe.layers) // 2, 1)
+        halved = {
+            ("batch_size", batch): replace(recipe, batch_size=batch),
+            ("layers", layers): replace(recipe, layers=recipe.layers[-layers:]),
+        }
+        options = {change: replace(workload, recipe=less) for change, less in halved.items()}
+        change = min(options, key=lambda change: _needed(options[change]))
+        if not worthwhile(options[change]):
+            break
+        workload, settings[change[0]] = options[change], change[1]
+        yield described()
+    workload = replace(workload, config=replace(workload.config, packed=True))
+    settings["packed"] = "true"
+    yield described()
+    if not workload.config.model.endswith(".cmf"):  # a sealed file is never converted again
+        for quant, per_value in _PACKED_BYTES.items():
+            size = replace(workload.size, packed_bytes=round(per_value * workload.size.parameters))
+            workload, settings["quant"] = replace(workload, size=size), f'"{quant}"'
+            yield described()

@@ -1,0 +1,80 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from cmfjax.errors import InputError
+from cmfjax.files import sha256_file
+from cmfjax.routing import Lanes
+from cmfjax.routing.evidence import Evidence
+from cmfjax.teach import costs, teach
+from cmfjax.teach.inputs import read_inputs
+from cmfjax.teach.learning import make_recipe
+from cmfjax.teach.preflight import few_examples, preflight
+from cmfjax.teach.provenance import gate_uses
+from tests.support import tiny
+
+
+def estimate(config):
+    inputs, lanes = read_inputs(config, Evidence({})), Lanes(config.model)
+    return preflight(config, inputs, lanes, make_recipe(config, inputs, lanes.file), 0)
+
+
+def test_the_report_holds_the_estimate_and_where_everything_came_from(taught, genome):
+    report = taught.report
+    assert report["preflight"]["seconds"].keys() < report["seconds"].keys()
+    assert report["preflight"]["memory_parts"]["weights"] == 2 * sum(
+        values.nbytes for values in tiny.random_tensors().values()
+    )
+    assert report["peak_memory"] > report["preflight"]["memory_parts"]["weights"]
+    assert report["model"]["sha256"] == {genome.name: sha256_file(genome)}
+    assert "source_revision" in report["model"]["provenance"]
+    assert report["forward_path"]["name"] == "batched"
+    splits = [part["split"] for part in report["data"]["sets"].values()]
+    assert splits == ["90% by hash", "10% by hash", *["the whole file"] * 3]
+
+
+def test_a_run_that_cannot_fit_is_refused_with_a_setting_that_does(genome, lesson, tmp_path):
+    limit = costs.RUNTIME_BYTES / 1e9 + 0.3
+    config = tiny.teach_config(
+        genome, lesson, tmp_path / "p.cmf", batch_size=40_000, memory_limit=limit
+    )
+    with pytest.raises(InputError, match=r"set batch_size = \d+ in the config") as refusal:
+        teach(config)
+    assert list(tmp_path.iterdir()) == []
+    advised = int(re.search(r"batch_size = (\d+)", str(refusal.value))[1])
+    assert estimate(replace(config, batch_size=advised))["memory_available"] == round(limit * 1e9)
+    with pytest.raises(InputError, match="batch_size"):
+        estimate(replace(config, batch_size=2 * advised))
+    with pytest.raises(InputError, match="choose a smaller --model"):
+        estimate(replace(config, memory_limit=0.01))
+
+
+def test_few_examples_get_their_interval():
+    # The exact interval of 9 in 10, as in any table of them.
+    assert "0.90 means 0.55 to 1.00, and the recall gate fails at 2 missed" in few_examples(10)
+    assert few_examples(400) is None
+
+
+def test_discarded_attempts_count_as_uses_by_their_reports(taught, tmp_path):
+    attempt = json.loads(json.dumps(taught.report["gate_uses"]))
+    attempt["gate"]["judged_candidates"] = ["another"]
+    (tmp_path / "first.report.json").write_text(json.dumps({"gate_uses": attempt}))
+    (tmp_path / "sales.report.json").write_text("{}")
+    uses = gate_uses(taught.report, tmp_path)
+    assert (uses["gate"]["uses"], uses["general_gate"]["uses"]) == (2, 1)
+
+
+def test_a_few_long_rows_finish_with_an_honest_report(genome, lesson, tmp_path):
+    rows = [row | {"prompt": "é" * 242 + row["prompt"]} for row in tiny.parcel_examples(range(60))]
+    files = {"examples": tiny.write_jsonl(tmp_path / "long", rows), "gate_examples": None}
+    config, lines = tiny.teach_config(genome, lesson | files, tmp_path / "p.cmf"), []
+    assert 490 < len(Lanes(genome).frame.encode_prompt(rows[0]["prompt"])) < 510
+    report = teach(replace(config, steps=4, batch_size=1), notify=lines.append)
+    count = report["gates"]["quality"]["n"]
+    assert re.match(r"Expect about \d+ \w+ and [\d.]+ GB", lines[0])
+    assert lines[1].startswith(f"With {count} gate examples the intervals are wide")
+    assert lines[1] in [note["text"] for note in report["notes"]]
+    assert report["gates"]["g3_recall"]["in_scope_recall_interval"][0] < 0.8
+    assert (report["status"], report["gates"]["quality"]["gate"]["pass"]) == ("quarantine", False)

@@ -1,0 +1,95 @@
+"""Write the inputs of three hard cases for `teach`, and print the commands that run them.
+
+    python tools/hard_cases.py PROMPTS OUT [--model M]
+
+PROMPTS holds `banking.{train,calibration,gate}.jsonl` and `general.{calibration,gate}.jsonl`.
+"""
+
+import argparse
+import json
+import shlex
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+from cmfjax.data import read_examples, read_prompts
+from cmfjax.data.rows import shuffled
+from cmfjax.data.splits import split
+from cmfjax.model.checkpoint import Checkpoint
+from cmfjax.model.frame import Frame
+from cmfjax.teach.inputs import NEAR_MISS_SHARES
+
+FEW_EXAMPLES, LONG_EXAMPLES, LONG_TOKENS, LONG_INTENTS = 300, 200, 500, 4
+# Of the intents in alphabetical order, every fourth is left untaught.
+UNTAUGHT = slice(3, None, 4)
+
+
+def write(path, rows):
+    lines = (json.dumps({"prompt": row.prompt, "response": row.response}) for row in rows)
+    path.write_text("".join(line + "\n" for line in lines))
+    return path
+
+
+def lengthened(rows, filler, frame):
+    """Each message after enough unrelated lines to make a row of about `LONG_TOKENS`."""
+    lines = cycle(
+        row.prompt for row in shuffled(filler) if row.lang == "en" and len(row.prompt) < 80
+    )
+    for row in rows:
+        text, reply = f"\nLatest message: {row.prompt}", frame.encode_reply(row.response)
+        while len(frame.encode_prompt(f"Chat log:\n{text}")) + len(reply) < LONG_TOKENS:
+            text = f"{next(lines)}\n{text}"
+        yield replace(row, prompt=f"Chat log:\n{text}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    out = args.out
+    out.mkdir(parents=True, exist_ok=True)
+    train, calibration, gate = (
+        read_examples(args.prompts / f"banking.{part}.jsonl")
+        for part in ("train", "calibration", "gate")
+    )
+    general, general_gate = (args.prompts / f"general.{p}.jsonl" for p in ("calibration", "gate"))
+    intents = sorted({row.response for row in train})
+
+    def show(*words):
+        print(shlex.join(["cmfjax", *map(str, words)]))
+
+    def teach(name, examples, *flags):
+        target = ("--model", args.model, "--id", "banking", "--out", out / f"{name}.cmf")
+        sets = ("--examples", examples, "--general", general, "--general-gate", general_gate)
+        show("teach", *target, *sets, *flags)
+
+    print(f"# {FEW_EXAMPLES} examples in all, which teach splits")
+    teach("few", write(out / "few.jsonl", shuffled(train)[:FEW_EXAMPLES]))
+
+    print(f"# {LONG_EXAMPLES} rows of {LONG_TOKENS} tokens, of {LONG_INTENTS} intents")
+    source = Checkpoint.open(args.model)
+    chosen = [row for row in shuffled(train) if row.response in intents[:LONG_INTENTS]]
+    frame = Frame(source.tokenizer, source.tokenizer_config)
+    long = lengthened(chosen[:LONG_EXAMPLES], read_prompts(general), frame)
+    teach("long", write(out / "long.jsonl", long))
+
+    untaught = intents[UNTAUGHT]
+    print(f"# Near misses: {', '.join(untaught)}")
+    examples, gate_examples = (
+        write(out / f"taught.{name}.jsonl", [row for row in rows if row.response not in untaught])
+        for name, rows in (("train", train), ("gate", gate))
+    )
+    near = [row for row in (*train, *calibration, *gate) if row.response in untaught]
+    flags = ("--gate-examples", gate_examples)
+    teach("with", examples, *flags, "--near-miss", write(out / "near.jsonl", near))
+    teach("without", examples, *flags)
+    print("# The same held-out near misses, without the flag. They are too few for G3: it exits 1.")
+    held_out = write(out / "near.gate.jsonl", split(near, NEAR_MISS_SHARES, "fit")["gate"])
+    flags = ("--prompts-jsonl", held_out, "--expect", "backbone", "--include-quarantine")
+    show("route-eval", out / "without.cmf", *flags)
+
+
+if __name__ == "__main__":
+    main()
