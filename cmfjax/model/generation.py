@@ -127,10 +127,7 @@ def _prefilled(
     if key is None and sampling.temperature > 0:
         raise InputError("sampling needs a key, such as jax.random.key(0)")
     paths.check_prompts(model.config, prompts, new_tokens)
-    by_capacity: dict[int, dict[int, Tokens]] = defaultdict(dict)
-    for index, prompt in enumerate(prompts):
-        by_capacity[paths.cache_capacity(len(prompt), new_tokens)][index] = prompt
-    for group in _groups(model, by_capacity, path):
+    for group in _groups(model, prompts, new_tokens, path):
         padding = [0] * group.free
         lengths = np.array([len(prompts[i]) for i in group.indices] + padding, np.int32)
         logits = readout(model.config, model.weights, group.last_hidden)
@@ -199,12 +196,15 @@ class _Group:
 
 
 def _groups(
-    model: Model, by_capacity: dict[int, dict[int, Tokens]], path: ForwardPath
+    model: Model, prompts: Sequence[Tokens], new_tokens: int, path: ForwardPath
 ) -> Iterator[_Group]:
     """Each group as it fills up. The caller empties it."""
-    for capacity, prompts in sorted(by_capacity.items()):
-        group = _Group.empty(model, paths.decode_rows(capacity, path), capacity)
-        for batch in paths.batches(prompts, path):
+    by_capacity: dict[int, dict[int, Tokens]] = defaultdict(dict)
+    for index, prompt in enumerate(prompts):
+        by_capacity[paths.cache_capacity(len(prompt), new_tokens)][index] = prompt
+    for capacity, members in sorted(by_capacity.items()):
+        group = _Group.empty(model, paths.decode_rows(capacity, new_tokens, path), capacity)
+        for batch in paths.batches(members, path):
             output, moved = prefill(model, batch, keep=batch.rows.members[:, -1]), 0
             while moved < len(batch.indices):
                 moved += group.take(batch, output, moved)

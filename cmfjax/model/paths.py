@@ -23,7 +23,9 @@ ForwardPath: TypeAlias = Literal["batched", "single"]
 Tokens: TypeAlias = Sequence[int]
 # Raise this with any change to the shapes below or to the forward's arithmetic.
 _REVISION = 2
-_PREFILL_TOKENS, _PREFILL_ROWS, _DECODE_SLOTS, _MAX_ROWS = 384, 48, 4096, 64
+_PREFILL_TOKENS, _PREFILL_ROWS, _DECODE_SLOTS = 384, 48, 4096
+# Short replies, such as labels, come in bulk. Long ones end unevenly, and leave rows idle.
+_SHORT_REPLY, _ROWS_IF_SHORT, _ROWS_IF_LONG = 32, 64, 16
 # Prompts up to the last of these lengths share a prefill. Each length divides the last.
 _SHARED_LENGTHS = (16, 32, 64, 128)
 
@@ -38,8 +40,9 @@ def cache_capacity(length: int, new_tokens: int) -> int:
     return max(1 << (length + new_tokens).bit_length(), 64)
 
 
-def decode_rows(capacity: int, path: ForwardPath) -> int:
-    return 1 if path == "single" else min(max(_DECODE_SLOTS // capacity, 1), _MAX_ROWS)
+def decode_rows(capacity: int, new_tokens: int, path: ForwardPath) -> int:
+    most = _ROWS_IF_SHORT if new_tokens <= _SHORT_REPLY else _ROWS_IF_LONG
+    return 1 if path == "single" else min(max(_DECODE_SLOTS // capacity, 1), most)
 
 
 class PrefillShape(NamedTuple):

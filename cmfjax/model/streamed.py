@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cmfjax.model.linear import Dense
+from cmfjax.model.packed import Int8
 from cmfjax.model.weights import Weights
 
 _SLABS = 8
@@ -29,22 +30,31 @@ _LEAST_ELEMENTS = 1 << 16
 @dataclass(frozen=True)
 class Streamed:
     words: jax.Array
-    """`W.T` as float32 `[in, out]`, or as uint32 `[in / 2, out]` with its two halves paired."""
+    """`W.T` as float32 or int8 `[in, out]`, or as uint32 `[in / 2, out]` with its halves paired."""
+    row_scales: jax.Array | None = None
+    column_scales: jax.Array | None = None
 
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
-        return _multiply(self.words, x.reshape(-1)).reshape(*x.shape[:-1], -1)
+        product = _multiply(self.words, _scaled(x.reshape(-1), self.column_scales))
+        return _scaled(product, self.row_scales).reshape(*x.shape[:-1], -1)
 
     def rows(self, indices: jax.Array) -> jax.Array:
-        return jnp.moveaxis(jnp.concatenate(_parts(self.words[:, indices])), 0, -1)
+        columns = jnp.concatenate(_parts(self.words[:, indices]))
+        scales = None if self.row_scales is None else self.row_scales[indices]
+        return _scaled(jnp.moveaxis(_scaled(columns, scales), 0, -1), self.column_scales)
 
 
 # Lanes share their matrices, so they share these too.
-_laid_out: WeakKeyDictionary[Dense, Streamed] = WeakKeyDictionary()
+_laid_out: WeakKeyDictionary[Dense | Int8, Streamed] = WeakKeyDictionary()
+
+
+def _scaled(x: jax.Array, scales: jax.Array | None) -> jax.Array:
+    return x if scales is None else x * jnp.broadcast_to(scales, x.shape)
 
 
 def _parts(words: jax.Array) -> list[jax.Array]:
-    if words.dtype == jnp.float32:
-        return [words]
+    if words.dtype != jnp.uint32:
+        return [words.astype(jnp.float32)]
     halves = words << 16, words & jnp.uint32(_HIGH_HALF)
     return [lax.bitcast_convert_type(half, jnp.float32) for half in halves]
 
@@ -68,23 +78,29 @@ def _pair(dense: Dense) -> tuple[jax.Array, jax.Array]:
     return (low >> 16 | high).T, (bits << 16).max() == 0
 
 
-def _lay_out(dense: Dense) -> Streamed:
-    words, exact = _pair(dense)
-    if exact:
-        return Streamed(words)
-    return Streamed(dense.weight if dense.transposed else dense.weight.T)
+def _lay_out(linear: Dense | Int8) -> Streamed:
+    if isinstance(linear, Int8):
+        return Streamed(linear.values.T, linear.row_scales, linear.column_scales)
+    words, exact = _pair(linear)
+    return Streamed(words if exact else linear.matrix.T)
 
 
 def _streamed(node: Any) -> Any:
-    if not isinstance(node, Dense) or node.weight.ndim != 2 or node.weight.size < _LEAST_ELEMENTS:
-        return node
-    if node.weight.shape[0 if node.transposed else 1] % (2 * _SLABS):
+    if not isinstance(node, Dense | Int8):
         return node
     if node not in _laid_out:
+        matrix = node.values if isinstance(node, Int8) else node.weight
+        # A bank of experts has a third axis, and is multiplied in blocks.
+        if (
+            matrix.ndim != 2
+            or matrix.size < _LEAST_ELEMENTS
+            or any(n % (2 * _SLABS) for n in matrix.shape)
+        ):
+            return node
         _laid_out[node] = _lay_out(node)
     return _laid_out[node]
 
 
 def for_one_token(weights: Weights) -> Weights:
     """The same weights, for decoding one sequence. Each matrix is laid out once, on first use."""
-    return jax.tree.map(_streamed, weights, is_leaf=lambda node: isinstance(node, Dense))
+    return jax.tree.map(_streamed, weights, is_leaf=lambda node: isinstance(node, Dense | Int8))

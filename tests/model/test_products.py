@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 
 from cmfjax.model.linear import Dense
+from cmfjax.model.packed import Int8
 from cmfjax.model.streamed import Streamed, for_one_token
 
 
 def random_matrix(stored):
-    return jnp.asarray(np.random.default_rng(0).normal(size=(300, 256)), stored).astype("float32")
+    return jnp.asarray(np.random.default_rng(0).normal(size=(320, 256)), stored).astype("float32")
 
 
 @pytest.mark.parametrize("rows", [1, 20, 100])
@@ -25,6 +26,17 @@ def test_a_streamed_matrix_keeps_every_bit(stored, share):
     assert isinstance(streamed, Streamed)
     assert streamed.words.nbytes == share * matrix.nbytes
     assert for_one_token(dense).words is streamed.words
-    np.testing.assert_array_equal(streamed.rows(jnp.arange(300)[None])[0], matrix)
+    np.testing.assert_array_equal(streamed.rows(jnp.arange(320)[None])[0], matrix)
     found = streamed(jnp.asarray(x), "highest")
     np.testing.assert_allclose(found, x @ np.float64(matrix).T, atol=1e-4)
+
+
+def test_a_streamed_int8_matrix_matches_float64():
+    rng = np.random.default_rng(0)
+    values = rng.integers(-127, 128, (320, 256), np.int8)
+    rows, columns, x = (rng.random(size, np.float32) for size in (320, 256, 256))
+    matrix = np.float64(values) * rows[:, None] * columns
+    streamed = for_one_token(Int8(*map(jnp.asarray, (values, rows, columns))))
+    assert isinstance(streamed, Streamed)
+    np.testing.assert_allclose(streamed(jnp.asarray(x), "highest"), matrix @ x, atol=1e-3)
+    np.testing.assert_allclose(streamed.rows(jnp.array([[7]]))[0, 0], matrix[7], rtol=1e-6)

@@ -1,0 +1,37 @@
+"""The table of results, and its place in a page."""
+
+from dataclasses import dataclass
+
+HEADER = ("| Work | cmfjax | Peers | Ratio to the best | Aim |", "| --- | --- | --- | --- | --- |")
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: float
+    peers: dict[str, float]
+    aim: float
+    unit: str = "tokens/s"
+
+    def __str__(self):
+        rates = self.unit != "s"
+        values = self.peers.values()
+        ratio = self.ours / max(values) if rates else min(values) / self.ours
+        peers = ", ".join(f"{name} {_rounded(value)}" for name, value in self.peers.items())
+        cells = [self.work, f"{_rounded(self.ours)} {self.unit}", peers, f"{ratio:.2f}", self.aim]
+        return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def _rounded(value):
+    return f"{value:.0f}" if value >= 20 else f"{value:.1f}"
+
+
+def write_rows(page, rows):
+    """Replace each row of the page's table that names the same work, or add it."""
+    lines = page.read_text().split("\n")
+    start = end = lines.index(HEADER[0]) + len(HEADER)
+    while lines[end].startswith("|"):
+        end += 1
+    table = {line.split(" | ")[0][2:]: line for line in lines[start:end]}
+    lines[start:end] = (table | {row.work: str(row) for row in rows}).values()
+    page.write_text("\n".join(lines))
