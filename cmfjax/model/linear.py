@@ -21,7 +21,7 @@ class Linear(Protocol):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Dense:
     """A float32 matrix, held as `[in, out]` if `transposed`, which multiplies fastest."""
 

@@ -6,11 +6,11 @@ reduced. Weights that came from bfloat16 are held two to a word, which halves th
 changes no value.
 """
 
+import weakref
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -44,8 +44,8 @@ class Streamed:
         return _scaled(jnp.moveaxis(_scaled(columns, scales), 0, -1), self.column_scales)
 
 
-# Lanes share their matrices, so they share these too.
-_laid_out: WeakKeyDictionary[Dense | Int8, Streamed] = WeakKeyDictionary()
+# By the identity of the source matrix, for as long as it lives. Lanes share these as they do those.
+_laid_out: dict[int, Streamed] = {}
 
 
 def _scaled(x: jax.Array, scales: jax.Array | None) -> jax.Array:
@@ -88,7 +88,7 @@ def _lay_out(linear: Dense | Int8) -> Streamed:
 def _streamed(node: Any) -> Any:
     if not isinstance(node, Dense | Int8):
         return node
-    if node not in _laid_out:
+    if id(node) not in _laid_out:
         matrix = node.values if isinstance(node, Int8) else node.weight
         # A bank of experts has a third axis, and is multiplied in blocks.
         if (
@@ -97,8 +97,9 @@ def _streamed(node: Any) -> Any:
             or any(n % (2 * _SLABS) for n in matrix.shape)
         ):
             return node
-        _laid_out[node] = _lay_out(node)
-    return _laid_out[node]
+        _laid_out[id(node)] = _lay_out(node)
+        weakref.finalize(node, _laid_out.pop, id(node))
+    return _laid_out[id(node)]
 
 
 def for_one_token(weights: Weights) -> Weights:

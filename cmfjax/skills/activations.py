@@ -1,5 +1,8 @@
 """Running the layers below a skill once per example, since training never changes them."""
 
+import math
+import mmap
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax.errors import InputError
 from cmfjax.model import Model, ModelConfig, paths
 from cmfjax.model.forward import run_layers
 from cmfjax.model.generation import prefill
@@ -14,6 +18,10 @@ from cmfjax.model.teacher_forcing import row_batches
 from cmfjax.model.weights import Weights
 from cmfjax.packing import Example, pack, packed_mask
 from cmfjax.progress import Progress, silent
+
+SPILL_BYTES = 1 << 30
+"""A set's activations beyond this size are kept in a temporary file."""
+_BLOCK_BYTES = 1 << 24
 
 
 @jax.tree_util.register_dataclass
@@ -49,6 +57,25 @@ class Frozen:
         return (self.slots + window * jnp.arange(rows)[:, None]).reshape(-1)
 
 
+def _mapped_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """Page-aligned, so that a CPU device uses the memory in place. If large, a file backs it."""
+    size = 4 * math.prod(shape)
+    if size <= SPILL_BYTES:
+        return np.frombuffer(mmap.mmap(-1, size), np.float32).reshape(shape)
+    with tempfile.TemporaryFile() as file:
+        try:
+            # Written now, since a full disk under a mapping kills the process.
+            for start in range(0, size, _BLOCK_BYTES):
+                file.write(bytes(min(_BLOCK_BYTES, size - start)))
+            file.flush()
+        except OSError as error:
+            raise InputError(
+                f"{size / 1e9:.1f} GB of activations do not fit in {tempfile.gettempdir()} "
+                f"({error.strerror}); set TMPDIR to a larger disk, or train for fewer steps"
+            ) from None
+        return np.frombuffer(mmap.mmap(file.fileno(), size), np.float32).reshape(shape)
+
+
 def freeze(
     backbone: Model,
     examples: Sequence[Example],
@@ -57,7 +84,7 @@ def freeze(
     progress: Progress = silent,
 ) -> Frozen:
     packed = pack(examples, window)
-    hidden = np.zeros((len(packed), window, backbone.config.hidden), np.float32)
+    hidden = _mapped_zeros((len(packed), window, backbone.config.hidden))
     starts = np.argwhere((packed.positions == 0) & (packed.examples >= 0))
     place_of, done = {packed.examples[row, start]: (row, start) for row, start in starts}, 0
     for batch in paths.batches(
@@ -70,7 +97,7 @@ def freeze(
             hidden[row, start : start + length] = output[tokens[:length]]
         done += len(batch.indices)
         progress("Running the frozen layers", done, len(examples))
-    inputs = Inputs(*map(jnp.asarray, (hidden, packed.positions, packed.examples)))
+    inputs = Inputs(*jax.device_put((hidden, packed.positions, packed.examples), may_alias=True))
     return Frozen(inputs, jnp.asarray(packed.slots), jnp.asarray(packed.labels))
 
 
