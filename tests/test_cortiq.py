@@ -11,6 +11,7 @@ import pytest
 from cmfjax import cmf
 from cmfjax.data import read_prompts
 from cmfjax.gates import dump_logits, genome_verify, logits_compare, rollback, route_eval
+from cmfjax.gates.dumps import index_records
 from cmfjax.model import convert, load
 from cmfjax.model.scoring import perplexity
 from cmfjax.routing import Lanes
@@ -321,3 +322,17 @@ def test_it_routes_to_a_replacement_and_back(cortiq, taught, lesson, tmp_path):
     assert reaching("parcels-v2") >= 36
     rollback(path, "parcels")
     assert reaching("parcels") == taught.report["gates"]["g3_recall"]["accepted"]
+
+
+def test_it_runs_the_backbone_in_place_of_a_conversational_skill(cortiq, taught, tmp_path):
+    path, prompts = taught.copy_to(tmp_path), tiny.write_jsonl(tmp_path / "p", PROMPTS[1:2])
+
+    def route():
+        cortiq(
+            "dump-logits", path, "--prompts-jsonl", prompts, "--tokens", 1, "--out", tmp_path / "d"
+        )
+        return index_records(tmp_path / "d")[0].route
+
+    assert route() == 1
+    cmf.update_header(path, lambda h: h["skills"][0].update(prompt_contract="cmf-im-v1+system"))
+    assert route() == 0
