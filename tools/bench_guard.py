@@ -13,6 +13,7 @@ import optax
 from jax.tree_util import Partial
 from timing import best_seconds, describe_machine
 
+from cmfjax.cli.allocator import keep_freed_memory
 from cmfjax.data import read_examples
 from cmfjax.data.builtin import demo_examples_path, general_splits
 from cmfjax.model import load
@@ -124,6 +125,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--check-every", type=int, default=Defaults.check_every)
     args = parser.parse_args()
+    keep_freed_memory()  # as `teach` does, for both sides
     backbone = load(args.model)
     print(describe_machine(optax) + "\n")
     time_steps(backbone, args.rounds, args.check_every)

@@ -3,9 +3,12 @@
 import os
 from pathlib import Path
 
+from cmfjax.cli.allocator import keep_freed_memory
+
 
 def configure_jax() -> None:
     """Keep compiled programs between runs, unless the user has set up JAX's cache already."""
+    keep_freed_memory()
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"]:

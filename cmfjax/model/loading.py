@@ -1,7 +1,6 @@
 """From a file to arrays on the device."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -52,9 +51,9 @@ def load(
     return Loader(opened, task, packed, Growth.from_environment(growth)).load(skill)
 
 
-@partial(jax.jit, static_argnames="transposed")
-def _widen(stored: jax.Array, transposed: bool) -> jax.Array:
-    return (stored.T if transposed else stored).astype(jnp.float32)
+@jax.jit
+def _widen(stored: jax.Array) -> jax.Array:
+    return stored.astype(jnp.float32)
 
 
 class Loader:
@@ -131,9 +130,8 @@ class Loader:
             stored = self.file.raw(name).view(dtypes.FLOATS[entry.dtype]).reshape(entry.shape)
         else:
             stored = self.file.dequantize(name)
-        transposed = not name.endswith(layout.EMBEDDING)
         # Waiting keeps the widened copies of a whole model from queueing up in memory.
-        return Dense(_widen(np.asarray(stored), transposed).block_until_ready(), transposed)
+        return Dense(_widen(np.asarray(stored)).block_until_ready(), transposed=False)
 
 
 @dataclass(frozen=True)

@@ -56,16 +56,16 @@ class TeachConfig:
     packed: bool = False
 
     steps: int | None = None
-    learning_rate: float = 1e-3
+    learning_rate: float = 8e-4
     layers: int | None = None
     batch_size: int = 12
     retention_batch_size: int = 6
-    retention_weight: float = 2.5
+    retention_weight: float = 3.0
     retention_prompts: int | None = None
     reply_tokens: int = 24
     seed: int = 0
 
-    anchors: int = 24
+    anchors: int = 16
     check_every: int = 4
     retention_bound: float = -0.2
     drift_bound: float = 15.0

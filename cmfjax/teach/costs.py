@@ -219,7 +219,8 @@ class Workload:
         model = self.model
         longest = max(self.sets[name].longest for name in ("gate", "general_gate"))
         capacities = [paths.cache_capacity(length, 0) for length in (1, longest)]
-        slots = max(paths.decode_rows(capacity, "batched") * capacity for capacity in capacities)
+        rows = [paths.decode_rows(capacity, 1, "batched") for capacity in capacities]
+        slots = max(count * capacity for count, capacity in zip(rows, capacities, strict=True))
         cache = slots * model.layers * 2 * model.kv_heads * model.head_dim
-        rows = paths.decode_rows(capacities[0], "batched") * (self.config.identity_tokens + 1)
-        return _FLOAT * (CACHE_COPIES * cache + LOGIT_COPIES * rows * model.vocab)
+        logits = rows[0] * (self.config.identity_tokens + 1) * model.vocab
+        return _FLOAT * (CACHE_COPIES * cache + LOGIT_COPIES * logits)
