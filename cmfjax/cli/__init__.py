@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from cmfjax.cli import files, gates, growth, lookup, replay, running, teaching, traces
+from cmfjax.cli import audit, files, gates, growth, lookup, replay, running, teaching, traces
 from cmfjax.cli.output import note
 from cmfjax.errors import CmfjaxError
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (teaching, running, files, gates, lookup, growth, traces, replay):
+for group in (teaching, running, files, gates, audit, lookup, growth, traces, replay):
     app.add_typer(group.commands)
 
 

@@ -24,7 +24,7 @@ def growth_eval(file: cmf.CmfFile, rows: Sequence[Row], growth: Growth, max_toke
     """
     model = Loader(file, growth=growth).load()
     assert model.config.moe is not None
-    prompts = [model.frame.encode_prompt(row.prompt) for row in rows]
+    prompts = [model.frame.encode_prompt(row.request) for row in rows]
     replies = {
         i: logits.argmax(1).tolist() for i, logits in greedy_logits(model, prompts, max_tokens)
     }

@@ -56,9 +56,10 @@ def grow(
     layers = _check_growable(file, model, skill_id, recipe)
     frame = model.frame
     examples = [
-        Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response or "")) for r in corpus
+        Example(frame.encode_prompt(r.request), frame.encode_reply(r.response or ""))
+        for r in corpus
     ]
-    asked = [frame.encode_prompt(row.prompt) for row in general]
+    asked = [frame.encode_prompt(row.request) for row in general]
     own, others = (
         token_states(model, ids, "ffn_norm", layers)
         for ids in ([e.inputs for e in examples], asked)

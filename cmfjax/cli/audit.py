@@ -1,0 +1,73 @@
+"""The reviewer's command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cmfjax.cli.files import ModelFile
+from cmfjax.cli.gates import Bound
+from cmfjax.cli.output import JsonFlag, fail, progress_bars, say, say_json
+from cmfjax.cli.runtime import configure_jax
+from cmfjax.errors import InputError
+
+commands = typer.Typer()
+_VERDICTS = {"pass": "pass", "fail": "FAIL", "not_run": "not run"}
+_MISROUTED_SHOWN = 5
+
+
+@commands.command()
+def audit(
+    file: ModelFile,
+    base: Annotated[str, typer.Option(help="The original: a hub id, a folder or a .cmf file.")],
+    general: Annotated[
+        Path | None, typer.Option(help="Prompts that no skill should take. Default: built-in.")
+    ] = None,
+    examples: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID=FILE", help="Your own examples for a skill. Repeatable."),
+    ] = None,
+    false_accept_bound: Bound = 0.02,
+    max_error: Annotated[
+        float, typer.Option(min=0, help="Row error allowed where another tool quantised.")
+    ] = 0.0,
+    tokens: Annotated[int, typer.Option(min=0, help="Greedy tokens that G2 compares.")] = 4,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check the trunk against the original and rerun the gates, trusting nothing in FILE."""
+    by_skill = {}
+    for pair in examples or []:
+        name, _, source = pair.partition("=")
+        if not source or name in by_skill:
+            raise InputError(f"--examples takes ID=FILE, once for each skill, and not {pair!r}")
+        by_skill[name] = source
+    configure_jax()
+    from cmfjax.gates.audit import audit
+
+    with progress_bars() as progress:
+        report = audit(
+            file,
+            base,
+            general,
+            by_skill,
+            false_accept_bound=false_accept_bound,
+            max_error=max_error,
+            tokens=tokens,
+            progress=progress,
+        )
+    labelled = [(" ".join(filter(None, (c["skill"], c["name"]))), c) for c in report["checks"]]
+    if as_json:
+        say_json(report)
+    else:
+        width = max(len(label) for label, _ in labelled)
+        for label, check in labelled:
+            say(f"{_VERDICTS[check['status']]:8} {label:{width}}  {check['summary']}")
+            misrouted = check["report"].get("misrouted", []) if check["report"] else []
+            for item in misrouted[:_MISROUTED_SHOWN] if check["status"] == "fail" else []:
+                say(f"{'':9}line {item['line']} went to {item['target']}: {item['prompt'][:60]!r}")
+        if general is None:
+            say(
+                "\nThe built-in prompts are public, so a file can be fitted to them. Use --general."
+            )
+    if failed := [label for label, check in labelled if check["status"] == "fail"]:
+        fail(f"the audit failed: {', '.join(failed)}")
