@@ -58,3 +58,17 @@ def test_a_skill_that_is_left_out_does_not_compete_and_can_come_back(taught, gen
     assert set(targets(path, unseen)) == {"newer"}
     refit_router(path, leave_out=["newer"], bring_back=["parcels"])
     assert set(targets(path, unseen)) == {"parcels"}
+
+
+def test_another_backend_is_warned_of_with_the_prompts_nearest_the_threshold(
+    taught, lesson, tmp_path, cli
+):
+    path = taught.copy_to(tmp_path)
+    command = ["route-eval", path, "--prompts-jsonl", lesson["gate_examples"], "--json"]
+    assert "backend" not in cli(*command, "--expect", "parcels").err
+    cmf.update_header(path, lambda header: header["router"]["measured"].update(phi_backend="tpu"))
+    outcome = cli(*command, "--expect", "parcels")
+    assert "fitted on the tpu backend" in outcome.err
+    report = outcome.json
+    distances = sorted((abs(r["score"] - report["margin"]), r["line"]) for r in report["rows"])
+    assert [row["line"] for row in report["near_threshold"]] == [n for _, n in distances[:5]]
