@@ -27,8 +27,9 @@ def place_experts(
     count: int,
     quantile: float,
     general_limit: float,
+    worst_share: float,
 ) -> Placement:
-    """Put `count` experts on the corpus tokens that the old experts explain worst."""
+    """Put `count` experts on that share of the corpus tokens which the old experts fit worst."""
 
     def best_old(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scores = np.asarray(old(jnp.asarray(tokens), "highest"))
@@ -38,7 +39,8 @@ def place_experts(
     # Tokens of the chat frame are in general prompts too, and are never the corpus's own.
     shared = {token.tobytes() for token in general}
     own = np.flatnonzero([token.tobytes() not in shared for token in corpus])
-    novel, rank = own[fit[own] <= np.median(fit[own])] if len(own) else own, old.bases.shape[1]
+    novel = own[fit[own] <= np.quantile(fit[own], worst_share)] if len(own) else own
+    rank = old.bases.shape[1]
     if len(np.unique(corpus[novel], axis=0)) <= count * (rank + 1):
         raise InputError(f"the corpus has too few tokens of its own for {count} experts")
     cluster = kmeans2(corpus[novel].astype(np.float64), count, minit="++", seed=0)[1]

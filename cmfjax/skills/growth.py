@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -68,9 +69,20 @@ def grow(
     for layer in layers:
         moe = _moe(model.weights, layer)
         assert isinstance(moe.router, Resonance)
-        tokens = np.concatenate(own[layer]), np.concatenate(others[layer])
+        # After the last layer nothing attends to a token, so only those that predict a reply count.
+        last = layer == model.config.layers - 1
+        useful = (
+            states[len(example.prompt) - 1 if last else 0 :]
+            for states, example in zip(own[layer], examples, strict=True)
+        )
         placements[layer] = place_experts(
-            moe.router, *tokens, recipe.experts, recipe.shell_quantile, recipe.general_share
+            moe.router,
+            np.concatenate([*useful]),
+            np.concatenate(others[layer]),
+            recipe.experts,
+            recipe.shell_quantile,
+            recipe.general_share,
+            worst_share=1.0 if last else 0.5,
         )
         sources = np.array(placements[layer].sources)
         start[layer] = jax.tree.map(lambda leaf, sources=sources: leaf[sources], moe.experts)
@@ -181,10 +193,8 @@ def _append(
         )
         first = file.header["arch"]["moe"]["num_experts"] + sum(earlier)
         for n in range(recipe.experts):
-            values = {
-                f"{p}_proj.weight": getattr(trained[layer], p).weight[n].T
-                for p in ("gate", "up", "down")
-            }
+            expert = jax.tree.map(itemgetter(n), trained[layer])
+            values = {f"{p}_proj.weight": getattr(expert, p).matrix for p in ("gate", "up", "down")}
             values |= {
                 "desc.mu": described.means[n],
                 "desc.bias": described.biases[n, None],

@@ -5,7 +5,9 @@ import pytest
 
 from cmfjax import cmf, trace
 from cmfjax.data import read_examples, read_prompts
+from cmfjax.data.builtin import general_prompts
 from cmfjax.model import forward, load
+from cmfjax.routing import Lanes
 from cmfjax.skills.growth import GrowthRecipe, grow
 from tests.support import resonance, tiny
 from tests.support.resonance import BANK, EXPERTS, LAYER
@@ -13,7 +15,10 @@ from tests.support.resonance import BANK, EXPERTS, LAYER
 
 @pytest.fixture(scope="module")
 def grown(genome, lesson, tmp_path_factory):
-    base = resonance.write_model(genome, tmp_path_factory.mktemp("growth") / "base.cmf")
+    held_out = {row.prompt for row in read_prompts(lesson["general_gate"])}
+    texts = [r.prompt for r in general_prompts() if r.lang == "en" and r.prompt not in held_out]
+    base = tmp_path_factory.mktemp("growth") / "base.cmf"
+    resonance.write_trained_model(genome, base, texts)
     path = shutil.copy(base, base.with_name("grown.cmf"))
     recipe = GrowthRecipe(experts=2, steps=60, learning_rate=1e-2)
     return (
@@ -29,6 +34,17 @@ def grown(genome, lesson, tmp_path_factory):
     )
 
 
+def test_the_trunk_has_learnt_its_language_and_uses_every_expert(grown, lesson):
+    model = load(grown[0])
+    unseen = [row.prompt for row in read_prompts(lesson["general_gate"])]
+    rows = resonance.token_rows(model.frame, unseen)[:32]
+    with trace.capture(["moe_router_indices"], [LAYER]) as captured:
+        loss = resonance.language_loss(model.weights, model.config, rows)
+    assert loss < 0.7 * np.log(tiny.VOCAB)
+    [chosen] = captured.values.values()
+    assert np.bincount(chosen.ravel().astype(int), minlength=EXPERTS).min() > 0.03 * chosen.size
+
+
 def test_new_experts_learn_the_corpus_and_stay_off_general_tokens(grown):
     report = grown[2]
     assert report["loss_last"] < 0.7 * report["loss_first"]
@@ -38,6 +54,12 @@ def test_new_experts_learn_the_corpus_and_stay_off_general_tokens(grown):
         < 0.2
         < report["layers"]["2"]["corpus_share"]
     )
+
+
+def test_the_grown_model_answers_unseen_examples(grown, lesson):
+    rows = read_examples(lesson["gate_examples"])[:20]
+    replies = Lanes(grown[1], growth="all").run([row.prompt for row in rows], 3)
+    assert sum(reply.text == row.response for reply, row in zip(replies, rows, strict=True)) >= 18
 
 
 @pytest.mark.parametrize(("growth", "mounted"), [("active", 0), ("all", 2)])
@@ -109,6 +131,9 @@ def test_g2_passes_only_on_the_prompts_that_no_grown_expert_touched(grown, lesso
         == 0
     )
     assert cli(*evaluate).json["modes"][0]["hits"] == on["hits"]
+    audited = cli("audit", path, "--base", base, "--general", prompts[1], "--tokens", 3)
+    assert audited.code == 0
+    assert f"{on['hits']} more touched a grown expert" in audited.out
 
 
 def test_a_dense_model_cannot_grow(genome_copy, lesson, cli):
