@@ -5,6 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PEERS ?= $(HOME)/.cache/cmfjax/peers
 CORTIQ := $(PEERS)/bin/cortiq
 PEER_TESTS := cortiq or transformers or areev
+KERNEL_TESTS := kernels or devices
 CUDA := $(VENV)/cuda-compiler
 
 .PHONY: demo test lint peers test-peers test-kernels
@@ -13,7 +14,7 @@ demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(PEER_TESTS) or kernels)" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(PEER_TESTS) or $(KERNEL_TESTS))" $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
@@ -27,9 +28,11 @@ peers: $(VENV)/.test $(VENV)/.peers $(CORTIQ)
 test-peers: peers
 	CORTIQ=$(CORTIQ) $(BIN)/pytest -m "$(PEER_TESTS)" $(ARGS)
 
-# Interprets the GPU kernels and compiles them for an H100. It needs Linux, but no GPU.
+# Interprets the GPU kernels, compiles them for an H100, and runs on several CPU devices.
+# It needs Linux, but no GPU.
 test-kernels: $(VENV)/.test $(CUDA)/.done
-	JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) $(BIN)/pytest -n 2 -m kernels tests/kernels $(ARGS)
+	JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) \
+		$(BIN)/pytest -n 2 --dist loadfile -m "$(KERNEL_TESTS)" tests/devices tests/kernels $(ARGS)
 
 # Kept off the usual path, or every run of JAX would look for a GPU.
 $(CUDA)/.done: $(VENV)/.core

@@ -90,16 +90,37 @@ def whole(tree: Tree) -> Tree:
 
 
 def by_rows(tree: Tree) -> Tree:
-    """Each device gets its share of the leading axis, which `count()` must divide."""
-    if (layout := _layout()) is None:
+    """Each device gets its share of the leading axis, if that divides evenly."""
+    if (layout := _layout()) is None or len(jax.tree.leaves(tree)[0]) % layout.mesh.size:
         return tree
     return jax.tree.map(lambda leaf: _put(leaf, layout.sharding(_ROWS)), tree)
+
+
+def fetch(tree: Tree) -> Tree:
+    """`tree` as NumPy arrays, on every host."""
+    return jax.device_get(whole(tree) if jax.process_count() > 1 else tree)
+
+
+@contextmanager
+def alone(weights: Tree) -> Iterator[Tree]:
+    """Work on one device for a while, with a copy of `weights` there. Taps need that."""
+    if _layout() is not None:
+        weights = jax.tree.map(lambda leaf: jnp.asarray(fetch(leaf)), weights)
+    with _chosen(None):
+        yield weights
 
 
 def _put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     if isinstance(leaf, jax.core.Tracer):
         return jax.lax.with_sharding_constraint(leaf, sharding)
+    if jax.process_count() > 1:
+        # `device_put` would compare the hosts' copies, which is slow and refuses any NaN.
+        return jax.jit(_unchanged, out_shardings=sharding)(leaf)
     return jax.device_put(leaf, sharding)
+
+
+def _unchanged(leaf: jax.Array) -> jax.Array:
+    return leaf
 
 
 def map_rows(function: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> Tree:

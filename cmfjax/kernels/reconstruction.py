@@ -20,9 +20,9 @@ _WIDEST = 8192
 def reconstruction_errors(
     points: jax.Array, means: jax.Array, bases: jax.Array, *, impl: Impl = "auto"
 ) -> jax.Array:
-    """`[B, C]`, from points `[B, H]`, means `[C, H]` and orthonormal or zero rows `[C, rank, H]`.
+    """`|x - mean|² - |basis (x - mean)|²`, at least 0, for each point and class: `[B, C]`.
 
-    A point's errors have the same bits in any row, beside any other points.
+    `points` is `[B, H]`, `means` `[C, H]` and `bases` `[C, rank, H]`.
     """
     chex.assert_shape([points, means], (None, bases.shape[2]))
     chex.assert_shape(bases, (len(means), None, None))

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cmfjax.model.config import ModelConfig
+from cmfjax import kernels
+from cmfjax.model.config import BF16, ModelConfig
 from cmfjax.model.elementwise import rms_norm, softcap
 from cmfjax.model.rope import rotate
 from cmfjax.model.weights import Attention
@@ -38,6 +39,13 @@ class Rows:
     spans: jax.Array
     """`[len(lengths), 2]`: the first tile of each padded length, and the one after its last."""
     lengths: tuple[int, ...] = field(metadata=_STATIC)
+
+    @property
+    def parts(self) -> int:
+        """On a mesh, one run for each device stands end to end. `members` counts tokens across all
+        of them; the other arrays are stacked as they were, and count within their own part.
+        """
+        return len(self.spans) // len(self.lengths)
 
     def spread(self, flat: jax.Array) -> jax.Array:
         return flat[0][self.members]
@@ -109,6 +117,8 @@ def _mix(
     config: ModelConfig, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, tap: Tap
 ) -> jax.Array:
     """Attention proper, on arrays `[B, heads, T, head_dim]`."""
+    if config.precision == BF16 and config.attention_softcap is None:
+        return kernels.bf16_attention(q, k, v, mask, scale=config.attention_scale)
     batch, heads, length, _ = q.shape
     # The query heads that share a KV head become extra rows of one product.
     grouped = (batch, config.kv_heads, heads // config.kv_heads * length, -1)

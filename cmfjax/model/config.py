@@ -1,5 +1,8 @@
 """The static settings of a forward pass, read from a file's `arch`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from cmfjax.errors import FormatError, UnsupportedError
@@ -22,6 +25,19 @@ _IMPLEMENTED_MOE = {
 _HARMLESS = {"mtp"}
 _NEUTRAL_VALUES = {"partial_rotary_factor": 1, "num_loops": 1, "routed_scaling_factor": 1}
 _MAX_HEAD_DIM = 4096
+BF16 = "BF16_BF16_F32"
+"""JAX's name for products of bfloat16 operands that are summed in float32."""
+_precision = ContextVar("precision", default="highest")
+
+
+@contextmanager
+def bf16_compute() -> Iterator[None]:
+    """Models loaded in this block multiply in bfloat16. Sums, norms and weights stay float32."""
+    token = _precision.set(BF16)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
 
 
 @dataclass(frozen=True)
@@ -100,6 +116,7 @@ class ModelConfig:
             logit_softcap=float(arch.get("final_logit_softcapping") or 0) or None,
             tied=arch.get("tie_word_embeddings", False),
             moe=_moe(arch["moe"]) if arch.get("moe") else None,
+            precision=_precision.get(),
         )
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cmfjax import devices
 from cmfjax.model.attention import KeysValues
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.forward import embed, readout, run_layers
@@ -61,7 +62,7 @@ def begin(
     """Pick each sequence's first token from its prefill. Rows of length 0 are padding."""
     capacity = cache[0][0].shape[2]
     tokens, finished = _first_tokens(sampling, capacity, keys, lengths, logits, stop_ids)
-    return DecodeState(cache, tokens, lengths, logits, finished, keys)
+    return devices.by_rows(DecodeState(cache, tokens, lengths, logits, finished, keys))
 
 
 @jax.jit
@@ -112,7 +113,7 @@ def decode(
     """Add up to `steps` tokens to every unfinished sequence. `state` is consumed."""
 
     def step(carry: tuple[jax.Array, DecodeState]) -> tuple[jax.Array, DecodeState]:
-        return carry[0] + 1, _step(config, sampling, weights, carry[1], stop_ids)
+        return carry[0] + 1, devices.by_rows(_step(config, sampling, weights, carry[1], stop_ids))
 
     def unfinished(carry: tuple[jax.Array, DecodeState]) -> jax.Array:
         return (carry[0] < steps) & ~carry[1].finished.all()

@@ -12,13 +12,14 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from cmfjax import taps
+from cmfjax import devices, taps
 from cmfjax.model.attention import KeysValues, Scope, attend, make_scope
 from cmfjax.model.attention import Rows as Rows
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.elementwise import rms_norm, softcap
 from cmfjax.model.ffn import gated_ffn, mixture
 from cmfjax.model.linear import Linear
+from cmfjax.model.on_mesh import spread_layers
 from cmfjax.model.weights import Attention, Layer, Moe, Weights
 
 
@@ -91,11 +92,16 @@ def run_layers(
     capacity = None if cache is None else cache[0][0].shape[2]
     if mask is not None:
         chex.assert_shape(mask, (*positions.shape, capacity or positions.shape[1]))
+    layers = range(config.layers) if layers is None else layers
+    if devices.count() > 1:
+        places = (positions, mask, rows)
+        hidden, spread = spread_layers(run_layers, config, weights, hidden, places, layers, cache)
+        return Output(hidden if keep is None else hidden.reshape(-1, config.hidden)[keep], spread)
     scopes = {
         w: make_scope(config, w, positions, mask, capacity, rows)
         for w in dict.fromkeys(config.windows)
     }
-    caches, layers = [], range(config.layers) if layers is None else layers
+    caches = []
     for index in layers:
         past = None if cache is None else cache[index]
         layer, scope = weights.layers[index], scopes[config.windows[index]]
@@ -119,6 +125,12 @@ def embed(config: ModelConfig, weights: Weights, tokens: jax.Array) -> jax.Array
 
 @partial(jax.jit, static_argnames="config")
 def _readout(config: ModelConfig, norm: jax.Array, head: Linear, hidden: jax.Array) -> jax.Array:
+    if devices.count() > 1:
+        flat = hidden.reshape(-1, config.hidden)
+        logits = devices.map_rows(
+            lambda both, own: _readout(config, *both, own), (norm, head), flat
+        )
+        return logits.reshape(*hidden.shape[:-1], -1)
     logits = head(taps.tap("final_norm", rms_norm(config, norm, hidden)), config.precision)
     return taps.tap("lm_head", softcap(logits * config.logit_scale, config.logit_softcap))
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cmfjax import devices
 from cmfjax.errors import InputError
 from cmfjax.model import paths
 from cmfjax.model.attention import KeysValues
@@ -44,7 +45,7 @@ def generate(
     stop_ids = _stop_ids(model.frame.stop_ids)
     for decoder in _prefilled(model, prompts, max_tokens, sampling, key, path, stop_ids):
         decoder.advance(max_tokens - 1)
-        tokens, newest = np.asarray(decoder.state.tokens), np.asarray(decoder.state.newest)
+        tokens, newest = devices.fetch((decoder.state.tokens, decoder.state.newest))
         for row, index in enumerate(decoder.indices):
             replies[index] = tokens[row, len(prompts[index]) : newest[row] + 1].tolist()
         progress("Generating", len(replies), len(prompts))
@@ -65,7 +66,7 @@ def stream(
     sent = len(prompt)
     while True:
         state = decoder.state
-        tokens, newest, finished = jax.device_get((state.tokens, state.newest, state.finished))
+        tokens, newest, finished = devices.fetch((state.tokens, state.newest, state.finished))
         fresh = tokens[0, sent : newest[0] + 1].tolist()
         sent += len(fresh)
         yield from fresh
@@ -90,7 +91,7 @@ def greedy_logits(
         logits = np.empty((len(indices), steps + 1, model.config.vocab), np.float32)
         for step in range(steps + 1):
             decoder.advance(min(step, 1))
-            logits[:, step] = np.asarray(decoder.state.logits)[: len(indices)]
+            logits[:, step] = devices.fetch(decoder.state.logits)[: len(indices)]
         yield from zip(indices, logits, strict=True)
 
 
@@ -151,7 +152,9 @@ class _Decoder:
     def advance(self, steps: int) -> None:
         if steps:
             model, state = self.model, self.state
-            alone_on_cpu = len(state.newest) == 1 and jax.default_backend() == "cpu"
+            alone_on_cpu = (
+                len(state.newest) == devices.count() == 1 and jax.default_backend() == "cpu"
+            )
             run = decode_streamed if alone_on_cpu else decode
             self.state = run(
                 model.config, self.sampling, model.weights, state, steps, self.stop_ids
@@ -176,7 +179,7 @@ class _Group:
         config = model.config
         shape = (rows, config.kv_heads, capacity, config.head_dim)
         zeros = partial(jnp.zeros, dtype=jnp.float32)
-        cache = tuple((zeros(shape), zeros(shape)) for _ in range(config.layers))
+        cache = tuple(devices.by_rows((zeros(shape), zeros(shape))) for _ in range(config.layers))
         return cls([], cache, zeros((rows, config.hidden)))
 
     @property
@@ -232,7 +235,8 @@ def _store(
             flat,
         )
 
-    return lax.fori_loop(0, count, store_row, cache)
+    flat = devices.whole(flat)
+    return devices.by_rows(lax.fori_loop(0, count, store_row, cache))
 
 
 @jax.jit

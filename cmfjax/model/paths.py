@@ -7,17 +7,19 @@ import platform
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax import devices
 from cmfjax.errors import InputError
 from cmfjax.files import Json, sha256_json
+from cmfjax.kernels.dispatch import picks_kernel
 from cmfjax.model.attention import Rows
-from cmfjax.model.config import ModelConfig
+from cmfjax.model.config import BF16, ModelConfig
 
 ForwardPath: TypeAlias = Literal["batched", "single"]
 Tokens: TypeAlias = Sequence[int]
@@ -42,7 +44,7 @@ def cache_capacity(length: int, new_tokens: int) -> int:
 
 def decode_rows(capacity: int, new_tokens: int, path: ForwardPath) -> int:
     most = _ROWS_IF_SHORT if new_tokens <= _SHORT_REPLY else _ROWS_IF_LONG
-    return 1 if path == "single" else min(max(_DECODE_SLOTS // capacity, 1), most)
+    return 1 if path == "single" else min(max(_DECODE_SLOTS // capacity, 1), most) * devices.count()
 
 
 class PrefillShape(NamedTuple):
@@ -84,13 +86,14 @@ def batches(prompts: dict[int, Tokens], path: ForwardPath) -> Iterator[Batch]:
         shape = prefill_shape(len(prompts[index]), path)
         padded = next(length for length in shape.lengths if length >= len(prompts[index]))
         queues.setdefault(shape, defaultdict(deque))[padded].append(index)
+    parts = 1 if path == "single" else devices.count()
     for shape in sorted(queues, key=lambda shape: shape.lengths):
         while any(queues[shape].values()):
-            layout = _Layout(shape)
+            layouts = [_Layout(shape) for _ in range(parts)]
             # The long prompts go in first, and the short ones fill the room that is left.
-            for padded in reversed(shape.lengths):
+            for layout, padded in product(layouts, reversed(shape.lengths)):
                 layout.take(prompts, queues[shape][padded], padded)
-            yield layout.batch()
+            yield _join(layouts)
 
 
 class _Layout:
@@ -130,11 +133,27 @@ class _Layout:
         end = self.tiles_used + -(-taken * padded // self.tiles.shape[1])
         self.spans[padded], self.tiles_used = (self.tiles_used, end), end
 
-    def batch(self) -> Batch:
-        spans = np.array([self.spans[length] for length in self.shape.lengths], np.int32)
-        members, tiles, results = map(jnp.asarray, (self.members, self.tiles, self.results))
-        rows = Rows(members, tiles, results, jnp.asarray(spans), self.shape.lengths)
-        return Batch(self.indices, self.lengths, self.tokens, self.positions, rows)
+
+def _join(layouts: list[_Layout]) -> Batch:
+    """One part for each device, end to end."""
+    shape = layouts[0].shape
+    lengths = np.concatenate([part.lengths for part in layouts])
+    members = np.concatenate([part.members + n * shape.tokens for n, part in enumerate(layouts)])
+    prompts_first = np.argsort(lengths == 0, kind="stable")
+    arrays = (
+        members[prompts_first],
+        np.concatenate([part.tiles for part in layouts]),
+        np.concatenate([part.results for part in layouts]),
+        np.array([part.spans[length] for part in layouts for length in shape.lengths], np.int32),
+    )
+    across, tiles, results, spans = map(jnp.asarray, arrays)
+    return Batch(
+        [index for part in layouts for index in part.indices],
+        lengths[prompts_first],
+        np.concatenate([part.tokens for part in layouts], 1),
+        np.concatenate([part.positions for part in layouts], 1),
+        Rows(across, tiles, results, spans, shape.lengths),
+    )
 
 
 def check_prompts(config: ModelConfig, prompts: Sequence[Tokens], new_tokens: int = 0) -> None:
@@ -151,6 +170,8 @@ def check_prompts(config: ModelConfig, prompts: Sequence[Tokens], new_tokens: in
 def describe_path(config: ModelConfig, path: ForwardPath) -> Json:
     """What two runs must share for their logits to be comparable bit for bit."""
     device = jax.devices()[0]
+    kernels = ["int8_product", "int4_product"] * config.packed
+    kernels += ["bf16_attention"] * (config.precision == BF16)
     description = {
         "name": path,
         "revision": _REVISION,
@@ -160,5 +181,7 @@ def describe_path(config: ModelConfig, path: ForwardPath) -> Json:
         "jax": jax.__version__,
         "precision": config.precision,
         "packed": config.packed,
+        "kernels": [name for name in kernels if picks_kernel(name)],
+        "devices": devices.count(),
     }
     return description | {"fingerprint": sha256_json(description)[:16]}

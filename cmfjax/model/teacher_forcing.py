@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax import devices
 from cmfjax.model.forward import embed, readout, run_layers
 from cmfjax.model.loading import Model
 from cmfjax.packing import Example, pack, packed_mask, window_for
@@ -27,7 +28,7 @@ class ReplyScores:
 
 def row_batches(rows: int, window: int) -> list[np.ndarray]:
     """Row indices in batches of one size; the last batch repeats the last row."""
-    size = max(_BATCH_TOKENS // window, 1)
+    size = max(_BATCH_TOKENS // window, 1) * devices.count()
     return [np.minimum(np.arange(start, start + size), rows - 1) for start in range(0, rows, size)]
 
 
@@ -42,7 +43,7 @@ def score_replies(model: Model, examples: Sequence[Example]) -> ReplyScores:
         hidden = run_layers(model.config, model.weights, embedded, positions, mask).hidden
         labelled = jnp.take_along_axis(hidden, packed.slots[rows][..., None], axis=1)
         logits = readout(model.config, model.weights, labelled)
-        nll[rows], hit[rows] = _score(logits, packed.labels[rows])
+        nll[rows], hit[rows] = devices.fetch(_score(logits, packed.labels[rows]))
     owners = packed.label_owners
 
     def by_example(values: np.ndarray) -> np.ndarray:

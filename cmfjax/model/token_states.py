@@ -1,10 +1,11 @@
 """One stage of the forward, token by token, for many prompts."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from cmfjax import taps
+from cmfjax import devices, taps
 from cmfjax.model import paths
 from cmfjax.model.generation import prefill
 from cmfjax.model.loading import Model
@@ -15,6 +16,9 @@ def token_states(
 ) -> dict[int, list[np.ndarray]]:
     """By layer, each prompt's `[tokens, width]` values of a stage that has one row a token."""
     paths.check_prompts(model.config, prompts)
+    if devices.count() > 1:
+        with devices.alone(model.weights) as weights:
+            return token_states(replace(model, weights=weights), prompts, stage, layers)
     found: dict[int, dict[int, np.ndarray]] = {layer: {} for layer in layers}
     for batch in paths.batches(dict(enumerate(prompts)), "batched"):
         with taps.capture([stage], layers) as captured:

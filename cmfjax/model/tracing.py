@@ -7,7 +7,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from cmfjax import trace
+from cmfjax import devices, trace
 from cmfjax.files import Json, StrPath
 from cmfjax.model.forward import forward
 from cmfjax.model.loading import Model
@@ -33,9 +33,10 @@ def trace_model(
     check_destination(folder, overwrite)
     check_prompts(model.config, [token_ids])
     tokens = jnp.asarray([list(token_ids)], jnp.int32)
-    plain = np.asarray(forward(model.config, model.weights, tokens))
-    with trace.capture(stages, layers) as captured:
-        observed = np.asarray(forward(model.config, model.weights, tokens))
+    with devices.alone(model.weights) as weights:
+        plain = np.asarray(forward(model.config, weights, tokens))
+        with trace.capture(stages, layers) as captured:
+            observed = np.asarray(forward(model.config, weights, tokens))
     changed = plain.view(np.uint32) != observed.view(np.uint32)
     facts = {
         "token_ids": list(token_ids),

@@ -1,6 +1,6 @@
 """One jitted step of training an FFN skill: select, differentiate, update, judge."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from cmfjax import devices
 from cmfjax.model import ModelConfig
 from cmfjax.model.forward import readout
 from cmfjax.model.weights import Weights
@@ -86,10 +87,17 @@ def lesson_losses(
     return task_loss + lesson.retention_weight * retention_loss, (task_loss, retention_loss)
 
 
+def placed(state: GuardState) -> GuardState:
+    """On a mesh, parameters and moments lie as weights do, and every host can read the rest."""
+    current, accepted = devices.place((state.current, state.accepted))
+    rest = devices.whole(replace(state, current=None, accepted=None))  # type: ignore[arg-type]
+    return replace(rest, current=current, accepted=accepted)
+
+
 @partial(jax.jit, donate_argnames="state")
 def train_step(lesson: Lesson, guard: Guard, state: GuardState) -> tuple[GuardState, StepLog]:
     (loss, (task_loss, retention_loss)), grads = jax.value_and_grad(lesson_losses, has_aux=True)(
         state.params, lesson, state.step
     )
     state, report = guard.update(state, grads, loss, check=state.step + 1 == lesson.steps)
-    return state, StepLog(task_loss, retention_loss, report)
+    return placed(state), devices.whole(StepLog(task_loss, retention_loss, report))

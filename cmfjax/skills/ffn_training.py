@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from cmfjax import devices
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.model import Model
@@ -19,7 +20,7 @@ from cmfjax.progress import Progress, silent
 from cmfjax.replay import loop
 from cmfjax.skills.activations import Frozen, backbone_output, freeze
 from cmfjax.skills.ffn_record import SkillParams, initial_params
-from cmfjax.skills.ffn_step import Lesson, StepLog, make_anchors, train_step
+from cmfjax.skills.ffn_step import Lesson, StepLog, make_anchors, placed, train_step
 from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_checkpoint
 
 TAPE = "digests.json"
@@ -92,7 +93,7 @@ def train_ffn_skill(
         progress("Training", step, recipe.steps)
     if tape:
         recorder.tape().save(tape)
-    return Trained(state.accepted.params, _summarise(guard, state, curves[:step]))
+    return Trained(devices.whole(state.accepted.params), _summarise(guard, state, curves[:step]))
 
 
 def replay_ffn_training(
@@ -140,20 +141,22 @@ def prepare(
     def rows_holding(wanted: int, examples: int, rows: Frozen) -> int:
         return max(round(wanted * len(rows) / examples), 1)
 
+    # Placed once, or every step would copy them to each device.
+    weights = devices.place(backbone.weights)
     lesson = Lesson(
         config=backbone.config,
         task_rows=rows_holding(recipe.batch_size, len(seen), task_rows),
         general_rows=rows_holding(recipe.retention_batch_size, len(general), general_rows),
-        weights=backbone.weights,
-        task=task_rows,
-        general=general_rows,
-        general_targets=backbone_output(backbone, first, general_rows),
+        weights=weights,
+        task=devices.whole(task_rows),
+        general=devices.whole(general_rows),
+        general_targets=devices.whole(backbone_output(backbone, first, general_rows)),
         retention_weight=jnp.float32(recipe.retention_weight),
         steps=jnp.int32(recipe.steps),
         key=jax.random.key(recipe.seed),
     )
     anchor_rows = freeze(backbone, anchors, window_for(anchors), first)
-    held_out = make_anchors(backbone.config, backbone.weights, anchor_rows)
+    held_out = make_anchors(backbone.config, weights, devices.whole(anchor_rows))
     return lesson, Guard(_optimizer(recipe), held_out, recipe.bounds, recipe.check_every)
 
 
@@ -183,7 +186,7 @@ def _state_at(
     curves = np.full((recipe.steps, len(_CURVES)), np.nan, np.float32)
     if checkpoints and step:
         state, curves = restore_checkpoint(checkpoints / f"step-{step:08}", (state, curves))
-    return state, np.array(curves)
+    return placed(state), np.array(curves)
 
 
 def _save(folder: Path, step: int, saved: tuple[GuardState, np.ndarray], keep_older: bool) -> None:

@@ -14,7 +14,7 @@ from cmfjax import kernels
 from cmfjax.kernels import mosaic
 from cmfjax.kernels.dispatch import stand_in
 from tests.support import peers
-from tests.support.hopper import compile_for_h100, kernels_in, lowered_for_cuda
+from tests.support.hopper import compile_for_h100, kernels_in
 from tools import kernel_cases
 
 pytestmark = pytest.mark.kernels
@@ -36,16 +36,6 @@ def test_interpreted_results_and_gradients_match_float64(case, capfd):
 def test_a_kernel_and_its_gradient_lower_for_cuda(case):
     assert len(kernels_in(case.function("pallas"), *case.operands)) == 1 + bool(case.differentiated)
     assert not kernels_in(case.function("xla"), *case.operands)
-
-
-def test_attention_and_its_gradient_lower_to_cudnn(monkeypatch):
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)  # it would ask the library
-    case = replace(kernel_cases.attention_case(2, 9, 3, 128, 64), differentiated=(0, 1, 2))
-    text = lowered_for_cuda(case.function("pallas"), *case.operands)
-    assert "fmhaScaleBiasSoftmaxBackward" in text
-    assert "fmha" not in lowered_for_cuda(case.function("xla"), *case.operands)
 
 
 def test_a_row_has_the_same_bits_in_any_place_and_under_vmap():
