@@ -1,7 +1,7 @@
 """Operands for each kernel, and the float64 formulas that its results must match."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ class Case:
     """The textbook definition. JAX differentiates it, in float64."""
     differentiated: tuple[int, ...] = ()
     note: str = ""
-    tolerance: float | None = None
-    """By default, what the dtype of each result calls for."""
+    tolerance: float = 1e-5
+    """Relative, and beyond the rounding of a result to its own dtype."""
 
     def __str__(self):
         largest = max(self.operands, key=np.size)
@@ -57,13 +57,12 @@ class Case:
             for side in (found, wanted):
                 side[2:] = [np.where(meaningful, x, 0) for x in side[2:]]
         pairs = zip(found, wanted, results, strict=True)
-        return max(_error(x, y, self.tolerance or _allowed(result.dtype)) for x, y, result in pairs)
+        return max(_error(x, y, self._allowed(result.dtype)) for x, y, result in pairs)
 
-
-def _allowed(dtype):
-    if jnp.issubdtype(dtype, jnp.integer):
-        return 1e-12
-    return 1e-5 if dtype == jnp.float32 else 2**-8
+    def _allowed(self, dtype):
+        if jnp.issubdtype(dtype, jnp.integer):
+            return 1e-12
+        return self.tolerance + float(jnp.finfo(dtype).eps) / 2
 
 
 def _error(found, wanted, allowed):
@@ -181,7 +180,7 @@ def attention_case(batch, heads, kv_heads, length, width):
         for seed, count in enumerate((heads, kv_heads, kv_heads))
     )
     causal = np.tri(length, dtype=bool)[None]
-    return Case("bf16_attention", (q, k, v, causal), _attention, tolerance=2**-4)
+    return Case("bf16_attention", (q, k, v, causal), _attention, tolerance=2**-5)
 
 
 def awkward_cases():
@@ -212,7 +211,7 @@ def small_cases():
 
 def model_cases():
     """The sizes of SmolLM2 and of larger models, up to the most that each kernel takes."""
-    return [
+    cases = [
         *vocabulary_cases(256, 49152),
         *vocabulary_cases(256, 151936, jnp.bfloat16),
         *vocabulary_cases(256, 50257),
@@ -222,3 +221,5 @@ def model_cases():
         *product_cases(49152, 576),
         *product_cases(14336, 4096),
     ]
+    # Among millions of values, the worst of the float32 reference is itself off by over 1e-5.
+    return [replace(case, tolerance=1e-4) for case in cases]
