@@ -2,7 +2,8 @@
 
     python tools/hard_cases.py PROMPTS OUT [--model M]
 
-PROMPTS holds `banking.{train,calibration,gate}.jsonl` and `general.{calibration,gate}.jsonl`.
+PROMPTS holds `banking.{train,calibration,gate}.jsonl` and `general.calibration.jsonl`, which pads
+the long rows. The runs use the built-in general prompts.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from cmfjax.model.checkpoint import Checkpoint
 from cmfjax.model.frame import Frame
 from cmfjax.teach.inputs import NEAR_MISS_SHARES
 
-FEW_EXAMPLES, LONG_EXAMPLES, LONG_TOKENS, LONG_INTENTS = 300, 200, 500, 4
+FEW_EXAMPLES, LONG_EXAMPLES, LONG_TOKENS, LONG_INTENTS = 300, 120, 500, 4
 # Of the intents in alphabetical order, every fourth is left untaught.
 UNTAUGHT = slice(3, None, 4)
 
@@ -54,7 +55,7 @@ def main():
         read_examples(args.prompts / f"banking.{part}.jsonl")
         for part in ("train", "calibration", "gate")
     )
-    general, general_gate = (args.prompts / f"general.{p}.jsonl" for p in ("calibration", "gate"))
+    filler = read_prompts(args.prompts / "general.calibration.jsonl")
     intents = sorted({row.response for row in train})
 
     def show(*words):
@@ -62,8 +63,7 @@ def main():
 
     def teach(name, examples, *flags):
         target = ("--model", args.model, "--id", "banking", "--out", out / f"{name}.cmf")
-        sets = ("--examples", examples, "--general", general, "--general-gate", general_gate)
-        show("teach", *target, *sets, *flags)
+        show("teach", *target, "--examples", examples, *flags)
 
     print(f"# {FEW_EXAMPLES} examples in all, which teach splits")
     teach("few", write(out / "few.jsonl", shuffled(train)[:FEW_EXAMPLES]))
@@ -72,8 +72,8 @@ def main():
     source = Checkpoint.open(args.model)
     chosen = [row for row in shuffled(train) if row.response in intents[:LONG_INTENTS]]
     frame = Frame(source.tokenizer, source.tokenizer_config)
-    long = lengthened(chosen[:LONG_EXAMPLES], read_prompts(general), frame)
-    teach("long", write(out / "long.jsonl", long))
+    long = lengthened(chosen[:LONG_EXAMPLES], filler, frame)
+    teach("long", write(out / "long.jsonl", long), "--steps", 24)
 
     untaught = intents[UNTAUGHT]
     print(f"# Near misses: {', '.join(untaught)}")
@@ -82,7 +82,8 @@ def main():
         for name, rows in (("train", train), ("gate", gate))
     )
     near = [row for row in (*train, *calibration, *gate) if row.response in untaught]
-    flags = ("--gate-examples", gate_examples)
+    # Routing does not depend on how long the skill trains.
+    flags = ("--gate-examples", gate_examples, "--steps", 40)
     teach("with", examples, *flags, "--near-miss", write(out / "near.jsonl", near))
     teach("without", examples, *flags)
     print("# The same held-out near misses, without the flag. They are too few for G3: it exits 1.")

@@ -12,7 +12,7 @@ from cmfjax.cmf.genome import add_event
 from cmfjax.cmf.hashing import hex64
 from cmfjax.cmf.jsontext import short_float32
 from cmfjax.data import Row
-from cmfjax.data.rows import distinct
+from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
 from cmfjax.files import Json, StrPath
 from cmfjax.model import Model, load
@@ -218,8 +218,7 @@ def _choose(name: str, rows: Sequence[Row], limit: int) -> list[Row]:
         what = f"prompts for {name!r}" if "." not in name else "near misses"
         what = "general prompts" if name == BACKBONE_CLASS else what
         raise InputError(f"the router needs at least {MIN_PROMPTS} different {what}")
-    # By digest, so that a file sorted by topic is sampled evenly.
-    return sorted(unique, key=lambda row: row.digest[::-1])[: limit or None]
+    return shuffled(unique)[: limit or None]
 
 
 def _candidate_layers(

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from cmfjax import cmf
 from cmfjax.cmf.genome import add_event, binding
 from cmfjax.cmf.records import LOOKUP_POLICIES
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, explain_os_errors, refuse_existing
+from cmfjax.files import Json, StrPath, refuse_existing, staging
 from cmfjax.routing.descriptors import covers_key_first
 from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.lookup.table import Table
@@ -71,11 +70,8 @@ def build_lookup(
         "origin": {},
         "lookup": table,
     }
-    with (
-        explain_os_errors("write", out),
-        tempfile.TemporaryDirectory(".partial", dir=out.parent) as scratch,
-    ):
-        staged = shutil.copyfile(base, Path(scratch) / out.name)
+    with staging(out) as staged:
+        shutil.copyfile(base, staged)
         cmf.append_skill(staged, record, _tensors(skill_id, entries, owners, langs))
         if (sidecar := find_sidecar(file)) and not (out.parent / sidecar.name).exists():
             shutil.copyfile(sidecar, out.parent / sidecar.name)
