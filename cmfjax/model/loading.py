@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cmfjax import cmf
+from cmfjax import cmf, devices
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.envelope import Feature
@@ -105,12 +105,12 @@ class Loader:
 
     def vector(self, name: str) -> jax.Array:
         if name not in self._vectors:
-            self._vectors[name] = jnp.asarray(self.file.dequantize(name))
+            self._vectors[name] = devices.place(jnp.asarray(self.file.dequantize(name)))
         return self._vectors[name]
 
     def linear(self, name: str) -> Linear:
         if (name,) not in self._linears:
-            self._linears[name,] = self._read_linear(name)
+            self._linears[name,] = devices.place(self._read_linear(name))
         return self._linears[name,]
 
     def stacked(self, names: tuple[str, ...]) -> Linear:
@@ -119,7 +119,8 @@ class Loader:
         if key not in self._linears:
             alike = len({self.file.tensors[name].dtype for name in names}) == 1
             matrices = [self._read_linear(name, may_pack=alike) for name in names]
-            self._linears[key] = jax.tree.map(lambda *leaves: jnp.stack(leaves), *matrices)
+            bank = jax.tree.map(lambda *leaves: jnp.stack(leaves), *matrices)
+            self._linears[key] = devices.place(bank)
         return self._linears[key]
 
     def _read_linear(self, name: str, may_pack: bool = True) -> Linear:

@@ -74,15 +74,8 @@ def train(model):
     return {name: curves[name] for name in ("task_loss", "retention_loss", "drift", "reason")}
 
 
-def placed_lanes(path):
-    lanes = Lanes(path)
-    model = lanes.lane()
-    lanes._lanes[None] = replace(model, weights=devices.place(model.weights))
-    return lanes
-
-
 def route_and_gate(path):
-    lanes = placed_lanes(path)
+    lanes = Lanes(path)
     model = lanes.lane()
     # Enough for every device to get some.
     general = tiny.short_general_prompts()[:100]
@@ -102,10 +95,10 @@ def route_and_gate(path):
         "path": describe_path(model.config, "batched"),
         "share": share(model.weights.embedding.weight),
         "share_of_keys": share(prefill(model, batch).cache[0][0]),
-        "g2": check_identity(lanes, placed_lanes(path), prompts, decisions, 2, "batched"),
+        "g2": check_identity(lanes, Lanes(path), prompts, decisions, 2, "batched"),
     }
     if devices.count() > 1:
-        other, norm = placed_lanes(path), jnp.nextafter(model.weights.final_norm, 9)
+        other, norm = Lanes(path), jnp.nextafter(model.weights.final_norm, 9)
         other._lanes[None] = replace(model, weights=replace(model.weights, final_norm=norm))
         found["planted"] = check_identity(lanes, other, general[:1], decisions[:1], 2, "batched")
     return found | {"training": train(model)}
