@@ -16,6 +16,7 @@ from timing import best_seconds, describe_machine
 from cmfjax.cli.allocator import keep_freed_memory
 from cmfjax.data import read_examples
 from cmfjax.data.builtin import demo_examples_path, general_splits
+from cmfjax.data.rows import shuffled
 from cmfjax.model import load
 from cmfjax.packing import Example
 from cmfjax.skills.ffn_record import initial_params
@@ -26,10 +27,10 @@ from cmfjax.teach.learning import ordinary_prompts
 from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors
 
 
-def default_lesson(backbone, check_every=Defaults.check_every):
+def default_lesson(backbone, args):
     """`teach`'s shapes on little data. Replies are filler of full length, which costs the most."""
     frame, depth = backbone.frame, backbone.config.layers
-    rows = read_examples(demo_examples_path())[:: 300 // (4 * Defaults.batch_size)]
+    rows = shuffled(read_examples(args.examples))[: 4 * Defaults.batch_size]
     task = [Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response)) for r in rows]
     count, length = Defaults.anchors + 2 * Defaults.retention_batch_size, Defaults.reply_tokens
     prompts = ordinary_prompts(backbone, general_splits()["calibration"], count, length)
@@ -42,7 +43,7 @@ def default_lesson(backbone, check_every=Defaults.check_every):
         retention_batch_size=Defaults.retention_batch_size,
         retention_weight=Defaults.retention_weight,
         bounds=Bounds(Defaults.retention_bound, Defaults.drift_bound),
-        check_every=check_every,
+        check_every=args.check_every,
         seed=0,
     )
     retained, anchors = general[Defaults.anchors :], general[: Defaults.anchors]
@@ -58,8 +59,8 @@ def unguarded_step(lesson, optimizer, state):
     return optax.apply_updates(params, updates), opt_state, step + 1
 
 
-def time_steps(backbone, rounds, check_every):
-    lesson, guard, params = default_lesson(backbone, check_every)
+def time_steps(backbone, args):
+    lesson, guard, params = default_lesson(backbone, args)
     states = {
         "guarded": jax.jit(Guard.init)(guard, params),
         "unguarded": (params, guard.optimizer.init(params), jnp.int32(0)),
@@ -74,7 +75,7 @@ def time_steps(backbone, rounds, check_every):
             states[name] = steps[name](states[name])
         return states[name]
 
-    best = best_seconds({name: partial(one_check_period, name) for name in steps}, rounds)
+    best = best_seconds({name: partial(one_check_period, name) for name in steps}, args.rounds)
     if states["guarded"].halted:
         raise SystemExit("the guard halted and skipped its checks, so the timing is void")
     print("| Step | Seconds | Against unguarded |\n| --- | --- | --- |")
@@ -122,13 +123,14 @@ def measure_memory(config):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a .cmf file")
+    parser.add_argument("--examples", default=demo_examples_path())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--check-every", type=int, default=Defaults.check_every)
     args = parser.parse_args()
     keep_freed_memory()  # as `teach` does, for both sides
     backbone = load(args.model)
     print(describe_machine(optax) + "\n")
-    time_steps(backbone, args.rounds, args.check_every)
+    time_steps(backbone, args)
     measure_memory(backbone.config)
 
 

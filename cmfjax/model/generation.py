@@ -1,9 +1,10 @@
 """Running many prompts: prefill in length buckets, then decode in batches of one KV capacity."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import jax
 import jax.numpy as jnp
@@ -186,9 +187,9 @@ class _Group:
     def free(self) -> int:
         return len(self.last_hidden) - len(self.indices)
 
-    def take(self, batch: Batch, output: Output, start: int) -> int:
-        """Move in as many of the batch's prompts from row `start` as fit; return how many."""
-        count, first = min(self.free, len(batch.indices) - start), len(self.indices)
+    def take(self, batch: Batch, output: Output, start: int, end: int) -> int:
+        """Move in as many of the batch's rows from `start` to `end` as fit; return how many."""
+        count, first = min(self.free, end - start), len(self.indices)
         self.cache = tuple(
             _store(*pair, batch.rows.members, start, first, count)
             for pair in zip(self.cache, output.cache, strict=True)
@@ -202,19 +203,23 @@ def _groups(
     model: Model, prompts: Sequence[Tokens], new_tokens: int, path: ForwardPath
 ) -> Iterator[_Group]:
     """Each group as it fills up. The caller empties it."""
-    by_capacity: dict[int, dict[int, Tokens]] = defaultdict(dict)
-    for index, prompt in enumerate(prompts):
-        by_capacity[paths.cache_capacity(len(prompt), new_tokens)][index] = prompt
-    for capacity, members in sorted(by_capacity.items()):
-        group = _Group.empty(model, paths.decode_rows(capacity, new_tokens, path), capacity)
-        for batch in paths.batches(members, path):
-            output, moved = prefill(model, batch, keep=batch.rows.members[:, -1]), 0
-            while moved < len(batch.indices):
-                moved += group.take(batch, output, moved)
+    capacities = [paths.cache_capacity(len(prompt), new_tokens) for prompt in prompts]
+    groups: dict[int, _Group] = {}
+    waiting = Counter(capacities)
+    for batch in paths.batches(dict(enumerate(prompts)), path):
+        output, start = prefill(model, batch, keep=batch.rows.members[:, -1]), 0
+        for capacity, run in groupby(capacities[index] for index in batch.indices):
+            if capacity not in groups:
+                rows = paths.decode_rows(capacity, new_tokens, path)
+                groups[capacity] = _Group.empty(model, rows, capacity)
+            group, end = groups[capacity], start + len(list(run))
+            waiting[capacity] -= end - start
+            while start < end:
+                start += group.take(batch, output, start, end)
                 if not group.free:
                     yield group
-        if group.indices:
-            yield group
+            if not waiting[capacity] and groups.pop(capacity).indices:
+                yield group
 
 
 @partial(jax.jit, donate_argnums=0)

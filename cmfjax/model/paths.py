@@ -25,7 +25,7 @@ ForwardPath: TypeAlias = Literal["batched", "single"]
 Tokens: TypeAlias = Sequence[int]
 # Raise this with any change to the shapes below or to the forward's arithmetic.
 _REVISION = 2
-_PREFILL_TOKENS, _PREFILL_ROWS, _DECODE_SLOTS = 384, 48, 4096
+_PREFILL_TOKENS, _PREFILL_ROWS, _DECODE_SLOTS = 512, 64, 4096
 # Short replies, such as labels, come in bulk. Long ones end unevenly, and leave rows idle.
 _SHORT_REPLY, _ROWS_IF_SHORT, _ROWS_IF_LONG = 32, 64, 16
 # Prompts up to the last of these lengths share a prefill. Each length divides the last.

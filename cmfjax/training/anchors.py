@@ -15,7 +15,8 @@ from jax.tree_util import Partial
 from cmfjax.errors import InputError
 from cmfjax.training.metrics import Sight, compare_logits
 
-_CHUNK_POSITIONS = 128
+# A readout alone takes more positions at once, since each chunk reads its whole matrix.
+_CHUNK_POSITIONS, _READOUT_POSITIONS = 128, 384
 Variables = tuple[Any, ...]
 """`(params,)`, or `(params, model_state)` for a model that has mutable state."""
 
@@ -132,7 +133,7 @@ class Anchors(_Marks):
             both = (self.readout(x[rows]) for x in (old_memory, new_memory))
             return compare_logits(*(_checked_logits(logits, labels[rows]) for logits in both))
 
-        return _in_chunks(at, len(labels), _CHUNK_POSITIONS)
+        return _in_chunks(at, len(labels), _READOUT_POSITIONS)
 
     def place(self, position: int) -> str:
         if self.places is None:
