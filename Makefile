@@ -4,11 +4,12 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PEERS ?= $(HOME)/.cache/cmfjax/peers
 CORTIQ := $(PEERS)/bin/cortiq
+LLAMA := $(PEERS)/llama
 PEER_TESTS := cortiq or transformers or areev
 KERNEL_TESTS := kernels or devices
 CUDA := $(VENV)/cuda-compiler
 
-.PHONY: demo test lint peers test-peers test-kernels
+.PHONY: demo test lint peers test-peers test-kernels bench
 
 demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
@@ -27,6 +28,9 @@ peers: $(VENV)/.test $(VENV)/.peers $(CORTIQ)
 
 test-peers: peers
 	CORTIQ=$(CORTIQ) $(BIN)/pytest -m "$(PEER_TESTS)" $(ARGS)
+
+bench: peers $(LLAMA)/bin/llama-bench
+	$(BIN)/python -m tools.bench_peers --peers $(PEERS) $(ARGS)
 
 # Interprets the GPU kernels, compiles them for an H100, and runs on several CPU devices.
 # It needs Linux, but no GPU.
@@ -52,3 +56,6 @@ $(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.core
 
 $(CORTIQ):
 	cargo install cortiq-cli --version 0.8.28 --locked --no-default-features --root $(PEERS)
+
+$(LLAMA)/bin/llama-bench:
+	micromamba create --quiet --yes --prefix $(LLAMA) --channel conda-forge "llama.cpp=*=cpu*"

@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from timing import best_seconds, describe_machine
 
 from cmfjax.cli.allocator import keep_freed_memory
-from cmfjax.data import read_examples
+from cmfjax.data import read_examples, read_prompts
 from cmfjax.data.builtin import demo_examples_path, general_splits
 from cmfjax.data.rows import shuffled
 from cmfjax.model import load
@@ -33,7 +33,8 @@ def default_lesson(backbone, args):
     rows = shuffled(read_examples(args.examples))[: 4 * Defaults.batch_size]
     task = [Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response)) for r in rows]
     count, length = Defaults.anchors + 2 * Defaults.retention_batch_size, Defaults.reply_tokens
-    prompts = ordinary_prompts(backbone, general_splits()["calibration"], count, length)
+    ordinary = read_prompts(args.general) if args.general else general_splits()["calibration"]
+    prompts = ordinary_prompts(backbone, ordinary, count, length)
     general = [Example(prompt, (prompt * length)[:length]) for prompt in prompts]
     recipe = Recipe(
         layers=range(depth - math.ceil(depth / 5), depth),
@@ -124,6 +125,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a .cmf file")
     parser.add_argument("--examples", default=demo_examples_path())
+    parser.add_argument("--general", help="by default, the built-in prompts")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--check-every", type=int, default=Defaults.check_every)
     args = parser.parse_args()

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from cmfjax import devices, taps
-from cmfjax.model.attention import KeysValues, Scope, attend, make_scope
-from cmfjax.model.attention import Rows as Rows
+from cmfjax.model.attention import KeysValues, Rows, Scope, attend, make_scope
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.elementwise import rms_norm, softcap
 from cmfjax.model.ffn import gated_ffn, mixture

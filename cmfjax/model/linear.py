@@ -23,7 +23,7 @@ class Linear(Protocol):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dense:
-    """A float32 matrix, held as `[in, out]` if `transposed`, which multiplies fastest."""
+    """A float32 matrix, held as `[in, out]` if `transposed`, and else as files hold it."""
 
     weight: jax.Array
     transposed: bool = field(default=True, metadata={"static": True})

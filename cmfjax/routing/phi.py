@@ -8,7 +8,7 @@ import numpy as np
 
 from cmfjax.files import Json
 from cmfjax.model import Model, paths
-from cmfjax.model.forward import Rows
+from cmfjax.model.attention import Rows
 from cmfjax.model.frame import Frame
 from cmfjax.model.generation import prefill
 from cmfjax.progress import Progress, silent

@@ -2,7 +2,7 @@
 
     make bench ARGS="--only prefill decoding"
 
-`gates` needs `--taught FILE`.
+`gates` runs only with `--taught FILE`.
 """
 
 import argparse
@@ -28,6 +28,8 @@ def parse_arguments():
     parser.add_argument("--gate-prompts", type=int, default=1000)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
+    if args.only == SECTIONS and not args.taught:
+        args.only = [name for name in SECTIONS if name != "gates"]
     if "gates" in args.only and not args.taught:
         parser.error("gates needs --taught")
     return args
