@@ -19,7 +19,7 @@ from cmfjax.teach.inputs import ROUTER_PROMPTS
 from cmfjax.teach.learning import reply_count
 
 # The share of the measured product rate that each kind of work reaches.
-PREFILL_EFFICIENCY, DECODE_EFFICIENCY, TRAINING_EFFICIENCY = 0.7, 0.2, 0.4
+PREFILL_EFFICIENCY, DECODE_EFFICIENCY, TRAINING_EFFICIENCY = 0.8, 0.35, 0.7
 # Adam and the guard's snapshot are bound by memory: operations that take as long, per parameter.
 UPDATE_OPERATIONS = 400
 # The router's search, per value of φ.
