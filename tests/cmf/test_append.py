@@ -51,7 +51,7 @@ def test_a_second_writer_is_told_that_the_file_is_locked(genome_copy):
         ({"layers": [1]}, "state_effect"),
         ({"overrides": [{"name": edits.UP, "base_hash": "1"}]}, "another base"),
         ({"bound": {"genome_id": "x", "generation": 0, "master_trunk_hash": "1"}}, "bound to"),
-        ({"kind": "lora"}, "kind"),
+        ({"kind": "prefix"}, "kind"),
         ({"id": "other"}, "does not belong"),
     ],
 )
