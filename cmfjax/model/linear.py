@@ -46,7 +46,7 @@ class Dense:
     @property
     def matrix(self) -> jax.Array:
         """`W` as `[out, in]`, the orientation of files."""
-        return self.weight.T if self.transposed else self.weight
+        return self.weight.mT if self.transposed else self.weight
 
 
 @jax.tree_util.register_dataclass

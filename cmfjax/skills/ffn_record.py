@@ -55,7 +55,7 @@ def _matrices(file: cmf.CmfFile, params: SkillParams) -> Iterator[tuple[str, np.
         if f"{mlp}.shared_expert.up_proj.weight" in file.tensors:
             mlp += ".shared_expert"
         for part in ("gate", "up", "down"):
-            matrix = np.asarray(getattr(ffn, part).weight).swapaxes(-1, -2)
+            matrix = np.asarray(getattr(ffn, part).matrix)
             if matrix.ndim == 2:
                 yield f"{mlp}.{part}_proj.weight", matrix
             else:
