@@ -1,4 +1,4 @@
-"""Finding the router's layer, margin and novelty limit by cross-validation."""
+"""Finding the router's layer, rank, margin and novelty limit by cross-validation."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +28,9 @@ from cmfjax.routing.thresholds import (
     leads,
 )
 
-_FOLDS, _RANK = 5, 64
+_FOLDS, _RANKS = 5, (8, 16, 32, 64, 128)
+# A rank costs file size and routing time, so the smallest that is this close to the best wins.
+_RANK_TOLERANCE = 0.002
 # The curved boundary carries over better to unfamiliar prompts, so the flat one must clearly win.
 _FLAT_MUST_GAIN = 0.05
 
@@ -90,14 +92,16 @@ def search(
     if best.merit < 1 - _FLAT_MUST_GAIN:
         flat = _train_at(best.layer, phi, labels, goal, NEARLY_FLAT)
         best = flat if flat.merit > best.merit + _FLAT_MUST_GAIN else best
-    rank = min(fixed.rank or _RANK, phi.shape[1] - 1)
+    ranks = sorted({min(r, phi.shape[1] - 1) for r in ([fixed.rank] if fixed.rank else _RANKS)})
     inputs, folds = best.whitening(phi), []
     for fold in range(_FOLDS):
         kept = np.flatnonzero(fold_of != fold)
         starts = [np.flatnonzero(np.isin(kept, machine.support)) for machine in best.machines]
         machines = train_machines(inputs[kept], rows[kept], best.machines[0].gain, starts)
-        folds.append(Separation.of(machines, inputs[kept], best.whitening, rank))
+        folds.append(Separation.of(machines, inputs[kept], best.whitening, ranks[-1]))
         progress("Fitting the router", len(samples) + len(folds), steps)
+    rank = _best_rank(ranks, folds, phi, labels, fold_of, goal)
+    folds = [separation.at_rank(rank) for separation in folds]
     final = Separation.of(best.machines, inputs, best.whitening, rank)
     return _calibrate(best.layer, final, folds, phi, labels, fold_of, goal, fixed)
 
@@ -112,6 +116,22 @@ def _train_at(
     scores = np.stack([left_out_scores(machine, inputs, rows) for machine in machines], 1)
     _, merit = best_threshold(goal, leads(-scores, labels), labels)
     return _Candidate(merit, layer, whitening, machines)
+
+
+def _best_rank(
+    ranks: Sequence[int],
+    folds: Sequence[Separation],
+    phi: np.ndarray,
+    labels: np.ndarray,
+    fold_of: np.ndarray,
+    goal: Goal,
+) -> int:
+    merits, scores = {}, np.empty((len(phi), labels.max() + 1))
+    for rank in ranks:
+        for fold, separation in enumerate(folds):
+            scores[fold_of == fold] = separation.at_rank(rank).scores(phi[fold_of == fold])
+        _, merits[rank] = best_threshold(goal, leads(-scores, labels), labels)
+    return min(rank for rank in ranks if merits[rank] >= max(merits.values()) - _RANK_TOLERANCE)
 
 
 def _held_out_errors(

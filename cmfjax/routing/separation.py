@@ -8,7 +8,7 @@ term, and one more row of B sets the constant. A stays positive, so no error is 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
@@ -32,6 +32,8 @@ class Separation:
     biases: np.ndarray
     quiet: np.ndarray
     """A unit vector along which φ varies little."""
+    axis_means: np.ndarray
+    """What each axis adds to its class's score, on average."""
 
     @classmethod
     def of(
@@ -40,7 +42,7 @@ class Separation:
         """What descriptors of `rank` can hold of `machines`, which were trained on `inputs`."""
         classes, moments = len(machines), inputs.T @ inputs / len(inputs)
         shared = sum(machine.form(inputs)[0] for machine in machines) / classes
-        axes, weights, biases = [], [], []
+        axes, weights, biases, axis_means = [], [], [], []
         for machine in machines:
             quadratic, linear, bias = machine.form(inputs)
             values, vectors = linalg.eigh(quadratic - shared, driver="evd")
@@ -50,10 +52,23 @@ class Separation:
             kept = (vectors * lengths[None]).T[::-1][: rank - 1]
             axes.append(kept @ whitening.matrix.T)
             weights.append(whitening.matrix @ linear)
-            biases.append(bias + ((quadratic - kept.T @ kept) * moments).sum())
+            axis_means.append(((kept @ moments) * kept).sum(1))
+            biases.append(bias + (quadratic * moments).sum() - axis_means[-1].sum())
         quiet = whitening.matrix[:, 0] / np.linalg.norm(whitening.matrix[:, 0])
-        arrays = (whitening.centre, axes, weights, biases, quiet)
+        arrays = (whitening.centre, axes, weights, biases, quiet, axis_means)
         return cls(*(np.array(values, np.float64) for values in arrays))
+
+    def at_rank(self, rank: int) -> "Separation":
+        """With the weaker axes replaced by their averages."""
+        kept, dropped = np.split(self.axis_means, [rank - 1], axis=1)
+        axes, biases = self.axes[:, : rank - 1], self.biases + dropped.sum(1)
+        return replace(self, axes=axes, biases=biases, axis_means=kept)
+
+    def scores(self, phi: np.ndarray) -> np.ndarray:
+        """`[N, classes]`."""
+        centred = phi - self.centre
+        curved = np.stack([np.square(centred @ axes.T).sum(1) for axes in self.axes], 1)
+        return curved + centred @ self.weights.T + self.biases[None]
 
     @property
     def largest_scale(self) -> float:

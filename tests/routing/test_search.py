@@ -62,6 +62,21 @@ def test_many_classes_that_no_plane_separates():
     assert (target == np.repeat(np.arange(13), 50)).mean() >= 0.98
 
 
+def test_the_rank_follows_the_number_of_directions_that_separate_the_classes():
+    """The classes share a mean, and each spreads wider along its own directions."""
+    rng = np.random.default_rng(0)
+
+    def found_rank(directions, width):
+        spreads = np.full((2, 64), 0.02)
+        spreads[0, 1 : 1 + directions] = spreads[1, 32 : 32 + directions] = width
+        phi = rng.normal(size=(2, 1000, 64)) * spreads[:, None] + np.eye(64)[None, :1]
+        phi /= np.linalg.norm(phi, axis=-1, keepdims=True)
+        return len(search({0: list(phi)}, Goal(), Fixed()).descriptors[0].basis)
+
+    assert found_rank(5, 0.2) == 8
+    assert found_rank(30, 0.04) >= 32
+
+
 @pytest.fixture(scope="module")
 def trained():
     rng = np.random.default_rng(0)
@@ -78,6 +93,14 @@ def test_descriptors_of_full_rank_reproduce_the_classifier(trained):
     products = whitening(unseen).astype(np.float64) @ inputs[machines[1].support].T
     score = (1 + products + 8 * products**2) @ machines[1].coefficients
     np.testing.assert_allclose(base - skill, 2 * score + 0.5, atol=0.03)
+
+
+def test_cutting_a_separation_down_equals_building_it_at_that_rank(trained):
+    whitening, inputs, _, machines = trained
+    full, small = (Separation.of(machines, inputs, whitening, rank) for rank in (47, 5))
+    unseen = draw(np.random.default_rng(1), 100, 0.02)
+    np.testing.assert_allclose(full.at_rank(5).scores(unseen), small.scores(unseen), atol=1e-4)
+    assert np.abs(full.scores(unseen) - small.scores(unseen)).max() > 0.1
 
 
 def test_left_out_scores_match_training_without_the_sample(trained):
