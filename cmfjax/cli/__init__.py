@@ -4,7 +4,10 @@ Commands import what they need when they run, so that `--help` does not wait for
 """
 
 import os
+import re
+import signal
 import sys
+from typing import NoReturn
 
 import typer
 
@@ -13,6 +16,10 @@ from cmfjax.cli.output import note
 from cmfjax.errors import CmfjaxError
 
 __all__ = ["main"]
+
+# XLA raises one type of error for everything.
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
+_INTERRUPTED = 128 + signal.SIGINT
 
 app = typer.Typer(
     help="Teach a model a new skill, and prove what it left unchanged.\n\n"
@@ -33,5 +40,17 @@ def main(args: list[str] | None = None) -> None:
     try:
         app(args, prog_name="cmfjax")
     except CmfjaxError as error:
-        note("error: " + " ".join(str(error).split("\n")))
-        sys.exit(2)
+        _stop(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        _stop("out of memory; free some, or use a smaller model, fewer prompts or --packed")
+    except SystemExit as stopped:
+        if stopped.code == _INTERRUPTED:
+            note("\nInterrupted. No output is half-written. `teach` continues when run again.")
+        raise
+
+
+def _stop(cause: str) -> NoReturn:
+    note("error: " + " ".join(cause.split("\n")))
+    sys.exit(2)

@@ -5,9 +5,14 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.files import ModelFile
-from cmfjax.cli.gates import Bound
-from cmfjax.cli.output import JsonFlag, fail, progress_bars, say, say_json
+from cmfjax.cli.options import (
+    Bound,
+    JsonFlag,
+    ModelFile,
+    PromptColumn,
+    ResponseColumn,
+)
+from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
 
@@ -32,6 +37,8 @@ def audit(
         float, typer.Option(min=0, help="Row error allowed where another tool quantised.")
     ] = 0.0,
     tokens: Annotated[int, typer.Option(min=0, help="Greedy tokens that G2 compares.")] = 4,
+    prompt_column: PromptColumn = None,
+    response_column: ResponseColumn = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check the trunk against the original and rerun the gates, trusting nothing in FILE."""
@@ -42,6 +49,7 @@ def audit(
             raise InputError(f"--examples takes ID=FILE, once for each skill, and not {pair!r}")
         by_skill[name] = source
     configure_jax()
+    from cmfjax.data import Columns
     from cmfjax.gates.audit import audit
 
     with progress_bars() as progress:
@@ -53,6 +61,7 @@ def audit(
             false_accept_bound=false_accept_bound,
             max_error=max_error,
             tokens=tokens,
+            columns=Columns(prompt_column, response_column),
             progress=progress,
         )
     labelled = [(" ".join(filter(None, (c["skill"], c["name"]))), c) for c in report["checks"]]

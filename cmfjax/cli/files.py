@@ -5,11 +5,16 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.output import ForceFlag, JsonFlag, fail, progress_bars, say, say_json
+from cmfjax.cli.options import (
+    ForceFlag,
+    JsonFlag,
+    ModelFile,
+    PromptColumn,
+)
+from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 
 commands = typer.Typer()
-ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .cmf file.")]
 
 
 @commands.command()
@@ -122,15 +127,16 @@ def export(
     general: Annotated[
         Path | None, typer.Option(help="Prompts for measuring agreement. Default: built in.")
     ] = None,
+    prompt_column: PromptColumn = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a Hugging Face folder. G2 and G3 do not apply to a merged skill: it has no router."""
     configure_jax()
-    from cmfjax.data import read_prompts
+    from cmfjax.data import Columns, read_prompts
     from cmfjax.model import export
 
-    prompts = [row.prompt for row in read_prompts(general)] if general else None
-    summary = export(file, out, skill, general=prompts)
+    rows = read_prompts(general, Columns(prompt_column)) if general else []
+    summary = export(file, out, skill, general=[row.prompt for row in rows] or None)
     if as_json:
         say_json(summary)
     else:

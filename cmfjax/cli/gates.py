@@ -5,25 +5,24 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.files import ModelFile
-from cmfjax.cli.output import ForceFlag, JsonFlag, fail, note, progress_bars, say, say_json
+from cmfjax.cli.options import (
+    AlwaysJson,
+    Bound,
+    ForceFlag,
+    JsonFlag,
+    LookupMode,
+    ModelFile,
+    PromptColumn,
+    PromptFile,
+    Quarantined,
+    ResponseColumn,
+    SkillId,
+)
+from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.files import Json, read_json_object, sha256_file
 
 commands = typer.Typer()
-SkillId = Annotated[str, typer.Option("--id", help="The skill.")]
-PromptFile = Annotated[Path, typer.Option(help="One JSON object a line, with a prompt.")]
-Quarantined = Annotated[
-    bool, typer.Option("--include-quarantine", help="Let any skill that is not retired win.")
-]
-Bound = Annotated[
-    float, typer.Option(min=0, max=1, help="The limit on the false-accept upper bound.")
-]
-LookupMode = Annotated[str | None, typer.Option(help="What a table does: answer, context or off.")]
-# cortiq's commands of these names always print JSON; the flag is accepted for uniformity.
-AlwaysJson = Annotated[
-    bool, typer.Option("--json", help="The output is JSON with or without this.")
-]
 
 
 @commands.command()
@@ -45,17 +44,18 @@ def route_fit(
         int, typer.Option("--max", min=0, help="For each set; 0 for all.")
     ] = 4000,
     false_accept_bound: Bound = 0.02,
+    prompt_column: PromptColumn = None,
     as_json: AlwaysJson = False,
 ) -> None:
     """Fit the router. It finds the layer, rank, margin and novelty limit that are not given."""
     configure_jax()
-    from cmfjax.data import read_prompts
+    from cmfjax.data import Columns, read_prompts
     from cmfjax.routing.fit import FitSettings, Prompts, fit_router
     from cmfjax.routing.search import Fixed
     from cmfjax.routing.thresholds import Goal
 
     def prompts(path: Path) -> Prompts:
-        rows = read_prompts(path)
+        rows = read_prompts(path, Columns(prompt_column, required=path == skill_prompts))
         return Prompts(rows, sha256_file(path), trained_on=rows)
 
     settings = FitSettings(
@@ -96,11 +96,13 @@ def dump_logits(
     path: Annotated[str, typer.Option(help="per-op (batched) or auto (single).")] = "per-op",
     lookup_mode: LookupMode = None,
     growth: Annotated[str | None, typer.Option(help="Grown experts: active, all or off.")] = None,
+    prompt_column: PromptColumn = None,
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
 ) -> None:
     """Write every prompt's logits, for logits-compare."""
     configure_jax()
+    from cmfjax.data import Columns
     from cmfjax.gates import dump_logits
 
     with progress_bars() as progress:
@@ -114,6 +116,7 @@ def dump_logits(
             path=path,
             lookup_mode=lookup_mode,
             growth=growth,
+            columns=Columns(prompt_column),
             overwrite=force,
             progress=progress,
         )
@@ -144,18 +147,17 @@ def route_eval(
     include_quarantine: Quarantined = False,
     router_only: Annotated[bool, typer.Option("--router-only", help="Skip key_first.")] = False,
     false_accept_bound: Bound = 0.02,
+    prompt_column: PromptColumn = None,
     as_json: JsonFlag = False,
 ) -> None:
     """G3: measure false accepts on general prompts, or recall on a skill's."""
     configure_jax()
-    from cmfjax.data import read_prompts
+    from cmfjax.data import Columns, read_prompts
     from cmfjax.gates import route_eval
     from cmfjax.routing import Lanes
 
-    rows, lanes = (
-        read_prompts(prompts_jsonl),
-        Lanes(file, include_quarantine=include_quarantine, lookup_mode="answer"),
-    )
+    rows = read_prompts(prompts_jsonl, Columns(prompt_column))
+    lanes = Lanes(file, include_quarantine=include_quarantine, lookup_mode="answer")
     digest = sha256_file(prompts_jsonl)
     with progress_bars() as progress:
         report = route_eval(
@@ -204,18 +206,19 @@ def quality_eval(
     skill_id: SkillId,
     examples: Annotated[Path, typer.Option(help="Held-out prompts with responses.")],
     metric: Annotated[str, typer.Option(help="auto, exact_match or loss.")] = "auto",
+    prompt_column: PromptColumn = None,
+    response_column: ResponseColumn = None,
     as_json: AlwaysJson = False,
 ) -> None:
     """Check that a skill beats the backbone on held-out examples."""
     configure_jax()
-    from cmfjax.data import read_examples
+    from cmfjax.data import Columns, read_examples
     from cmfjax.gates import quality_eval
     from cmfjax.routing import Lanes
 
+    rows = read_examples(examples, Columns(prompt_column, response_column))
     with progress_bars() as progress:
-        report = quality_eval(
-            Lanes(file), read_examples(examples), skill_id, metric=metric, progress=progress
-        )
+        report = quality_eval(Lanes(file), rows, skill_id, metric=metric, progress=progress)
     _warn_if_unchecked(report)
     say_json(report)
     if not report["gate"]["pass"]:

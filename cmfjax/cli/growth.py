@@ -6,9 +6,17 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.files import ModelFile
-from cmfjax.cli.gates import AlwaysJson, PromptFile, SkillId
-from cmfjax.cli.output import ForceFlag, JsonFlag, fail, progress_bars, say, say_json
+from cmfjax.cli.options import (
+    AlwaysJson,
+    ForceFlag,
+    JsonFlag,
+    ModelFile,
+    PromptColumn,
+    PromptFile,
+    ResponseColumn,
+    SkillId,
+)
+from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
 from cmfjax.files import refuse_existing, sha256_file, write_json
@@ -32,12 +40,14 @@ def grow(
     shell_target_shift: Annotated[
         float, typer.Option(min=0, max=1, help="Share of general tokens allowed.")
     ] = 0.005,
+    prompt_column: PromptColumn = None,
+    response_column: ResponseColumn = None,
     as_json: AlwaysJson = False,
 ) -> None:
     """Train new experts for a resonance-routed MoE, and append them in quarantine."""
     configure_jax()
     from cmfjax import cmf
-    from cmfjax.data import read_examples, read_prompts
+    from cmfjax.data import Columns, read_examples, read_prompts
     from cmfjax.skills.growth import GrowthRecipe, grow
     from cmfjax.trace.stages import parse_layers
 
@@ -47,10 +57,10 @@ def grow(
         else None
     )
     recipe = GrowthRecipe(chosen, experts, steps, lr, shell_quantile, shell_target_shift)
+    columns = Columns(prompt_column, response_column)
+    examples, others = read_examples(corpus, columns), read_prompts(general, columns.if_present())
     with progress_bars() as progress:
-        report = grow(
-            file, skill_id, read_examples(corpus), read_prompts(general), recipe, progress
-        )
+        report = grow(file, skill_id, examples, others, recipe, progress)
     say_json(report)
 
 
@@ -63,6 +73,7 @@ def growth_eval(
     growth: Annotated[str | None, typer.Option(help="Records to run: active, all or off.")] = None,
     path: Annotated[str, typer.Option(help="per-op only.")] = "per-op",
     indices_out: Annotated[Path | None, typer.Option(help="Write the rows with no hit.")] = None,
+    prompt_column: PromptColumn = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -73,15 +84,12 @@ def growth_eval(
         refuse_existing(indices_out, force)
     configure_jax()
     from cmfjax import cmf
-    from cmfjax.data import read_prompts
+    from cmfjax.data import Columns, read_prompts
     from cmfjax.gates.growth_eval import growth_eval
     from cmfjax.model.resonance import Growth
 
-    opened, rows, mounting = (
-        cmf.open(file),
-        read_prompts(prompts_jsonl),
-        Growth.from_environment(growth),
-    )
+    opened, mounting = cmf.open(file), Growth.from_environment(growth)
+    rows = read_prompts(prompts_jsonl, Columns(prompt_column))
     vacuous = not any(
         mounting.mounted(opened.header, layer)
         for layer in range(opened.header["arch"]["num_layers"])

@@ -6,9 +6,15 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.files import ModelFile
-from cmfjax.cli.gates import AlwaysJson, SkillId
-from cmfjax.cli.output import ForceFlag, say_json
+from cmfjax.cli.options import (
+    AlwaysJson,
+    ForceFlag,
+    ModelFile,
+    PromptColumn,
+    ResponseColumn,
+    SkillId,
+)
+from cmfjax.cli.output import say_json
 from cmfjax.errors import InputError
 from cmfjax.files import publish, read_text, refuse_existing
 
@@ -41,11 +47,13 @@ def lookup_build(
         Path | None, typer.Option(help="Write others for route-eval.")
     ] = None,
     policy: Policy = "router_and_key",
+    prompt_column: PromptColumn = None,
+    response_column: ResponseColumn = None,
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
 ) -> None:
     """Append a table to a copy of a genome, in quarantine."""
-    from cmfjax.data import read_prompts
+    from cmfjax.data import Columns, read_prompts
     from cmfjax.skills.lookup_record import build_lookup, count_keys, keys_behind
     from cmfjax.skills.table_entries import read_entries
     from cmfjax.skills.table_questions import make_questions
@@ -63,7 +71,7 @@ def lookup_build(
         if drop_keys
         else []
     )
-    table = read_entries(entries)
+    table = read_entries(entries, Columns(prompt_column, response_column))
     report = build_lookup(
         base,
         table,

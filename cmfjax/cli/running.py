@@ -5,9 +5,13 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.files import ModelFile
-from cmfjax.cli.gates import LookupMode
-from cmfjax.cli.output import JsonFlag, note, progress_bars, say, say_json
+from cmfjax.cli.options import (
+    JsonFlag,
+    LookupMode,
+    ModelFile,
+    PromptColumn,
+)
+from cmfjax.cli.output import note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
 from cmfjax.files import read_text
@@ -42,6 +46,7 @@ def run(
     ] = None,
     packed: Packed = False,
     lookup_mode: LookupMode = None,
+    prompt_column: PromptColumn = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer prompts, each on the lane that the router picks.
@@ -54,7 +59,7 @@ def run(
     configure_jax()
     import jax
 
-    from cmfjax.data import read_prompts
+    from cmfjax.data import Columns, read_prompts
     from cmfjax.data.conversations import with_system
     from cmfjax.model import Sampling
     from cmfjax.routing import Lanes, Reply
@@ -62,7 +67,7 @@ def run(
     asked = {"temperature": 0.0 if greedy else temperature, "top_k": top_k, "top_p": top_p}
     given: dict = {name: value for name, value in asked.items() if value is not None}
     sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
-    rows = read_prompts(prompts_jsonl) if prompts_jsonl else []
+    rows = read_prompts(prompts_jsonl, Columns(prompt_column)) if prompts_jsonl else []
     texts = [with_system(row.request, system) for row in rows]
     lanes = Lanes(file, lookup_mode=lookup_mode, task=task, packed=packed)
     if prompt is not None:

@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cmfjax.cli.output import ForceFlag, JsonFlag, fail, note, progress_bars, say, say_json
+from cmfjax.cli.options import (
+    ForceFlag,
+    JsonFlag,
+    PromptColumn,
+    ResponseColumn,
+)
+from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.files import explain_os_errors
 
@@ -41,6 +47,8 @@ def teach(
     near_miss: Annotated[
         Path | None, typer.Option(help="Prompts close to the topic, to be left alone.")
     ] = None,
+    prompt_column: PromptColumn = None,
+    response_column: ResponseColumn = None,
     system: Annotated[
         str | None, typer.Option(help="A system prompt for examples that have none.")
     ] = None,
@@ -81,6 +89,8 @@ def teach(
         "general": general,
         "general_gate": general_gate,
         "near_miss": near_miss,
+        "prompt_column": prompt_column,
+        "response_column": response_column,
         "system": system,
         "adapter": adapter,
         "replace": replace,

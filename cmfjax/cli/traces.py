@@ -6,8 +6,12 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.files import ModelFile
-from cmfjax.cli.output import ForceFlag, JsonFlag, fail, note, say, say_json
+from cmfjax.cli.options import (
+    ForceFlag,
+    JsonFlag,
+    ModelFile,
+)
+from cmfjax.cli.output import fail, note, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
 from cmfjax.files import Json, refuse_existing

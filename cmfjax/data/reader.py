@@ -1,111 +1,96 @@
-"""The one reader of prompt and example files: JSONL, a JSON array, CSV, TSV or plain text."""
+"""The one reader of prompt and example files."""
 
 import json
-from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+from cmfjax.data.columns import USUAL, Columns, column_name
 from cmfjax.data.conversations import Conversation, Message, parse_messages, with_system
-from cmfjax.data.delimited import read_delimited
+from cmfjax.data.records import read_records
 from cmfjax.data.rows import Row
 from cmfjax.errors import InputError
-from cmfjax.files import StrPath, read_text
+from cmfjax.files import Json, StrPath
 
-_PROMPT_KEYS = ("prompt", "text", "key")
-_RESPONSE_KEYS = ("response", "completion", "label", "answer", "value")
+_MAX_CHARACTERS = 131_072
 
 
-def read_prompts(path: StrPath) -> list[Row]:
-    """Rows with a `prompt` (or `text`), and optionally `response`, `system`, `lang` and `src`.
+def read_prompts(path: StrPath, columns: Columns = USUAL) -> list[Row]:
+    """The prompts of a JSONL, JSON, CSV, TSV or text file. `docs/data.md` lists the shapes."""
+    return _read(path, replace(columns, response=None), answered=False)
 
-    A row may have `messages` in place of a prompt. A final assistant's message is its response.
-    """
-    rows = [_to_row(value, str(path), line) for line, value in read_records(path)]
+
+def read_examples(path: StrPath, columns: Columns = USUAL) -> list[Row]:
+    """Like `read_prompts`, and each row must have a response."""
+    return _read(path, columns, answered=True)
+
+
+def _read(path: StrPath, columns: Columns, answered: bool) -> list[Row]:
+    rows = []
+    for line, value in read_records(path, columns):
+        try:
+            rows.append(replace(_to_row(value, columns, answered), file=str(path), line=line))
+        except InputError as error:
+            raise InputError(f"{path} line {line}: {error}") from None
     if not rows:
         raise InputError(f"{path} holds no prompts")
     return rows
 
 
-def read_examples(path: StrPath) -> list[Row]:
-    """Rows that must also have a `response` (or `completion`, or `label`)."""
-    rows = read_prompts(path)
-    for row in rows:
-        if not row.response:
-            raise InputError(f'{row.place}: no "response"; each example needs a prompt and one')
-    return rows
+def _to_row(value: Any, columns: Columns, answered: bool) -> Row:
+    if isinstance(value, str):
+        value, columns = {"prompt": value}, USUAL
+    if not isinstance(value, dict):
+        raise InputError('expected an object such as {"prompt": "..."}')
+    fields = {column_name(key): item for key, item in value.items()}
+    parts = columns.of_prompt(fields)
+    prompt = "\n\n".join(text for name in parts if (text := _text(fields, name)).strip())
+    column = columns.of_response(fields) if answered else None
+    response, earlier = _text(fields, column) if column else "", []
+    # Chat data sets often repeat the first message as a prompt; the messages say more.
+    if fields.get("messages") is not None and not (prompt and columns.has_response(fields)):
+        earlier, prompt, reply = _conversation(fields["messages"])
+        response = response if reply is None or not answered else reply
+    if not prompt.strip():
+        raise InputError(_lacks("prompt", parts[0] if parts else None, value))
+    if answered and not response.strip():
+        raise InputError(_lacks("response", column, value))
+    lang, src = (str(fields.get(key) or "?") for key in ("lang", "src"))
+    request = with_system(Conversation(tuple(earlier), prompt), _text(fields, "system"))
+    return Row(prompt, response.strip() or None, lang, src).asking(request)
 
 
-def read_records(path: StrPath) -> Iterator[tuple[int, Any]]:
-    """Each row of a file, with the line that it starts on."""
-    path, text = Path(path), read_text(path)
-    # Not splitlines: that also cuts at separators which JSON strings may hold.
-    lines = text.split("\n")
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    opening = text.lstrip()[:1]
-    if path.suffix.lower() in (".csv", ".tsv"):
-        yield from read_delimited(path, text, _PROMPT_KEYS)
-    elif opening == "[" and path.suffix.lower() == ".json":
-        yield from enumerate(_parse(text, path, 1), 1)
-    elif opening == "{" or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        yield from ((number, _parse(line, path, number)) for number, line in numbered)
-    else:
-        yield from ((number, line.strip()) for number, line in numbered)
+def _lacks(role: str, column: str | None, record: Json) -> str:
+    if column:
+        return f'no "{role}": "{column}" is empty; fill it in or remove the row'
+    return f'no "{role}"; the row has {list(record)!s:.100}. Name its column with --{role}-column'
 
 
-def _parse(text: str, path: Path, line: int) -> Any:
+def _text(fields: Json, name: str) -> str:
+    item = fields.get(name)
+    if item is None or isinstance(item, bool):
+        return "" if item is None else json.dumps(item)
+    if not isinstance(item, str):
+        raise InputError(f'"{name}" must be text, not a list or an object')
+    _check(item, name)
+    return item
+
+
+def _check(text: str, name: str) -> None:
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f'"{name}" has {len(text)} characters, and the limit is {_MAX_CHARACTERS}')
     try:
-        # Numbers stay as written, so that the label 1.50 is not taught as 1.5.
-        return json.loads(text, parse_int=str, parse_float=str)
-    except json.JSONDecodeError as error:
-        place = f"{path} line {line + error.lineno - 1}"
-        raise InputError(f"{place}: not valid JSON: {error.msg} (column {error.colno})") from None
-    except RecursionError:
-        raise InputError(f"{path} line {line}: nested too deeply") from None
-
-
-def _to_row(value: Any, file: str, line: int) -> Row:
-    record = {"prompt": value} if isinstance(value, str) else value
-    if not isinstance(record, dict):
-        raise InputError(f'{file} line {line}: expected an object such as {{"prompt": "..."}}')
-    fields = {key.strip().lower(): item for key, item in record.items() if item is not None}
-
-    def text_of(*keys: str) -> str | None:
-        key = next((key for key in keys if key in fields), None)
-        if key is None:
-            return None
-        item = json.dumps(fields[key]) if isinstance(fields[key], bool) else fields[key]
-        if not isinstance(item, str):
-            raise InputError(f'{file} line {line}: "{key}" must be text, not a list or an object')
-        try:
-            item.encode()
-        except UnicodeEncodeError:
-            raise InputError(f'{file} line {line}: "{key}" is not valid Unicode') from None
-        return item
-
-    prompt, response = text_of(*_PROMPT_KEYS), text_of(*_RESPONSE_KEYS)
-    earlier: list[Message] = []
-    if "messages" in fields and prompt is None:
-        earlier = _messages(fields["messages"], f"{file} line {line}")
-        if earlier[-1].role == "assistant":
-            response = earlier.pop().content
-        if not earlier or earlier[-1].role != "user":
-            raise InputError(f"{file} line {line}: the last message, or reply, follows no user's")
-        prompt = earlier.pop().content
-    if prompt is None or not prompt.strip():
-        raise InputError(f'{file} line {line}: no "prompt"; the row has {list(record)!s:.100}')
-    lang, src = (str(fields.get(key, "?")) for key in ("lang", "src"))
-    request = with_system(Conversation(tuple(earlier), prompt), text_of("system"))
-    return Row(prompt, response and response.strip(), lang, src, file, line).asking(request)
-
-
-def _messages(value: Any, place: str) -> list[Message]:
-    if not isinstance(value, list) or not value:
-        raise InputError(f'{place}: "messages" must be a list of one or more messages')
-    try:
-        messages = parse_messages(value)
-        "".join(message.content for message in messages).encode()
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        text.encode()
     except UnicodeEncodeError:
-        raise InputError(f'{place}: "messages" is not valid Unicode') from None
-    return messages
+        raise InputError(f'"{name}" is not valid Unicode') from None
+
+
+def _conversation(value: Any) -> tuple[list[Message], str, str | None]:
+    """The earlier messages, the user's last one, and the reply to it if there is one."""
+    if not isinstance(value, list) or not value:
+        raise InputError('"messages" must be a list of one or more messages')
+    messages = parse_messages(value)
+    _check("".join(message.content for message in messages), "messages")
+    reply = messages.pop().content if messages[-1].role == "assistant" else None
+    if not messages or messages[-1].role != "user":
+        raise InputError("the last message, or reply, follows no user's")
+    return messages[:-1], messages[-1].content, reply

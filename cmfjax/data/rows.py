@@ -3,6 +3,7 @@
 import hashlib
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
@@ -80,6 +81,20 @@ def distinct_requests(rows: Iterable[Row]) -> list[Row]:
     for row in rows:
         first.setdefault((earlier_messages(row.request), row.digest), row)
     return list(first.values())
+
+
+def repeats(rows: Iterable[Row]) -> tuple[int, list[list[int]]]:
+    """How many rows repeat an earlier one, and the lines of each request whose responses differ."""
+    by_request = defaultdict(list)
+    for row in rows:
+        by_request[earlier_messages(row.request), row.digest].append(row)
+    repeated, conflicts = 0, []
+    for group in by_request.values():
+        responses = {normalise(row.response or "") for row in group}
+        repeated += len(group) - len(responses)
+        if len(responses) > 1:
+            conflicts.append([row.line for row in group])
+    return repeated, conflicts
 
 
 def shuffled(rows: Iterable[Row]) -> list[Row]:

@@ -13,6 +13,7 @@ from cmfjax import cmf
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.data import Row, read_examples, read_prompts
 from cmfjax.data.builtin import general_splits
+from cmfjax.data.columns import USUAL, Columns
 from cmfjax.data.splits import refuse_reuse
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import Json, StrPath, sha256_file, sha256_json
@@ -53,6 +54,7 @@ def audit(
     false_accept_bound: float = FALSE_ACCEPT_BOUND,
     max_error: float = 0.0,
     tokens: int = 4,
+    columns: Columns = USUAL,
     progress: Progress = silent,
 ) -> Json:
     """Compare the trunk of `path` with the original model `base`, and rerun the gates.
@@ -68,8 +70,11 @@ def audit(
     file, examples = cmf.open(path), dict(examples or {})
     if Path(base).is_file() and Path(base).samefile(path):
         raise InputError(f"{path} cannot vouch for itself; give the original model as --base")
-    rows = read_prompts(general) if general else general_splits()["gate"]
-    own = {name: _read_own(file, name, source) for name, source in examples.items()}
+    if general:
+        rows = read_prompts(general, columns.if_present() if examples else columns)
+    else:
+        rows = general_splits()["gate"]
+    own = {name: _read_own(file, name, source, columns) for name, source in examples.items()}
     _refuse_admitted_reuse(file, [*rows, *(row for listed in own.values() for row in listed)])
     original = Trunk.open(base)
     # Named here, so that no environment variable can switch a record off.
@@ -140,11 +145,11 @@ def _gates_of(skill: Json) -> Sequence[str]:
     return REQUIRED_GATES[skill.get("kind") or "ffn_replace"]
 
 
-def _read_own(file: cmf.CmfFile, name: str, source: StrPath) -> list[Row]:
+def _read_own(file: cmf.CmfFile, name: str, source: StrPath, columns: Columns) -> list[Row]:
     gates = _gates_of(file.skill(name))
     if "g3_recall" not in gates:
         raise InputError(f"skill {name!r} is not routed, so no gate of its needs examples")
-    return read_examples(source) if "quality" in gates else read_prompts(source)
+    return (read_examples if "quality" in gates else read_prompts)(source, columns)
 
 
 def _refuse_admitted_reuse(file: cmf.CmfFile, rows: Sequence[Row]) -> None:

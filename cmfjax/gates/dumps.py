@@ -10,6 +10,7 @@ import numpy as np
 
 from cmfjax import cmf
 from cmfjax.data import read_prompts
+from cmfjax.data.columns import USUAL, Columns
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import (
     Json,
@@ -73,6 +74,7 @@ def dump_logits(
     path: str = "per-op",
     lookup_mode: str | None = None,
     growth: str | None = None,
+    columns: Columns = USUAL,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Json:
@@ -85,7 +87,7 @@ def dump_logits(
     refuse_existing(out, overwrite)
     file = cmf.open(model)
     refuse_masks(file)
-    texts = [row.request for row in read_prompts(prompts)]
+    texts = [row.request for row in read_prompts(prompts, columns)]
     lanes = Lanes(
         file, include_quarantine=include_quarantine, lookup_mode=lookup_mode, growth=growth
     )

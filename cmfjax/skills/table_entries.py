@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cmfjax.data import read_examples
-from cmfjax.data.reader import read_records
+from cmfjax.data.columns import USUAL, Columns
+from cmfjax.data.records import read_records
 from cmfjax.errors import InputError
 from cmfjax.files import Json, StrPath
 
@@ -17,9 +18,9 @@ class TableEntry:
     line: int
 
 
-def read_entries(path: StrPath) -> list[TableEntry]:
+def read_entries(path: StrPath, columns: Columns = USUAL) -> list[TableEntry]:
     """Rows with `keys` and a card for each language; or a key and its answer, as in examples."""
-    records = list(read_records(path))
+    records = list(read_records(path, columns))
     if not any(isinstance(value, dict) and "keys" in value for _, value in records):
         return [
             TableEntry(
@@ -27,7 +28,7 @@ def read_entries(path: StrPath) -> list[TableEntry]:
                 {"en" if row.lang == "?" else row.lang: {"card": row.response, "fields": {}}},
                 row.line,
             )
-            for row in read_examples(path)
+            for row in read_examples(path, columns)
         ]
     return [_entry(value, f"{path} line {line}", line) for line, value in records]
 

@@ -11,6 +11,7 @@ from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from cmfjax.data import Columns
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath, read_bytes
 
@@ -47,6 +48,8 @@ class TeachConfig:
     general: Path | None = None
     general_gate: Path | None = None
     near_miss: Path | None = None
+    prompt_column: str | None = None
+    response_column: str | None = None
     exclude_general: tuple[str, ...] = ()
     system: str | None = None
     adapter: Path | None = None
@@ -100,6 +103,10 @@ class TeachConfig:
         for rule, holds in allowed.items():
             if not holds:
                 raise InputError(rule)
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.prompt_column, self.response_column)
 
     @classmethod
     def load(cls, path: StrPath | None, overrides: Mapping[str, Any]) -> "TeachConfig":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cmfjax.data import Row, builtin, read_examples, read_prompts
 from cmfjax.data.conversations import earlier_messages, features, with_system
-from cmfjax.data.rows import distinct
+from cmfjax.data.rows import distinct, repeats
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
 from cmfjax.files import Json, sha256_file, sha256_json
@@ -57,9 +57,6 @@ class Inputs:
         )
 
     def describe(self) -> Json:
-        responses = defaultdict(set)
-        for row in self.train:
-            responses[row.request].add(row.response)
         return {
             "sets": {
                 name: {
@@ -72,9 +69,21 @@ class Inputs:
                 for name, rows in self.sets.items()
             },
             "sha256": self.sha256,
-            "conflicting_prompts": sum(len(given) > 1 for given in responses.values()),
+            "repeats": self.repeats(),
             "excluded": [{"topic": row.src, "prompt": row.prompt} for row in self.excluded],
         }
+
+    def repeats(self) -> list[Json]:
+        """For each file of examples that has any: its repeated rows and its conflicts."""
+        by_file = defaultdict(list)
+        for row in (*self.train, *self.calibration, *self.gate):
+            by_file[Path(row.file).name].append(row)
+        found = {name: repeats(rows) for name, rows in by_file.items()}
+        return [
+            {"file": name, "repeated_rows": repeated, "conflicting_lines": conflicts}
+            for name, (repeated, conflicts) in found.items()
+            if repeated or conflicts
+        ]
 
     def _split(self, name: str) -> str:
         """How the set was taken from its source."""
@@ -105,19 +114,20 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
         return [row.asking(with_system(row.request, config.system)) for row in rows]
 
     given = {"gate": config.gate_examples, "calibration": config.calibration_examples}
-    examples = under_system(read_examples(config.examples))
+    examples = under_system(read_examples(config.examples, config.columns))
     parts = split(examples, _SHARES, "train")
     carved = {row.digest for name, path in given.items() if path is None for row in parts[name]}
     train = [row for row in examples if row.digest not in carved]
     gate, calibration = (
-        under_system(read_examples(path)) if path else parts[name] for name, path in given.items()
+        under_system(read_examples(path, config.columns.if_present())) if path else parts[name]
+        for name, path in given.items()
     )
     _require(config.examples, "to train on", train, _MIN_TRAIN, "add examples")
     _require(given["gate"] or config.examples, "for the gate", gate, _MIN_GATE, "add examples")
     _refuse_unlearned(train, gate)
 
     own = [*examples, *calibration, *gate]
-    near = under_system(read_prompts(config.near_miss)) if config.near_miss else []
+    near = under_system(_prompts(config, config.near_miss))
     general, general_gate, excluded = _general_sets(config, earlier, own, near)
     _require(config.general, "general", general, _MIN_GENERAL, "add some, or use the built-in set")
     remedy = "add some" if config.general_gate else "exclude fewer, or pass --general-gate"
@@ -139,6 +149,10 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
     return Inputs(
         train, calibration, gate, general, general_gate, excluded, sha256, near_miss, near_miss_gate
     )
+
+
+def _prompts(config: TeachConfig, path: Path | None) -> list[Row]:
+    return read_prompts(path, config.columns.if_present()) if path else []
 
 
 def _refuse_unlearned(train: Sequence[Row], gate: Sequence[Row]) -> None:
@@ -173,8 +187,7 @@ def _split_near_misses(
 def _general_sets(
     config: TeachConfig, earlier: Evidence, skill_rows: Sequence[Row], near_misses: Sequence[Row]
 ) -> tuple[list[Row], list[Row], list[Row]]:
-    general = read_prompts(config.general) if config.general else []
-    gate = read_prompts(config.general_gate) if config.general_gate else []
+    general, gate = _prompts(config, config.general), _prompts(config, config.general_gate)
     stored = earlier.classes.get(BACKBONE_CLASS)
     if not gate and stored and not _source(stored.gate_rows).startswith("built-in"):
         gate = stored.gate_rows

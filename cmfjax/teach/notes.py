@@ -1,7 +1,7 @@
 """What a report says beside its gates: findings that pass or fail nothing, but limit its claim."""
 
 from cmfjax.files import Json
-from cmfjax.teach.preflight import few_examples
+from cmfjax.teach.preflight import few_examples, repeated_examples
 from cmfjax.teach.verdicts import interval, metric_label
 
 
@@ -10,6 +10,7 @@ def notes(report: Json) -> list[Json]:
         "Near misses": _near_misses(report["near_misses"]),
         "Replacement": report["replacement"] and _replacement(report),
         "Few examples": few_examples(report["gates"]["g3_recall"]["n"]),
+        "Repeats": repeated_examples(report["data"]["repeats"]),
         "Gate reuse": _reuse(report["gate_uses"]),
     }
     return [{"topic": topic, "text": text} for topic, text in texts.items() if text]

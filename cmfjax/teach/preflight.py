@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct
@@ -24,13 +26,26 @@ _GB = 1e9
 # Below this many gate examples, the interval of a rate near 0.9 is wider than 0.1.
 _FEW_EXAMPLES = 150
 _PACKED_BYTES = {"q8": 1.0, "q4": 18 / 32}
+_SHOWN = 5
+
+
+class _Framed(NamedTuple):
+    row: Row
+    prompt: list[int]
+    reply_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt) + self.reply_tokens
 
 
 def preflight(
     config: TeachConfig, inputs: Inputs, lanes: Lanes, recipe: Recipe | None, adapter_bytes: int
 ) -> Json:
     """The estimate, with `lines` to show the user. No weight is loaded."""
-    sets = {name: _measure(config, lanes, name, rows) for name, rows in inputs.sets.items() if rows}
+    framed = {name: _frame(config, lanes, name, rows) for name, rows in inputs.sets.items() if rows}
+    _refuse_long_rows(lanes, [row for rows in framed.values() for row in rows])
+    sets = {name: _measure(lanes, rows) for name, rows in framed.items()}
     size = Size.of(lanes.file, lanes.config)
     workload = Workload(config, lanes.config, size, sets, recipe, adapter_bytes)
     available = config.memory_limit * _GB if config.memory_limit else machine.available_memory()
@@ -41,8 +56,9 @@ def preflight(
         f"Expect about {_duration(sum(seconds.values()))} and {memory / _GB:.1f} GB of memory "
         f"({available / _GB:.1f} GB are available)."
     )
+    warnings = few_examples(len(distinct(inputs.gate))), repeated_examples(inputs.repeats())
     return {
-        "lines": [line for line in (cost, few_examples(len(distinct(inputs.gate)))) if line],
+        "lines": [cost, *filter(None, warnings)],
         "operations_per_second": round(rate),
         "seconds": {stage: round(value, 1) for stage, value in seconds.items()},
         "memory": round(memory),
@@ -63,36 +79,64 @@ def few_examples(count: int) -> str | None:
     )
 
 
+def repeated_examples(files: Sequence[Json]) -> str | None:
+    """From `Inputs.repeats`."""
+
+    def of(file: Json) -> str:
+        conflicts = file["conflicting_lines"]
+        lines = "; ".join(" and ".join(map(str, group[:3])) for group in conflicts[:_SHOWN])
+        where = f" (lines {lines}{'; ...' * (len(conflicts) > _SHOWN)})" if conflicts else ""
+        return (
+            f"In {file['file']}, rows that repeat another: {file['repeated_rows']}; "
+            f"prompts with conflicting responses: {len(conflicts)}{where}."
+        )
+
+    return " ".join([*map(of, files), "Every row is kept."]) if files else None
+
+
 def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{round(seconds, -1):.0f} seconds"
     return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"
 
 
-def _measure(config: TeachConfig, lanes: Lanes, name: str, rows: Sequence[Row]) -> Lengths:
-    """Refuses a row that does not fit, by its line. Nothing is ever cut short."""
-    frame, limit = lanes.frame, min(lanes.config.max_positions, MAX_EXAMPLE_TOKENS)
-    answered, prompts, replies = name in ("train", "calibration", "gate"), [], []
-    for row in rows:
+def _frame(config: TeachConfig, lanes: Lanes, name: str, rows: Sequence[Row]) -> list[_Framed]:
+    def framed(row: Row) -> _Framed:
         try:
-            prompts.append(frame.encode_prompt(row.request))
+            prompt = lanes.frame.encode_prompt(row.request)
         except UnsupportedError as error:
             raise InputError(f"{row.place}: {error}") from None
-        replies.append(
-            len(frame.encode_reply(row.response or "")) if answered else config.identity_tokens + 1
-        )
-        if (tokens := len(prompts[-1]) + replies[-1]) > limit:
-            raise InputError(
-                f"{row.place}: {tokens} tokens, and the limit is {limit}; shorten or remove it"
-            )
+        if name in ("train", "calibration", "gate"):
+            return _Framed(row, prompt, len(lanes.frame.encode_reply(row.response or "")))
+        return _Framed(row, prompt, config.identity_tokens + 1)
+
+    return [framed(row) for row in rows]
+
+
+def _refuse_long_rows(lanes: Lanes, rows: Sequence[_Framed]) -> None:
+    limit = min(lanes.config.max_positions, MAX_EXAMPLE_TOKENS)
+    long = sorted((r for r in rows if r.tokens > limit), key=lambda r: (r.row.file, r.row.line))
+    if not long:
+        return
+    first, *others = long
+    places = ", ".join(f"{Path(r.row.file).name} line {r.row.line}" for r in others[:_SHOWN])
+    more = f". Other rows too long: {len(others)} ({places}{', ...' * (len(others) > _SHOWN)})"
+    raise InputError(
+        f"{first.row.place}: {first.tokens} tokens, and the limit is {limit}; "
+        f"shorten or remove it{more if others else ''}"
+    )
+
+
+def _measure(lanes: Lanes, rows: Sequence[_Framed]) -> Lengths:
+    prompts = [row.prompt for row in rows]
     pairs = zip(min(prompts), max(prompts), strict=False)
     return Lengths(
         rows=len(rows),
         prompt=fmean(map(len, prompts)),
         shared=sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)),
-        last_message=fmean(len(frame.encode_plain(row.prompt)) for row in rows),
-        reply=fmean(replies),
-        longest=max(len(prompt) + reply for prompt, reply in zip(prompts, replies, strict=True)),
+        last_message=fmean(len(lanes.frame.encode_plain(r.row.prompt)) for r in rows),
+        reply=fmean(row.reply_tokens for row in rows),
+        longest=max(row.tokens for row in rows),
     )
 
 

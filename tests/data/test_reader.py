@@ -1,50 +1,160 @@
+import csv
+import io
 import json
 
 import pytest
 
-from cmfjax.data import read_examples, read_prompts
+from cmfjax.data import Columns, read_examples, read_prompts
 from cmfjax.errors import InputError
 
-ROWS = [{"prompt": "Größe?\u2028你好", "response": "1.50"}, {"prompt": "b", "response": "true"}]
-CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+PAIRS = [('Größe, "XL"; bitte?\u2028你好', "1.50"), ("two\nlines", "true"), ("מה השעה", "007")]
+ROWS = [{"prompt": prompt, "response": response} for prompt, response in PAIRS]
 
 
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.jsonl", CLEAN.encode()),
-        ("a.jsonl", CLEAN.encode("utf-8-sig")),
-        ("a.jsonl", CLEAN.encode("utf-16")),
-        ("a.jsonl", ("\r\n" + CLEAN.replace("\n", "\r\n\r\n")).encode()),
-        ("a.jsonl", CLEAN.replace('"1.50"', "1.50").replace('"true"', "true").encode()),
-        ("a.jsonl", CLEAN.replace("prompt", "Text").replace("response", "label").encode()),
-        ("a.json", json.dumps(ROWS, indent=2).encode()),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-    rows = read_examples(tmp_path / name)
-    assert [{"prompt": row.prompt, "response": row.response} for row in rows] == ROWS
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def test_plain_text_has_one_prompt_a_line(tmp_path):
-    (tmp_path / "a.txt").write_text('"Quoted" first\n\n  second \n')
-    rows = read_prompts(tmp_path / "a.txt")
-    assert [(row.line, row.prompt) for row in rows] == [(1, '"Quoted" first'), (3, "second")]
+def table(header=("prompt", "response"), rows=PAIRS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def chat(prompt, response):
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+
+
+CLEAN = jsonl(ROWS)
+SAVED_AS = {
+    "clean.jsonl": CLEAN,
+    "bom.jsonl": CLEAN.encode("utf-8-sig"),
+    "utf16.jsonl": CLEAN.encode("utf-16"),
+    "crlf_and_blank_rows.jsonl": "\r\n" + CLEAN.replace("\n", "\r\n\r\n"),
+    "numbers.jsonl": CLEAN.replace('"1.50"', "1.50").replace('"true"', "true"),
+    "joined.jsonl": b"".join(jsonl([row]).encode("utf-8-sig") for row in ROWS),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "text_label.jsonl": CLEAN.replace("prompt", "Text").replace("response", "label"),
+    "completion.jsonl": CLEAN.replace("response", "completion"),
+    "alpaca.jsonl": jsonl(
+        {"instruction": p, "input": "", "output": r, "text": "### ..."} for p, r in PAIRS
+    ),
+    "messages.jsonl": jsonl({"messages": chat(p, r)} for p, r in PAIRS),
+    "prompt_and_messages.jsonl": jsonl({"prompt": "x", "messages": chat(p, r)} for p, r in PAIRS),
+    "array.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
+    "jsonl.txt": CLEAN,
+    "clean.csv": table(),
+    "excel.CSV": table(delimiter=";").encode("utf-8-sig"),
+    "excel.txt": table(delimiter="\t").encode("utf-16"),
+    "clean.tsv": table(delimiter="\t"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "case.csv": table([" Question", "ANSWER "]),
+    "title.csv": "Text,\nExported on Monday,\n,\n" + table() + ",\n\n",
+    "sep.csv": "sep=;\n" + table(delimiter=";"),
+    "more_columns.csv": table(["", "label", "text", ""], [(1, r, p, "") for p, r in PAIRS]),
+    "joined.csv": b"".join(table(rows=[pair]).encode("utf-8-sig") for pair in PAIRS),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(name, data):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return tmp_path / name
+
+    return write
+
+
+def pairs(rows):
+    return [(row.prompt, row.response) for row in rows]
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_files_as_people_save_them(save, name):
+    path = save(name, SAVED_AS[name])
+    assert pairs(read_examples(path)) == PAIRS
+    assert pairs(read_prompts(path)) == [(prompt, None) for prompt, _ in PAIRS]
+
+
+def test_rows_know_the_line_that_they_start_on(save):
+    for name, lines in {"title.csv": [5, 6, 8], "array.json": [2, 6, 10]}.items():
+        assert [row.line for row in read_examples(save(name, SAVED_AS[name]))] == lines
+
+
+def test_plain_text_has_one_prompt_a_line(save):
+    rows = read_prompts(save("a.txt", '[urgent] "Quoted"\n\n  question, please \n'))
+    assert [(row.line, row.prompt) for row in rows] == [
+        (1, '[urgent] "Quoted"'),
+        (3, "question, please"),
+    ]
+
+
+def test_one_column_needs_no_quotes_and_a_scripts_tsv_has_none(save):
+    assert read_prompts(save("a.csv", "Prompt\nWell, why; how?\n"))[0].prompt == "Well, why; how?"
+    rows = read_examples(save("a.tsv", 'text\tlabel\n"Hi" she said\ta\n"Open\tb\n'))
+    assert pairs(rows) == [('"Hi" she said', "a"), ('"Open', "b")]
+
+
+def test_an_instruction_keeps_its_input(save):
+    path = save("a.jsonl", jsonl([{"instruction": "Translate", "input": "Hund", "output": "dog"}]))
+    assert pairs(read_examples(path)) == [("Translate\n\nHund", "dog")]
+    assert pairs(read_examples(path, Columns("input"))) == [("Hund", "dog")]
+
+
+def test_other_columns_can_be_named(save):
+    columns = Columns("customer message", "Text")
+    path = save("a.csv", "Tickets\n" + table(["Customer Message", "text"]))
+    assert pairs(read_examples(path, columns)) == PAIRS
+    usual = save("b.jsonl", CLEAN)
+    assert pairs(read_examples(usual, columns.if_present())) == PAIRS
+    with pytest.raises(InputError, match=r"line 1: no column 'customer message'.*'prompt'"):
+        read_examples(usual, columns)
 
 
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (b'{"prompt": "a",', "not valid JSON"),
-        (b'{"question": "a"}', 'no "prompt"'),
+        (b'{"prompt": "a",\n{"prompt": "b"}', "not valid JSON"),
+        (b'{"ask": "a"}', "no \"prompt\"; the row has .'ask'.*--prompt-column"),
         (b'{"prompt": "a"}', 'no "response"'),
+        (b'{"prompt": "a", "label": NaN}', 'no "response": "label" is empty'),
+        (b'{"text": "a", "question": "b"}', '"text" or "question" could be the prompt'),
+        (b'{"text": "a", "answer": 1, "label": 2}', '"answer" or "label" could be the response'),
         (b'{"prompt": ["a"], "response": "b"}', '"prompt" must be text'),
         (b"[1]", "expected an object"),
         (b'{"prompt": "\xe9"}', "not UTF-8"),
+        (b'{"prompt": "\\ud800"}', '"prompt" is not valid Unicode'),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(b'"%s"' % (b"a" * 131_073), '"prompt" has 131073 characters', id="long"),
     ],
 )
-def test_a_bad_row_is_named_by_its_line(tmp_path, bad, message):
-    (tmp_path / "a.jsonl").write_bytes(CLEAN.encode() + b"\n" + bad)
-    with pytest.raises(InputError, match=f"a.jsonl line 4: {message}"):
-        read_examples(tmp_path / "a.jsonl")
+def test_a_bad_row_is_named_by_its_line(save, bad, message):
+    with pytest.raises(InputError, match=f"a.jsonl line 5: {message}"):
+        read_examples(save("a.jsonl", CLEAN.encode() + b"\n" + bad))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "Hello,greeting\nWhy?,question\nBye,bye\n", "no header.*'Hello,greeting'"),
+        ("a.csv", "text,label,Label\na,b,c\n", 'line 1: two columns are named "label"'),
+        ("a.csv", "text,label\na,b\nWell, why,c\n", "line 3: more cells than headings"),
+        ("a.csv", 'text,label\n"Open,a\nb,c\n', "line 2: not valid CSV"),
+        ("a.csv", "prompt,text,label\n,b,c\n", 'line 2: no "prompt": "prompt" is empty'),
+        ("a.csv", "text,label\n", "holds no prompts"),
+        ("a.csv", "", "holds no prompts"),
+        ("a.json", json.dumps(ROWS)[:-1], "never closed"),
+        ("a.xlsx", "PK", "save it as CSV"),
+    ],
+)
+def test_an_unclear_file_is_refused_with_the_cause(save, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read_examples(save(name, text))
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "a.jsonl").open("wb") as sparse:
+        sparse.truncate(3 << 29)
+    with pytest.raises(InputError, match=r"1\.5 GiB, and the limit is 1 GiB"):
+        read_prompts(tmp_path / "a.jsonl")

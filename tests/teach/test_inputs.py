@@ -7,6 +7,7 @@ from cmfjax.replay import Plan
 from cmfjax.routing.evidence import Evidence
 from cmfjax.teach import TeachConfig
 from cmfjax.teach.inputs import read_inputs
+from cmfjax.teach.preflight import repeated_examples
 from cmfjax.teach.workspace import open_workspace
 from tests.support import tiny
 
@@ -20,6 +21,12 @@ EXAMPLES = tiny.parcel_examples(range(200))
         ("--examples", [*EXAMPLES[:2], {"prompt": "x"}], 'line 3: no "response"'),
         ("--examples", EXAMPLES[:5], "too few examples"),
         ("--examples", [*EXAMPLES, {"prompt": "é" * 400, "response": "n"}], "line 201: 8"),
+        (
+            "--examples",
+            [*EXAMPLES, *({"prompt": mark * 400, "response": "n"} for mark in "éèê")],
+            "Other rows too long: 2 (given line 202, given line 203)",
+        ),
+        ("--prompt-column", None, "line 1: no column"),
         ("--gate-examples", tiny.parcel_examples(range(1, 8)), "line 7: the gate prompt"),
         ("--general-gate", [f"why {n}" for n in range(499)], "500 are needed"),
         (
@@ -82,6 +89,32 @@ def test_missing_sets_are_made_and_built_in_prompts_can_be_excluded(lesson):
     assert len(inputs.train) + len(inputs.calibration) + len(inputs.gate) == 200
     assert {row.src for row in inputs.excluded} == {"money", "maths", "entertainment"}
     assert "money" not in {row.src for row in inputs.general + inputs.general_gate}
+
+
+def test_named_columns_leave_the_other_files_as_they_are(lesson, tmp_path):
+    rows = tiny.read_jsonl(lesson["examples"])
+    table = tmp_path / "tickets.csv"
+    table.write_text("Side;Ticket\n" + "".join(f"{r['response']};{r['prompt']}\n" for r in rows))
+    named = {"examples": table, "prompt_column": "ticket", "response_column": "side"}
+    clean, saved = (
+        read_inputs(tiny.teach_config("m", lesson, "o", **changes), Evidence({})).sets
+        for changes in ({}, named)
+    )
+    for name, expected in clean.items():
+        assert [(r.prompt, r.response) for r in saved[name]] == [
+            (r.prompt, r.response) for r in expected
+        ]
+
+
+def test_repeats_and_conflicts_are_counted_and_kept(tmp_path):
+    again = [EXAMPLES[0], EXAMPLES[0], {"prompt": EXAMPLES[4]["prompt"].lower(), "response": "s"}]
+    path = tiny.write_jsonl(tmp_path / "e.jsonl", [*EXAMPLES, *again])
+    inputs = read_inputs(TeachConfig(model="m", id="p", examples=path, out="o"), Evidence({}))
+    assert len(inputs.train) + len(inputs.calibration) + len(inputs.gate) == 203
+    assert repeated_examples(inputs.describe()["repeats"]) == (
+        "In e.jsonl, rows that repeat another: 2; prompts with conflicting responses: 1 "
+        "(lines 5 and 203). Every row is kept."
+    )
 
 
 def test_flags_override_the_file_whose_paths_are_relative_to_it(tmp_path):

@@ -1,0 +1,25 @@
+"""Arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .cmf file.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+ForceFlag = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+SkillId = Annotated[str, typer.Option("--id", help="The skill.")]
+Quarantined = Annotated[
+    bool, typer.Option("--include-quarantine", help="Let any skill that is not retired win.")
+]
+Bound = Annotated[
+    float, typer.Option(min=0, max=1, help="The limit on the false-accept upper bound.")
+]
+LookupMode = Annotated[str | None, typer.Option(help="What a table does: answer, context or off.")]
+# cortiq's commands of these names always print JSON; the flag is accepted for uniformity.
+AlwaysJson = Annotated[
+    bool, typer.Option("--json", help="The output is JSON with or without this.")
+]
+PromptFile = Annotated[Path, typer.Option(help="Prompts, as JSONL, JSON, CSV, TSV or text.")]
+PromptColumn = Annotated[str | None, typer.Option(help="The column that holds the prompts.")]
+ResponseColumn = Annotated[str | None, typer.Option(help="The column that holds the responses.")]
