@@ -5,13 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import (
-    Bound,
-    JsonFlag,
-    ModelFile,
-    PromptColumn,
-    ResponseColumn,
-)
+from cmfjax.cli.options import Bound, JsonFlag, ModelFile, PromptColumn, ResponseColumn
 from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
@@ -50,7 +44,7 @@ def audit(
         by_skill[name] = source
     configure_jax()
     from cmfjax.data import Columns
-    from cmfjax.gates.audit import audit
+    from cmfjax.gates import audit
 
     with progress_bars() as progress:
         report = audit(

@@ -5,10 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cmfjax.cli.options import (
-    ForceFlag,
-    JsonFlag,
-)
+from cmfjax.cli.options import ForceFlag, JsonFlag
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError

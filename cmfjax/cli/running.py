@@ -5,12 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import (
-    JsonFlag,
-    LookupMode,
-    ModelFile,
-    PromptColumn,
-)
+from cmfjax.cli.options import JsonFlag, LookupMode, ModelFile, PromptColumn
 from cmfjax.cli.output import note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError

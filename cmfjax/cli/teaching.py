@@ -5,12 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cmfjax.cli.options import (
-    ForceFlag,
-    JsonFlag,
-    PromptColumn,
-    ResponseColumn,
-)
+from cmfjax.cli.options import ForceFlag, JsonFlag, PromptColumn, ResponseColumn
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.files import explain_os_errors

@@ -6,11 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import (
-    ForceFlag,
-    JsonFlag,
-    ModelFile,
-)
+from cmfjax.cli.options import ForceFlag, JsonFlag, ModelFile
 from cmfjax.cli.output import fail, note, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError

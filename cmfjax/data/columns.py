@@ -30,55 +30,58 @@ class Columns:
     def if_present(self) -> "Columns":
         return replace(self, required=False)
 
-    @property
-    def prompt_names(self) -> set[str]:
-        return _known(self.prompt, _PROMPT_NAMES)
-
-    @property
-    def names(self) -> set[str]:
-        """Every name that may be read."""
-        return self.prompt_names | _known(self.response, _RESPONSE_NAMES)
-
-    def of_prompt(self, present: Collection[str]) -> list[str]:
-        """The columns that make up the prompt, in order; none if the row has no prompt."""
-        name = self._choose("prompt", self.prompt, self.response, _PROMPT_NAMES, present)
-        if name not in _ASKING or name == column_name(self.prompt or ""):
-            return [name] if name else []
-        response = column_name(self.response or "")
-        return [name, *(more for more in _MATERIAL if more in present and more != response)]
-
-    def of_response(self, present: Collection[str]) -> str | None:
-        return self._choose("response", self.response, self.prompt, _RESPONSE_NAMES, present)
-
-    def has_response(self, present: Collection[str]) -> bool:
-        return not _known(self.response, _RESPONSE_NAMES).isdisjoint(present)
-
-    def _choose(
-        self,
-        role: str,
-        named: str | None,
-        taken: str | None,
-        groups: Sequence[Sequence[str]],
-        present: Collection[str],
-    ) -> str | None:
-        if named and column_name(named) in present:
-            return column_name(named)
-        if named and self.required:
-            raise InputError(f"no column {named!r}; the row has {list(present)!s:.200}")
-        for group in groups:
-            found = [name for name in group if name in present and name != column_name(taken or "")]
-            if len(found) > 1:
-                raise InputError(
-                    f'"{found[0]}" or "{found[1]}" could be the {role}; choose with --{role}-column'
-                )
-            if found:
-                return found[0]
-        return None
-
 
 USUAL = Columns()
 
 
-def _known(named: str | None, groups: Sequence[Sequence[str]]) -> set[str]:
+def prompt_names(columns: Columns) -> set[str]:
+    return _names(columns.prompt, _PROMPT_NAMES)
+
+
+def response_names(columns: Columns) -> set[str]:
+    return _names(columns.response, _RESPONSE_NAMES)
+
+
+def known_names(columns: Columns) -> set[str]:
+    return prompt_names(columns) | response_names(columns)
+
+
+def find_prompt(columns: Columns, present: Collection[str]) -> list[str]:
+    """The columns that make up the prompt, in order; none if the row has no prompt."""
+    free = [name for name in present if name != column_name(columns.response or "")]
+    if name := _named(columns.prompt, present, columns.required):
+        return [name]
+    name = _usual("prompt", _PROMPT_NAMES, free)
+    material = [more for more in _MATERIAL if more in free and name in _ASKING]
+    return [name, *material] if name else []
+
+
+def find_response(columns: Columns, present: Collection[str]) -> str | None:
+    free = [name for name in present if name != column_name(columns.prompt or "")]
+    named = _named(columns.response, present, columns.required)
+    return named or _usual("response", _RESPONSE_NAMES, free)
+
+
+def _named(name: str | None, present: Collection[str], required: bool) -> str | None:
+    if name and column_name(name) in present:
+        return column_name(name)
+    if name and required:
+        raise InputError(f"no column {name!r}; the row has {list(present)!s:.200}")
+    return None
+
+
+def _usual(role: str, groups: Sequence[Sequence[str]], present: Collection[str]) -> str | None:
+    for group in groups:
+        found = [name for name in group if name in present]
+        if len(found) > 1:
+            raise InputError(
+                f'"{found[0]}" or "{found[1]}" could be the {role}; choose with --{role}-column'
+            )
+        if found:
+            return found[0]
+    return None
+
+
+def _names(named: str | None, groups: Sequence[Sequence[str]]) -> set[str]:
     usual = {name for group in groups for name in group}
     return usual | {column_name(named)} if named else usual

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from cmfjax.data.columns import Columns, column_name
+from cmfjax.data.columns import Columns, column_name, known_names, prompt_names
 from cmfjax.errors import InputError
 
 _DELIMITERS = ",;\t"
@@ -30,11 +30,11 @@ def find_header(text: str, columns: Columns) -> Header | None:
         Header(number, delimiter, names)
         for number, line in enumerate(lines)
         for delimiter in _DELIMITERS
-        if columns.prompt_names.intersection(names := _names(line, delimiter))
+        if prompt_names(columns).intersection(names := _names(line, delimiter))
     ]
 
     def known(header: Header) -> int:
-        return len(columns.names.intersection(header.names))
+        return len(known_names(columns).intersection(header.names))
 
     header = max(candidates, key=lambda h: (known(h), -h.titles, len(h.names)), default=None)
     if header is None or known(header) > 1:
@@ -55,7 +55,7 @@ def read_delimited(path: Path, text: str, columns: Columns) -> Iterator[tuple[in
             f"{first[:80]!r}. Add a header, or pass --prompt-column and --response-column"
         )
     names = header.names
-    for name in columns.names:
+    for name in known_names(columns):
         if names.count(name) > 1:
             raise InputError(f'{path} line {header.titles + 1}: two columns are named "{name}"')
     for line, cells in _rows(path, text, header):

@@ -4,7 +4,14 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from cmfjax.data.columns import USUAL, Columns, column_name
+from cmfjax.data.columns import (
+    USUAL,
+    Columns,
+    column_name,
+    find_prompt,
+    find_response,
+    response_names,
+)
 from cmfjax.data.conversations import Conversation, Message, parse_messages, with_system
 from cmfjax.data.records import read_records
 from cmfjax.data.rows import Row
@@ -42,12 +49,14 @@ def _to_row(value: Any, columns: Columns, answered: bool) -> Row:
     if not isinstance(value, dict):
         raise InputError('expected an object such as {"prompt": "..."}')
     fields = {column_name(key): item for key, item in value.items()}
-    parts = columns.of_prompt(fields)
+    parts = find_prompt(columns, fields)
     prompt = "\n\n".join(text for name in parts if (text := _text(fields, name)).strip())
-    column = columns.of_response(fields) if answered else None
+    column = find_response(columns, fields) if answered else None
     response, earlier = _text(fields, column) if column else "", []
     # Chat data sets often repeat the first message as a prompt; the messages say more.
-    if fields.get("messages") is not None and not (prompt and columns.has_response(fields)):
+    if fields.get("messages") is not None and not (
+        prompt and response_names(columns) & fields.keys()
+    ):
         earlier, prompt, reply = _conversation(fields["messages"])
         response = response if reply is None or not answered else reply
     if not prompt.strip():

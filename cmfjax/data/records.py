@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cmfjax.data.columns import Columns
+from cmfjax.data.columns import Columns, known_names
 from cmfjax.data.delimited import find_header, read_delimited
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath, explain_os_errors, read_text
@@ -47,7 +47,7 @@ def _is_table(text: str, columns: Columns) -> bool:
     if header is None or len(header.names) < 2:
         return False
     # Sentences have commas too, so a comma counts only between known names.
-    return header.delimiter == "\t" or columns.names.issuperset(header.names)
+    return header.delimiter == "\t" or known_names(columns).issuperset(header.names)
 
 
 def _read_json(path: Path, text: str) -> Iterator[tuple[int, Any]]:

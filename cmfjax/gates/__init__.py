@@ -1,6 +1,7 @@
 """Release gates. Each returns a JSON report, tied by a fingerprint to what it measured."""
 
 from cmfjax.gates.activation import GateError, skill_gate
+from cmfjax.gates.audit import audit
 from cmfjax.gates.compare import logits_compare
 from cmfjax.gates.dumps import dump_logits
 from cmfjax.gates.genome import genome_verify
@@ -11,6 +12,7 @@ from cmfjax.gates.versions import rollback
 
 __all__ = [
     "GateError",
+    "audit",
     "dump_logits",
     "genome_verify",
     "logits_compare",

@@ -7,19 +7,17 @@ from cmfjax.kernels.comparison import Comparison, compare_logits
 from cmfjax.kernels.dispatch import Impl, use
 from cmfjax.kernels.dueling import expected_q
 from cmfjax.kernels.entropy import cross_entropy, kl_divergence
-from cmfjax.kernels.fused_attention import bf16_attention
-from cmfjax.kernels.quantised import int4_product, int8_product
+from cmfjax.kernels.fused_attention import bf16_attention as bf16_attention
+from cmfjax.kernels.quantised import int4_product as int4_product
+from cmfjax.kernels.quantised import int8_product as int8_product
 from cmfjax.kernels.reconstruction import reconstruction_errors
 
 __all__ = [
     "Comparison",
     "Impl",
-    "bf16_attention",
     "compare_logits",
     "cross_entropy",
     "expected_q",
-    "int4_product",
-    "int8_product",
     "kl_divergence",
     "reconstruction_errors",
     "use",

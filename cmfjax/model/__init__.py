@@ -1,6 +1,6 @@
 """Decoder-only language models: conversion, one forward for every family, and generation."""
 
-from cmfjax.model.config import ModelConfig
+from cmfjax.model.config import ModelConfig, bf16_compute
 from cmfjax.model.convert import convert
 from cmfjax.model.export import export
 from cmfjax.model.forward import forward
@@ -14,6 +14,7 @@ __all__ = [
     "Model",
     "ModelConfig",
     "Sampling",
+    "bf16_compute",
     "convert",
     "export",
     "forward",

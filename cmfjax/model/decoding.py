@@ -13,7 +13,6 @@ from cmfjax.model.attention import KeysValues
 from cmfjax.model.config import ModelConfig
 from cmfjax.model.forward import embed, readout, run_layers
 from cmfjax.model.sampling import Sampling, pick
-from cmfjax.model.streamed import for_one_token
 from cmfjax.model.weights import Weights
 
 
@@ -129,14 +128,13 @@ def decode_streamed(
     steps: int,
     stop_ids: jax.Array,
 ) -> DecodeState:
-    """`decode` for one sequence on a CPU, where the host is the device.
+    """`decode` for one sequence on a CPU, on the weights from `for_one_token`.
 
     The layers share one small program. As one loop, streamed weights take twenty times as long to
     compile, and XLA widens them ahead of the loop, which undoes their purpose.
     """
-    streamed = for_one_token(weights)
     for _ in range(steps):
         if np.asarray(state.finished).all():
             break
-        state = _step(config, sampling, streamed, state, stop_ids)
+        state = _step(config, sampling, weights, state, stop_ids)
     return state

@@ -1,9 +1,9 @@
 """Running many prompts: prefill in length buckets, then decode in batches of one KV capacity."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 
 import jax
@@ -15,11 +15,13 @@ from cmfjax import devices
 from cmfjax.errors import InputError
 from cmfjax.model import paths
 from cmfjax.model.attention import KeysValues
+from cmfjax.model.config import BF16
 from cmfjax.model.decoding import DecodeState, begin, decode, decode_streamed
 from cmfjax.model.forward import Output, embed, readout, run_layers
 from cmfjax.model.loading import Model
 from cmfjax.model.paths import Batch, ForwardPath, Tokens
 from cmfjax.model.sampling import GREEDY, Sampling
+from cmfjax.model.streamed import for_one_token
 from cmfjax.progress import Progress, silent
 
 _STREAM_STEPS = 2
@@ -152,14 +154,16 @@ class _Decoder:
 
     def advance(self, steps: int) -> None:
         if steps:
-            model, state = self.model, self.state
-            alone_on_cpu = (
-                len(state.newest) == devices.count() == 1 and jax.default_backend() == "cpu"
-            )
-            run = decode_streamed if alone_on_cpu else decode
-            self.state = run(
-                model.config, self.sampling, model.weights, state, steps, self.stop_ids
-            )
+            self.state = self._decode(self.state, steps, self.stop_ids)
+
+    @cached_property
+    def _decode(self) -> Callable[[DecodeState, int, jax.Array], DecodeState]:
+        config, weights = self.model.config, self.model.weights
+        alone = len(self.state.newest) == devices.count() == 1
+        # Streamed products are always in float32.
+        if alone and jax.default_backend() == "cpu" and config.precision != BF16:
+            return partial(decode_streamed, config, self.sampling, for_one_token(weights))
+        return partial(decode, config, self.sampling, weights)
 
 
 @jax.jit

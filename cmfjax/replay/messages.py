@@ -10,6 +10,23 @@ from cmfjax.replay.catalog import Executor
 if TYPE_CHECKING:
     from cmfjax.replay.state import State
 
+__all__ = [
+    "AskForwarded",
+    "CancelSeen",
+    "ClockReading",
+    "Completed",
+    "Effect",
+    "EffectResolved",
+    "Failed",
+    "InputSeen",
+    "Key",
+    "PauseRequested",
+    "ResponseSettled",
+    "Resumed",
+    "Start",
+    "WriteCheckpoint",
+]
+
 
 class Key(NamedTuple):
     """Names one effect of a run. Neither the tool nor its input is part of it."""

@@ -59,10 +59,10 @@ class TeachConfig:
     packed: bool = False
 
     steps: int | None = None
-    learning_rate: float = 8e-4
+    learning_rate: float = 9e-4
     layers: int | None = None
-    batch_size: int = 12
-    retention_batch_size: int = 6
+    batch_size: int = 16
+    retention_batch_size: int = 8
     retention_weight: float = 3.0
     retention_prompts: int | None = None
     reply_tokens: int = 24

@@ -33,7 +33,7 @@ RUNTIME_BYTES = 0.9e9
 SKILL_COPIES = 10
 # Kept for the backward pass, per token and trained layer, in units of the named width.
 HIDDEN_COPIES, FFN_COPIES, SCORE_COPIES = 10, 5, 3
-LOGIT_COPIES, FROZEN_COPIES, CACHE_COPIES = 4, 2, 2
+LOGIT_COPIES, CACHE_COPIES = 4, 2
 # G1 and G2 each map both files.
 FILE_MAPPINGS = 4
 # The share of training's arrays that the allocator does not hand back before the gates.
@@ -210,7 +210,7 @@ class Workload:
         kept_with_scores = kept + SCORE_COPIES * model.heads * window
         return {
             "skill": SKILL_COPIES * self._skill_bytes,
-            "frozen_layers": FROZEN_COPIES * _FLOAT * self._frozen_tokens(recipe) * model.hidden,
+            "frozen_layers": _FLOAT * self._frozen_tokens(recipe) * model.hidden,
             "activations": _FLOAT * tokens * len(recipe.layers) * kept_with_scores,
             "logits": LOGIT_COPIES * _FLOAT * labels * model.vocab,
         }

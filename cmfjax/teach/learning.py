@@ -18,7 +18,7 @@ from cmfjax.teach.inputs import Inputs
 from cmfjax.training import Bounds
 
 MAX_EXAMPLE_TOKENS = 2048
-_EPOCHS, _MIN_STEPS, _MAX_STEPS = 1.35, 80, 600
+_EPOCHS, _MIN_STEPS, _MAX_STEPS = 1.35, 60, 450
 _RETENTION_EPOCHS, _MAX_RETENTION_PROMPTS = 4, 448
 
 

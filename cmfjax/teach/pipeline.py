@@ -74,6 +74,7 @@ def teach(
             "model": done["convert"] | {"sha256": hashes},
         }
         report |= _findings(done, config.out.parent)
+        report["notes"] = [] if report["status"] == "refused" else notes(report)
         report |= {
             "pass": report["status"] == "active",
             "preflight": done["preflight"],
@@ -148,15 +149,13 @@ def _findings(done: Json, folder: Path) -> Json:
         return report | {
             "status": "refused",
             "verdicts": [stopped],
-            "notes": [],
             "claim": "No skill was learned.",
         }
     measured = done["gate"]
     report |= measured | done["activate"]
-    report |= {
+    return report | {
         "claim": claim(measured["gates"], measured["near_misses"]),
         "router": done["fit"],
         "forward_path": measured["gates"]["g2"]["forward_path"],
         "gate_uses": gate_uses(measured, folder),
     }
-    return report | {"notes": notes(report)}

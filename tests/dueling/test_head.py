@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,14 +58,3 @@ def test_a_bfloat16_head_with_hidden_layers(batch):
     value, advantages = jax.eval_shape(head.apply, params, np.ones((*batch, 7)), ATOMS)
     assert (value.shape, value.dtype) == ((*batch, 5), jnp.bfloat16)
     assert [x.shape for x in advantages] == [(*batch, n, 5) for n in (4, 1, 3)]
-
-
-def test_the_example_in_the_manual_runs():
-    page = (Path(__file__).parents[2] / "docs" / "dueling.md").read_text()
-    names = {}
-    exec(page.split("```python\n")[1].split("```")[0], names)
-    params, features = names["params"], names["features"]
-    actions = jax.eval_shape(names["act"], jax.random.key(0), params, features)
-    batch = features, actions, 1.0, 0.99, features
-    assert actions.shape == (8, 4)
-    assert jax.eval_shape(names["loss"], params, params, *batch).shape == ()

@@ -2,7 +2,6 @@ import itertools
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -79,15 +78,6 @@ def test_bad_input_is_never_verified(tape, tmp_path):
     path.write_text(re.sub(r'\w\w"\n \]', '"]', path.read_text()))
     with pytest.raises(FormatError, match="digests of step 4"):
         loop.Tape.load(path)
-
-
-def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "replay.md").read_text("utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(examples) == 2
-    monkeypatch.chdir(tmp_path)
-    for example in examples:
-        exec(example, {})
 
 
 def test_the_scheduler_does_not_import_jax(request):

@@ -1,0 +1,139 @@
+"""Runs every Python example in the manual, with the tiny model under the names that it uses."""
+
+import re
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from cmfjax import devices, model, trace
+from cmfjax.errors import UnsupportedError
+from cmfjax.routing import Lanes
+from cmfjax.teach import teach
+from cmfjax.training import strict
+from tests.support import tiny
+from tools.examples import strict_roster
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+
+
+def run(code, **names):
+    exec(code, names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_no_example_is_left_out():
+    counts = {page.stem: page.read_text("utf-8").count("```python") for page in PAGES}
+    once = ["dueling", "formats", "gates", "guard", "lifecycle", "models", "traces", "views"]
+    expected = dict.fromkeys(once, 1) | {"kernels": 4, "replay": 2}
+    assert {page: count for page, count in counts.items() if count} == expected
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            slugs = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            assert anchor in slugs, f"{path}#{anchor}"
+
+
+def test_dueling():
+    names = run(*examples("dueling.md"))
+    params, features = names["params"], names["features"]
+    actions = jax.eval_shape(names["act"], jax.random.key(0), params, features)
+    batch = features, actions, 1.0, 0.99, features
+    assert actions.shape == (8, 4)
+    assert jax.eval_shape(names["loss"], params, params, *batch).shape == ()
+
+
+def test_formats_and_models(genome):
+    shutil.copy(genome, "smol.cmf")
+    norm = run(*examples("formats.md"))["norm"]
+    np.testing.assert_array_equal(norm, tiny.random_tensors()["model.norm.weight"])
+    assert 0 < len(run(*examples("models.md"))["reply"]) <= 16
+
+
+def test_gates(taught, capsys):
+    shutil.copy(taught.path, "banking.cmf")
+    run(*examples("gates.md"))
+    assert capsys.readouterr().out.startswith("backbone ")
+
+
+def test_guard():
+    given = {"held_out_inputs": jnp.eye(3), "held_out_labels": jnp.arange(3), "optax": optax}
+    step = {"params": jnp.eye(3), "grads": jnp.ones((3, 3)), "loss": jnp.float32(1)}
+    names = run(*examples("guard.md"), apply=lambda w, x: x @ w, **given, **step)
+    np.testing.assert_allclose(names["state"].params, np.eye(3) - 1e-3, atol=1e-6)
+
+
+def test_kernels(genome, monkeypatch):
+    choosing, bfloat16, _, several_hosts = examples("kernels.md")
+    given = {"logits": jnp.zeros((2, 8)), "labels": jnp.arange(2)}
+    if jax.default_backend() == "cpu":
+        with pytest.raises(UnsupportedError, match="GPU"):
+            run(choosing, **given)
+    run(choosing.replace('"pallas"', '"xla"'), **given)
+
+    shutil.copy(genome, "model.cmf")
+    assert run(bfloat16)["model"].config != model.load(genome).config
+
+    # One host here; tests/devices runs two.
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: None)
+    shutil.copy(genome, "taught.cmf")
+    names = run(several_hosts, jax=jax, devices=devices, Lanes=Lanes, rank=0, prompts=["hi"])
+    assert [reply.decision.target for reply in names["replies"]] == ["backbone"]
+
+
+def test_teaching_on_a_mesh_and_with_a_metric(genome, lesson):
+    on_a_mesh, [with_a_metric] = examples("kernels.md")[2], examples("lifecycle.md")
+    report = run(on_a_mesh, config=tiny.teach_config(genome, lesson, "a.cmf"))["report"]
+    assert report["status"] == "active"
+    config = tiny.teach_config(genome, lesson, "b.cmf")
+    quality = run(with_a_metric, teach=teach, config=config)["report"]["gates"]["quality"]
+    assert quality["gate"] == {"metric": "custom:same_first_word", "pass": True}
+
+
+def test_replay():
+    of_a_loop, of_a_plan = examples("replay.md")
+    assert run(of_a_loop)["verdict"].status == "diverged"
+    assert run(of_a_plan)["state"].status == "completed"
+
+
+def test_traces():
+    run(*examples("traces.md"))
+    assert [row["stage"] for row in trace.diff("my-trace", "my-trace")["stages"]] == ["product"]
+
+
+def test_views(genome):
+    loaded = model.load(genome)
+    names = run(
+        *examples("views.md"),
+        jax=jax,
+        strict=strict,
+        rows=strict_roster.ROWS,
+        objective=strict_roster.OBJECTIVE,
+        domain=strict_roster.DOMAIN,
+        task=strict_roster.TASK,
+        candidates=strict.pack_origins([strict_roster.RERUN]),
+        optimizer=optax.sgd(1e-4),
+        forward=jax.jit(lambda *args: model.forward(loaded.config, *args)),
+        params=loaded.weights,
+    )
+    assert (names["verdict"].reason, names["state"].coordinates[0, 0]) == (0, 1)
