@@ -5,17 +5,22 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PEERS ?= $(HOME)/.cache/cmfjax/peers
 CORTIQ := $(PEERS)/bin/cortiq
 LLAMA := $(PEERS)/llama
+NEWER_PYTHON := $(PEERS)/python3.12/bin/python
 PEER_TESTS := cortiq or transformers or areev
 KERNEL_TESTS := kernels or devices
 CUDA := $(VENV)/cuda-compiler
 
-.PHONY: demo test lint peers test-peers test-kernels bench
+.PHONY: demo test test-newest lint peers test-peers test-kernels bench
 
 demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(PEER_TESTS) or $(KERNEL_TESTS))" $(ARGS)
+
+# The same suite on Python 3.12, where nothing is pinned, so with the newest JAX.
+test-newest: $(NEWER_PYTHON)
+	$(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=$(VENV)-newest
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
@@ -56,6 +61,9 @@ $(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.core
 
 $(CORTIQ):
 	cargo install cortiq-cli --version 0.8.28 --locked --no-default-features --root $(PEERS)
+
+$(NEWER_PYTHON):
+	micromamba create --quiet --yes --prefix $(PEERS)/python3.12 --channel conda-forge python=3.12
 
 $(LLAMA)/bin/llama-bench:
 	micromamba create --quiet --yes --prefix $(LLAMA) --channel conda-forge "llama.cpp=*=cpu*"
