@@ -49,9 +49,10 @@ def _fields(packed: np.ndarray, bits: int) -> np.ndarray:
 
 def ladder(low: np.ndarray, step: np.ndarray) -> np.ndarray:
     """Each row's 32 scales. The format multiplies them up one by one, in float32."""
-    factors = np.repeat(np.exp2(step.astype(np.float32))[:, None], 32, axis=1)
-    factors[:, 0] = np.exp2(low.astype(np.float32))
-    return np.cumprod(factors, axis=1, dtype=np.float32)
+    # With AVX-512, NumPy's float32 exp2 can be a bit off, and the products multiply that error.
+    factors = np.repeat(np.exp2(step, dtype=np.float64)[:, None], 32, axis=1)
+    factors[:, 0] = np.exp2(low, dtype=np.float64)
+    return np.cumprod(factors.astype(np.float32), axis=1)
 
 
 def _ladder_codes(data: Cursor, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
