@@ -40,6 +40,15 @@ def initial_params(config: ModelConfig, weights: Weights, layers: range) -> Skil
     return {index: of_layer(weights.layers[index].ffn) for index in layers}
 
 
+def as_loaded(params: SkillParams) -> SkillParams:
+    """In the orientation of a loaded skill, since a product's rounding can depend on that."""
+    return jax.tree.map(
+        lambda dense: Dense(dense.matrix, transposed=False),
+        params,
+        is_leaf=lambda node: isinstance(node, Dense),
+    )
+
+
 def overlay(weights: Weights, params: SkillParams) -> Weights:
     def merged(old: Ffn | Moe, new: Ffn) -> Ffn | Moe:
         if isinstance(old, Ffn):

@@ -19,7 +19,7 @@ from cmfjax.packing import Example, window_for
 from cmfjax.progress import Progress, silent
 from cmfjax.replay import loop
 from cmfjax.skills.activations import Frozen, backbone_output, freeze
-from cmfjax.skills.ffn_record import SkillParams, initial_params
+from cmfjax.skills.ffn_record import SkillParams, as_loaded, initial_params
 from cmfjax.skills.ffn_step import Lesson, StepLog, make_anchors, placed, train_step
 from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_checkpoint
 
@@ -93,7 +93,8 @@ def train_ffn_skill(
         progress("Training", step, recipe.steps)
     if tape:
         recorder.tape().save(tape)
-    return Trained(devices.whole(state.accepted.params), _summarise(guard, state, curves[:step]))
+    params = as_loaded(devices.whole(state.accepted.params))
+    return Trained(params, _summarise(guard, state, curves[:step]))
 
 
 def replay_ffn_training(

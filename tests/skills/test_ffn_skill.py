@@ -10,7 +10,7 @@ from cmfjax.model.generation import greedy_logits
 from cmfjax.model.teacher_forcing import score_replies
 from cmfjax.packing import Example, pack
 from cmfjax.skills import ffn_training
-from cmfjax.skills.ffn_record import append_ffn_skill, initial_params, overlay
+from cmfjax.skills.ffn_record import append_ffn_skill, as_loaded, initial_params, overlay
 from cmfjax.skills.ffn_step import train_step
 from cmfjax.skills.ffn_training import Recipe, prepare, train_ffn_skill
 from cmfjax.training import Bounds
@@ -46,7 +46,7 @@ def test_training_every_tensor_of_a_skill_leaves_the_backbone_bit_identical(
     model = load(path)
     before, recipe = logit_bytes(model), replace(RECIPE, layers=range(1, model.config.layers))
     params = train_ffn_skill(model, *lesson_for(model), recipe).params
-    start = initial_params(model.config, model.weights, recipe.layers)
+    start = as_loaded(initial_params(model.config, model.weights, recipe.layers))
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: bool((a != b).any()), params, start)))
     append_ffn_skill(path, "ok", params, model.frame.contract, {})
     assert logit_bytes(model) == logit_bytes(load(path)) == before

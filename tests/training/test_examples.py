@@ -1,9 +1,15 @@
 import jax
+import pytest
 
-from tools.examples import guard_flax, strict_roster
+from tools.examples import strict_roster
 
 
 def test_the_flax_example_refuses_both_bad_batches_and_learns(capsys):
+    pytest.importorskip(
+        "flax.nnx", reason="this Flax does not support this JAX", exc_type=ImportError
+    )
+    from tools.examples import guard_flax
+
     with jax.numpy_rank_promotion("allow"):
         guard_flax.main()
     nan, spike, accuracy = capsys.readouterr().out.splitlines()
