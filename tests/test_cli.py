@@ -1,5 +1,6 @@
 """What the command line does on other people's machines, and with other people's text."""
 
+import io
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
+from cmfjax.cli.output import say
 from tests.support import tiny
 
 PROGRAM = [sys.executable, "-m", "cmfjax"]
@@ -70,3 +72,9 @@ def test_control_codes_and_markup_are_shown_and_not_obeyed(genome, tmp_path, cli
     path = tiny.write_jsonl(tmp_path / "[red]\x1b[2J.jsonl", [{"ask": "a"}])
     outcome = cli("run", genome, "--prompts-jsonl", path)
     assert "[red]\\x1b[2J.jsonl line 1" in outcome.err
+
+
+def test_a_terminal_that_is_not_utf8_gets_escapes(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    say("café 猫")
+    assert terminal.buffer.getvalue() == b"caf\xe9 \\u732b\n"

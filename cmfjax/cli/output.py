@@ -23,7 +23,9 @@ def printable(text: str) -> str:
 
 
 def say(text: str, end: str = "\n") -> None:
-    print(printable(text), end=end, flush=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    shown = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    print(shown, end=end, flush=True)
 
 
 def note(text: str) -> None:

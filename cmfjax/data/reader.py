@@ -52,7 +52,8 @@ def _to_row(value: Any, columns: Columns, answered: bool) -> Row:
     parts = find_prompt(columns, fields)
     prompt = "\n\n".join(text for name in parts if (text := _text(fields, name)).strip())
     column = find_response(columns, fields) if answered else None
-    response, earlier = _text(fields, column) if column else "", []
+    response = _text(fields, column) if column else ""
+    earlier: list[Message] = []
     # Chat data sets often repeat the first message as a prompt; the messages say more.
     if fields.get("messages") is not None and not (
         prompt and response_names(columns) & fields.keys()
