@@ -1,4 +1,4 @@
-"""Write the inputs of three hard cases for `teach`, and print the commands that run them.
+"""Write the inputs of four hard cases for `teach`, and print the commands that run them.
 
     python tools/hard_cases.py PROMPTS OUT [--model M]
 
@@ -14,6 +14,7 @@ from itertools import cycle
 from pathlib import Path
 
 from cmfjax.data import read_examples, read_prompts
+from cmfjax.data.builtin import demo_examples_path, general_splits
 from cmfjax.data.rows import shuffled
 from cmfjax.data.splits import split
 from cmfjax.model.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ from cmfjax.model.frame import Frame
 from cmfjax.teach.inputs import NEAR_MISS_SHARES
 
 FEW_EXAMPLES, LONG_EXAMPLES, LONG_TOKENS, LONG_INTENTS = 300, 120, 500, 4
+COPIES = 10
 # Of the intents in alphabetical order, every fourth is left untaught.
 UNTAUGHT = slice(3, None, 4)
 
@@ -43,6 +45,11 @@ def lengthened(rows, filler, frame):
         yield replace(row, prompt=f"Chat log:\n{text}")
 
 
+def multiplied(rows):
+    """Each row `COPIES` times, numbered so that no two prompts are the same."""
+    return [replace(row, prompt=f"{n}. {row.prompt}") for row in rows for n in range(COPIES)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("prompts", type=Path)
@@ -62,7 +69,7 @@ def main():
         print(shlex.join(["cmfjax", *map(str, words)]))
 
     def teach(name, examples, *flags):
-        target = ("--model", args.model, "--id", "banking", "--out", out / f"{name}.cmf")
+        target = ("--model", args.model, "--id", name, "--out", out / f"{name}.cmf")
         show("teach", *target, "--examples", examples, *flags)
 
     print(f"# {FEW_EXAMPLES} examples in all, which teach splits")
@@ -74,6 +81,11 @@ def main():
     frame = Frame(source.tokenizer, source.tokenizer_config)
     long = lengthened(chosen[:LONG_EXAMPLES], filler, frame)
     teach("long", write(out / "long.jsonl", long), "--steps", 24)
+
+    print(f"# The demo's data {COPIES} times over. Copies cross splits, so its scores say nothing.")
+    examples = write(out / "large.jsonl", multiplied(read_examples(demo_examples_path())))
+    general_gate = write(out / "large.general.jsonl", multiplied(general_splits()["gate"]))
+    teach("large", examples, "--general-gate", general_gate)
 
     untaught = intents[UNTAUGHT]
     print(f"# Near misses: {', '.join(untaught)}")

@@ -2,7 +2,7 @@
 
     make bench ARGS="--only prefill decoding"
 
-`gates` runs only with `--taught FILE`.
+`gates` runs only with `--taught`, and `learning` only with `--examples`.
 """
 
 import argparse
@@ -15,7 +15,14 @@ from .table import HEADER, write_rows
 
 PEERS = Path.home() / ".cache" / "cmfjax" / "peers"
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
-SECTIONS = ("prefill", "decoding", "first_token", "gates")
+SECTIONS = ("prefill", "decoding", "first_token", "gates", "learning")
+LORA = ((30, 1e-3), (15, 2e-3))
+NEEDS = {"gates": "taught", "learning": "examples"}
+
+
+def lora_setting(text):
+    layers, rate = text.split(",")
+    return int(layers), float(rate)
 
 
 def parse_arguments():
@@ -26,12 +33,17 @@ def parse_arguments():
     parser.add_argument("--peers", type=Path, default=PEERS, help="where `make` installed them")
     parser.add_argument("--taught", type=Path, help="a .cmf file with an active skill")
     parser.add_argument("--gate-prompts", type=int, default=1000)
+    parser.add_argument("--examples", type=Path, nargs=2, metavar=("TRAIN", "HELD_OUT"))
+    parser.add_argument(
+        "--lora", type=lora_setting, nargs="+", default=LORA, metavar="LAYERS,LEARNING_RATE"
+    )
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
-    if args.only == SECTIONS and not args.taught:
-        args.only = [name for name in SECTIONS if name != "gates"]
-    if "gates" in args.only and not args.taught:
-        parser.error("gates needs --taught")
+    lacking = [name for name, flag in NEEDS.items() if not getattr(args, flag)]
+    if args.only == SECTIONS:
+        args.only = [name for name in SECTIONS if name not in lacking]
+    for name in set(lacking) & set(args.only):
+        parser.error(f"{name} needs --{NEEDS[name]}")
     return args
 
 
@@ -44,10 +56,10 @@ def main():
 
     from tools.timing import describe_machine
 
-    from . import forward, gates, startup
+    from . import forward, gates, learning, startup
     from .programs import Bench
 
-    work = [forward.prefill, forward.decoding, startup.first_token, gates.gates]
+    work = [forward.prefill, forward.decoding, startup.first_token, gates.gates, learning.learning]
     print(describe_machine(torch, transformers), *HEADER, sep="\n")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args, Path(folder))
