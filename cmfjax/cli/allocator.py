@@ -3,8 +3,10 @@
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _KEPT_BYTES = 1 << 30
+# The heap fragments, and ends up holding a block three or four times. So larger ones are mapped.
+_LARGEST_BLOCK, _LARGEST_BLOCK_IN_OLD_GLIBC = 1 << 29, 1 << 25
 
 
 def keep_freed_memory() -> None:
@@ -14,5 +16,8 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, _KEPT_BYTES)):
-            mallopt(option, value)
+        mallopt(_ARENA_MAX, 1)
+        mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
+        # An older glibc ignores the second of these.
+        mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK_IN_OLD_GLIBC)
+        mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
