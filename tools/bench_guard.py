@@ -23,15 +23,15 @@ from cmfjax.skills.ffn_record import initial_params
 from cmfjax.skills.ffn_step import lesson_losses, train_step
 from cmfjax.skills.ffn_training import Recipe, prepare
 from cmfjax.teach.config import TeachConfig as Defaults
-from cmfjax.teach.learning import ordinary_prompts
+from cmfjax.teach.learning import ordinary_prompts, task_examples
 from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors
 
 
 def default_lesson(backbone, args):
     """`teach`'s shapes on little data. Replies are filler of full length, which costs the most."""
-    frame, depth = backbone.frame, backbone.config.layers
+    depth = backbone.config.layers
     rows = shuffled(read_examples(args.examples))[: 4 * Defaults.batch_size]
-    task = [Example(frame.encode_prompt(r.prompt), frame.encode_reply(r.response)) for r in rows]
+    task = task_examples(rows, backbone)
     count, length = Defaults.anchors + 2 * Defaults.retention_batch_size, Defaults.reply_tokens
     ordinary = read_prompts(args.general) if args.general else general_splits()["calibration"]
     prompts = ordinary_prompts(backbone, ordinary, count, length)

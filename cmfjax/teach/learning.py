@@ -87,11 +87,10 @@ def collect_replies(
     return {"anchors": pairs[:anchors], "retention": pairs[anchors:]}
 
 
-def task_examples(inputs: Inputs, backbone: Model) -> list[Example]:
+def task_examples(rows: Sequence[Row], backbone: Model) -> list[Example]:
     frame = backbone.frame
     return [
-        Example(frame.encode_prompt(r.request), frame.encode_reply(r.response or ""))
-        for r in inputs.train
+        Example(frame.encode_prompt(r.request), frame.encode_reply(r.response or "")) for r in rows
     ]
 
 

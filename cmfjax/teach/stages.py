@@ -119,7 +119,7 @@ class Stages:
 
     def train(self, done: Json) -> Json:
         reference, recipe = self._reference, self._recipe
-        task = learning.task_examples(self.inputs, reference.lane())
+        task = learning.task_examples(self.inputs.train, reference.lane())
         trained = train_ffn_skill(
             reference.lane(),
             task,

@@ -10,7 +10,7 @@ import random
 import sys
 import time
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count
 
 import jax
 import peft
@@ -19,11 +19,12 @@ import transformers
 
 from cmfjax.data import read_examples
 from cmfjax.model.teacher_forcing import score_replies
-from cmfjax.packing import IGNORED, Example
+from cmfjax.packing import IGNORED
 from cmfjax.skills.ffn_record import initial_params, overlay
 from cmfjax.skills.ffn_step import train_step
 from cmfjax.skills.ffn_training import Recipe, prepare
 from cmfjax.teach.config import TeachConfig as Defaults
+from cmfjax.teach.learning import task_examples
 from cmfjax.training import Bounds, Guard
 
 from .table import Row
@@ -125,7 +126,7 @@ def _lora(source, layers, rate, train, held_out, limit):
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, WARMUP, STEPS)
 
     def steps():
-        for batch in islice(_training_batches(train), STEPS):
+        for batch in _training_batches(train):
             torch.nn.functional.cross_entropy(*_labelled_logits(model, batch)).backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
@@ -146,14 +147,8 @@ def _lora(source, layers, rate, train, held_out, limit):
 
 
 def learning(bench):
-    args, frame = bench.args, bench.ours.frame
-    train, held_out = (
-        [
-            Example(frame.encode_prompt(row.request), frame.encode_reply(row.response))
-            for row in read_examples(path)
-        ]
-        for path in args.examples
-    )
+    args = bench.args
+    train, held_out = (task_examples(read_examples(path), bench.ours) for path in args.examples)
     ours, theirs = _ours(bench.ours, train, held_out), math.inf
     for layers, rate in args.lora:
         theirs = min(theirs, _lora(args.model, layers, rate, train, held_out, theirs))
