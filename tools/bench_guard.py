@@ -4,7 +4,6 @@ python tools/bench_guard.py smollm2.cmf
 """
 
 import argparse
-import math
 from functools import partial
 
 import jax
@@ -23,13 +22,12 @@ from cmfjax.skills.ffn_record import initial_params
 from cmfjax.skills.ffn_step import lesson_losses, train_step
 from cmfjax.skills.ffn_training import Recipe, prepare
 from cmfjax.teach.config import TeachConfig as Defaults
-from cmfjax.teach.learning import ordinary_prompts, task_examples
+from cmfjax.teach.learning import default_layers, ordinary_prompts, task_examples
 from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors
 
 
 def default_lesson(backbone, args):
     """`teach`'s shapes on little data. Replies are filler of full length, which costs the most."""
-    depth = backbone.config.layers
     rows = shuffled(read_examples(args.examples))[: 4 * Defaults.batch_size]
     task = task_examples(rows, backbone)
     count, length = Defaults.anchors + 2 * Defaults.retention_batch_size, Defaults.reply_tokens
@@ -37,7 +35,7 @@ def default_lesson(backbone, args):
     prompts = ordinary_prompts(backbone, ordinary, count, length)
     general = [Example(prompt, (prompt * length)[:length]) for prompt in prompts]
     recipe = Recipe(
-        layers=range(depth - math.ceil(depth / 5), depth),
+        layers=default_layers(backbone.config.layers),
         steps=400,
         learning_rate=Defaults.learning_rate,
         batch_size=Defaults.batch_size,

@@ -22,6 +22,7 @@ from cmfjax.model.loading import Model
 from cmfjax.model.paths import Batch, ForwardPath, Tokens
 from cmfjax.model.sampling import GREEDY, Sampling
 from cmfjax.model.streamed import for_one_token
+from cmfjax.overlap import overlapped
 from cmfjax.progress import Progress, silent
 
 _STREAM_STEPS = 2
@@ -44,13 +45,20 @@ def generate(
         path: `batched` makes each result independent of the other prompts, bit for bit;
             `single` runs them one by one, which is faster for one or two.
     """
-    replies: dict[int, list[int]] = {}
-    stop_ids = _stop_ids(model.frame.stop_ids)
-    for decoder in _prefilled(model, prompts, max_tokens, sampling, key, path, stop_ids):
+
+    def finish(decoder: _Decoder) -> dict[int, list[int]]:
         decoder.advance(max_tokens - 1)
         tokens, newest = devices.fetch((decoder.state.tokens, decoder.state.newest))
-        for row, index in enumerate(decoder.indices):
-            replies[index] = tokens[row, len(prompts[index]) : newest[row] + 1].tolist()
+        return {
+            index: tokens[row, len(prompts[index]) : newest[row] + 1].tolist()
+            for row, index in enumerate(decoder.indices)
+        }
+
+    replies: dict[int, list[int]] = {}
+    stop_ids = _stop_ids(model.frame.stop_ids)
+    decoders = _prefilled(model, prompts, max_tokens, sampling, key, path, stop_ids)
+    for finished in overlapped(finish, decoders):
+        replies |= finished
         progress("Generating", len(replies), len(prompts))
     return [replies[index] for index in range(len(prompts))]
 
@@ -86,15 +94,20 @@ def greedy_logits(
     """Each prompt's index and logits `[steps + 1, V]`: its last position, then each greedy step.
 
     Stop tokens are fed like any other. The compiled programs are the ones that `generate` runs.
-    Prompts come in no particular order, one batch in memory at a time.
+    Prompts come in no particular order, a few batches in memory at a time.
     """
-    never = _stop_ids([-1] * len(model.frame.stop_ids))
-    for decoder in _prefilled(model, prompts, steps + 1, GREEDY, None, path, never):
+
+    def record(decoder: _Decoder) -> tuple[list[int], np.ndarray]:
         indices = decoder.indices
         logits = np.empty((len(indices), steps + 1, model.config.vocab), np.float32)
         for step in range(steps + 1):
             decoder.advance(min(step, 1))
             logits[:, step] = devices.fetch(decoder.state.logits)[: len(indices)]
+        return indices, logits
+
+    never = _stop_ids([-1] * len(model.frame.stop_ids))
+    decoders = _prefilled(model, prompts, steps + 1, GREEDY, None, path, never)
+    for indices, logits in overlapped(record, decoders):
         yield from zip(indices, logits, strict=True)
 
 
@@ -125,7 +138,7 @@ def _prefilled(
     path: ForwardPath,
     stop_ids: jax.Array,
 ) -> Iterator["_Decoder"]:
-    """Decoders that cover `prompts`. Each is spent when the next one is asked for."""
+    """Decoders that cover `prompts`."""
     if new_tokens < 1:
         raise InputError(f"ask for at least one token, not {new_tokens}")
     if key is None and sampling.temperature > 0:
@@ -137,10 +150,7 @@ def _prefilled(
         logits = readout(model.config, model.weights, group.last_hidden)
         keys = _row_keys(key, np.array(group.indices + padding, np.int32))
         state = begin(sampling, group.cache, jnp.asarray(lengths), logits, keys, stop_ids)
-        decoder = _Decoder(model, sampling, stop_ids, group.indices, state)
-        yield decoder
-        # Reusing the cache spares the cost of fresh memory.
-        group.indices, group.cache = [], decoder.state.cache
+        yield _Decoder(model, sampling, stop_ids, group.indices, state)
 
 
 @dataclass
@@ -206,34 +216,33 @@ class _Group:
 def _groups(
     model: Model, prompts: Sequence[Tokens], new_tokens: int, path: ForwardPath
 ) -> Iterator[_Group]:
-    """Each group as it fills up. The caller empties it."""
+    """Each group as it fills up."""
+
+    def run(batch: Batch) -> tuple[Batch, Output]:
+        return batch, prefill(model, batch, keep=batch.rows.members[:, -1])
+
     capacities = [paths.cache_capacity(len(prompt), new_tokens) for prompt in prompts]
     groups: dict[int, _Group] = {}
     waiting = Counter(capacities)
-    for batch in paths.batches(dict(enumerate(prompts)), path):
-        output, start = prefill(model, batch, keep=batch.rows.members[:, -1]), 0
-        for capacity, run in groupby(capacities[index] for index in batch.indices):
-            if capacity not in groups:
-                rows = paths.decode_rows(capacity, new_tokens, path)
-                groups[capacity] = _Group.empty(model, rows, capacity)
-            group, end = groups[capacity], start + len(list(run))
-            waiting[capacity] -= end - start
+    for batch, output in overlapped(run, paths.batches(dict(enumerate(prompts)), path)):
+        start = 0
+        for capacity, alike in groupby(capacities[index] for index in batch.indices):
+            end = start + len(list(alike))
             while start < end:
-                start += group.take(batch, output, start, end)
-                if not group.free:
-                    yield group
-            if not waiting[capacity] and groups.pop(capacity).indices:
-                yield group
+                if capacity not in groups:
+                    rows = paths.decode_rows(capacity, new_tokens, path)
+                    groups[capacity] = _Group.empty(model, rows, capacity)
+                taken = groups[capacity].take(batch, output, start, end)
+                start, waiting[capacity] = start + taken, waiting[capacity] - taken
+                if not (groups[capacity].free and waiting[capacity]):
+                    yield groups.pop(capacity)
 
 
 @partial(jax.jit, donate_argnums=0)
 def _store(
     cache: KeysValues, flat: KeysValues, members: jax.Array, start: int, first: int, count: int
 ) -> KeysValues:
-    """Copy `count` sequences from row `start` of a prefill to row `first` of `cache`.
-
-    Every slot of those rows is written, so nothing of an earlier prompt stays.
-    """
+    """Copy `count` sequences from row `start` of a prefill to row `first` of `cache`."""
     positions = jnp.minimum(jnp.arange(cache[0].shape[2]), members.shape[1] - 1)
 
     def store_row(row: jax.Array, cache: KeysValues) -> KeysValues:

@@ -6,6 +6,7 @@ reduced. Weights that came from bfloat16 are held two to a word, which halves th
 changes no value.
 """
 
+import threading
 import weakref
 from dataclasses import dataclass
 from functools import reduce
@@ -46,6 +47,7 @@ class Streamed:
 
 # By the identity of the source matrix, for as long as it lives. Lanes share these as they do those.
 _laid_out: dict[int, Streamed] = {}
+_laying_out = threading.Lock()
 
 
 def _scaled(x: jax.Array, scales: jax.Array | None) -> jax.Array:
@@ -104,4 +106,5 @@ def _streamed(node: Any) -> Any:
 
 def for_one_token(weights: Weights) -> Weights:
     """The same weights, for decoding one sequence. Each matrix is laid out once, on first use."""
-    return jax.tree.map(_streamed, weights, is_leaf=lambda node: isinstance(node, Dense | Int8))
+    with _laying_out:
+        return jax.tree.map(_streamed, weights, is_leaf=lambda n: isinstance(n, Dense | Int8))

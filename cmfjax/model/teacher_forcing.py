@@ -10,6 +10,7 @@ import numpy as np
 from cmfjax import devices
 from cmfjax.model.forward import embed, readout, run_layers
 from cmfjax.model.loading import Model
+from cmfjax.overlap import overlapped
 from cmfjax.packing import Example, pack, packed_mask, window_for
 
 _BATCH_TOKENS = 512
@@ -34,8 +35,8 @@ def row_batches(rows: int, window: int) -> list[np.ndarray]:
 
 def score_replies(model: Model, examples: Sequence[Example]) -> ReplyScores:
     packed = pack(examples, window_for(examples))
-    nll, hit = np.zeros((2, *packed.labels.shape))
-    for rows in row_batches(*packed.tokens.shape):
+
+    def score(rows: np.ndarray) -> tuple[jax.Array, jax.Array]:
         ids, positions, members = (
             jnp.asarray(x[rows]) for x in (packed.tokens, packed.positions, packed.examples)
         )
@@ -43,7 +44,10 @@ def score_replies(model: Model, examples: Sequence[Example]) -> ReplyScores:
         hidden = run_layers(model.config, model.weights, embedded, positions, mask).hidden
         labelled = jnp.take_along_axis(hidden, packed.slots[rows][..., None], axis=1)
         logits = readout(model.config, model.weights, labelled)
-        nll[rows], hit[rows] = devices.fetch(_score(logits, packed.labels[rows]))
+        return devices.fetch(_score(logits, packed.labels[rows]))
+
+    scored = overlapped(score, row_batches(*packed.tokens.shape))
+    nll, hit = (np.concatenate(parts)[: len(packed)] for parts in zip(*scored, strict=True))
     owners = packed.label_owners
 
     def by_example(values: np.ndarray) -> np.ndarray:

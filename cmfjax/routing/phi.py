@@ -11,6 +11,7 @@ from cmfjax.model import Model, paths
 from cmfjax.model.attention import Rows
 from cmfjax.model.frame import Frame
 from cmfjax.model.generation import prefill
+from cmfjax.overlap import overlapped
 from cmfjax.progress import Progress, silent
 
 
@@ -48,17 +49,18 @@ def mean_states(
     means = {
         layer: np.zeros((len(sequences), backbone.config.hidden), np.float32) for layer in layers
     }
-    done = len(sequences) - len(pending)
-    for batch in paths.batches(pending, "batched"):
+
+    def read(batch: paths.Batch) -> int:
         hidden, first = None, 0
         for layer in sorted(means):
-            hidden, first = (
-                prefill(backbone, batch, range(first, layer + 1), hidden).hidden,
-                layer + 1,
-            )
+            hidden = prefill(backbone, batch, range(first, layer + 1), hidden).hidden
             pooled = np.asarray(_pool(hidden, batch.rows, start, batch.lengths))
-            means[layer][batch.indices] = pooled[: len(batch.indices)]
-        done += len(batch.indices)
+            means[layer][batch.indices], first = pooled[: len(batch.indices)], layer + 1
+        return len(batch.indices)
+
+    done = len(sequences) - len(pending)
+    for count in overlapped(read, paths.batches(pending, "batched")):
+        done += count
         progress("Reading prompts for the router", done, len(sequences))
     return means
 

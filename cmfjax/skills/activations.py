@@ -5,6 +5,7 @@ import mmap
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from cmfjax.model.forward import run_layers
 from cmfjax.model.generation import prefill
 from cmfjax.model.teacher_forcing import row_batches
 from cmfjax.model.weights import Weights
+from cmfjax.overlap import overlapped
 from cmfjax.packing import Example, pack, packed_mask
 from cmfjax.progress import Progress, silent
 
@@ -86,16 +88,18 @@ def freeze(
     packed = pack(examples, window)
     hidden = _mapped_zeros((len(packed), window, backbone.config.hidden))
     starts = np.argwhere((packed.positions == 0) & (packed.examples >= 0))
-    place_of, done = {packed.examples[row, start]: (row, start) for row, start in starts}, 0
-    for batch in paths.batches(
-        {i: example.inputs for i, example in enumerate(examples)}, "batched"
-    ):
+    place_of = {packed.examples[row, start]: (row, start) for row, start in starts}
+
+    def store(batch: paths.Batch) -> int:
         [output] = np.asarray(prefill(backbone, batch, range(first_layer)).hidden)
         members = np.asarray(batch.rows.members)
         for index, length, tokens in zip(batch.indices, batch.lengths, members, strict=False):
             row, start = place_of[index]
             hidden[row, start : start + length] = output[tokens[:length]]
-        done += len(batch.indices)
+        return len(batch.indices)
+
+    batches = paths.batches({i: example.inputs for i, example in enumerate(examples)}, "batched")
+    for done in accumulate(overlapped(store, batches)):
         progress("Running the frozen layers", done, len(examples))
     inputs = Inputs(*jax.device_put((hidden, packed.positions, packed.examples), may_alias=True))
     return Frozen(inputs, jnp.asarray(packed.slots), jnp.asarray(packed.labels))
@@ -118,9 +122,11 @@ def top_layers(
 
 def backbone_output(backbone: Model, first_layer: int, frozen: Frozen) -> jax.Array:
     """The backbone's last hidden state `[rows, targets, H]` at every labelled position."""
-    config, outputs = backbone.config, []
-    for rows in row_batches(*frozen.inputs.positions.shape):
-        batch = frozen.take(rows)
+
+    def run(rows: np.ndarray) -> jax.Array:
+        config, batch = backbone.config, frozen.take(rows)
         hidden = top_layers(config, first_layer, backbone.weights, batch.inputs, batch.flat_slots)
-        outputs.append(hidden.reshape(*batch.slots.shape, -1))
+        return hidden.reshape(*batch.slots.shape, -1)
+
+    outputs = list(overlapped(run, row_batches(*frozen.inputs.positions.shape)))
     return jnp.asarray(np.concatenate(outputs)[: len(frozen)])

@@ -29,12 +29,12 @@ class Lesson:
     config: ModelConfig = field(metadata=_STATIC)
     task_rows: int = field(metadata=_STATIC)
     general_rows: int = field(metadata=_STATIC)
+    retention_weight: float = field(metadata=_STATIC)
     weights: Weights
     task: Frozen
     general: Frozen
     general_targets: jax.Array
     """The backbone's last hidden state at the labels of `general`."""
-    retention_weight: jax.Array
     steps: jax.Array
     key: jax.Array
 
@@ -44,6 +44,7 @@ class Lesson:
 class StepLog:
     task_loss: jax.Array
     retention_loss: jax.Array
+    """NaN if its weight is 0, since it is then not computed."""
     guard: StepReport
 
 
@@ -75,15 +76,17 @@ def lesson_losses(
     drawn, chosen = mixed_rows(lesson.key, step, sizes, batch)
     task, general = lesson.task.take(drawn), lesson.general.take(chosen)
 
-    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.inputs, general.inputs)
-    slots = jnp.concatenate([task.flat_slots, general.flat_slots + task.inputs.positions.size])
-    hidden = top_layers(config, min(params), overlay(weights, params), both, slots)
-    task_hidden, general_hidden = jnp.split(hidden, [task.labels.size])
-    task_logits = readout(config, weights, task_hidden.reshape(*task.labels.shape, -1))
-    task_loss = labelled_mean(token_nll(task_logits, task.labels), task.labels)
-    general_logits = readout(config, weights, general_hidden.reshape(*general.labels.shape, -1))
+    # One forward for each set, so that XLA can run the two side by side.
+    def logits(rows: Frozen) -> jax.Array:
+        taught = overlay(weights, params)
+        hidden = top_layers(config, min(params), taught, rows.inputs, rows.flat_slots)
+        return readout(config, weights, hidden.reshape(*rows.labels.shape, -1))
+
+    task_loss = labelled_mean(token_nll(logits(task), task.labels), task.labels)
+    if not lesson.retention_weight:
+        return task_loss, (task_loss, jnp.float32("nan"))
     reference = readout(config, weights, lesson.general_targets[chosen])
-    retention_loss = labelled_mean(token_kl(reference, general_logits), general.labels)
+    retention_loss = labelled_mean(token_kl(reference, logits(general)), general.labels)
     return task_loss + lesson.retention_weight * retention_loss, (task_loss, retention_loss)
 
 

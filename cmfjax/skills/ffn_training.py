@@ -132,12 +132,12 @@ def prepare(
     recipe: Recipe,
     progress: Progress = silent,
 ) -> tuple[Lesson, Guard]:
-    first, window = recipe.layers.start, window_for([*task, *general])
+    first = recipe.layers.start
     # Packing keeps neighbours together, so a file sorted by label is shuffled first.
     order = np.random.default_rng(recipe.seed).permutation(len(task))
     seen = [task[index] for index in order[: recipe.steps * recipe.batch_size]]
-    task_rows = freeze(backbone, seen, window, first, progress)
-    general_rows = freeze(backbone, general, window, first, progress)
+    task_rows = freeze(backbone, seen, window_for(seen), first, progress)
+    general_rows = freeze(backbone, general, window_for(general), first, progress)
 
     def rows_holding(wanted: int, examples: int, rows: Frozen) -> int:
         return max(round(wanted * len(rows) / examples), 1)
@@ -152,7 +152,7 @@ def prepare(
         task=devices.whole(task_rows),
         general=devices.whole(general_rows),
         general_targets=devices.whole(backbone_output(backbone, first, general_rows)),
-        retention_weight=jnp.float32(recipe.retention_weight),
+        retention_weight=recipe.retention_weight,
         steps=jnp.int32(recipe.steps),
         key=jax.random.key(recipe.seed),
     )

@@ -79,6 +79,21 @@ def test_packed_losses_match_float64_one_example_at_a_time(genome):
     assert log.retention_loss == pytest.approx(0, abs=1e-5)
 
 
+def test_a_retention_term_without_weight_is_not_computed(genome):
+    model = load(genome)
+    log = train_ffn_skill(model, *lesson_for(model), replace(RECIPE, retention_weight=0)).log
+    assert log["failure"] is None
+    assert np.isfinite(log["curves"]["task_loss"]).all()
+    assert np.isnan(log["curves"]["retention_loss"]).all()
+
+
+def test_long_examples_do_not_lengthen_the_general_rows(genome):
+    model = load(genome)
+    task, general, anchors = lesson_for(model)
+    lesson, _ = prepare(model, [*task, Example([5] * 150, [6])], general, anchors, RECIPE)
+    assert [rows.inputs.positions.shape[1] for rows in (lesson.task, lesson.general)] == [160, 128]
+
+
 def test_steps_compile_once_and_never_touch_the_host(genome):
     model = load(genome)
     lesson, guard = prepare(model, *lesson_for(model), replace(RECIPE, steps=9))
