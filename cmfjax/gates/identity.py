@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 
+import numpy as np
+
 from cmfjax.data.conversations import Request
 from cmfjax.files import Json
 from cmfjax.gates.compare import Difference, Run, compare_runs
@@ -12,7 +14,7 @@ from cmfjax.model.tracing import first_divergence
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 
-# Logits are not kept, so the size of a difference costs a second run of that prompt.
+# Few logits are kept, so the size of any other difference costs a second run of that prompt.
 _DIFFERENCES_MEASURED = 4
 
 
@@ -32,11 +34,15 @@ def check_identity(
     sides = [(reference, reference.decide(prompts, "backbone")), (candidate, decisions)]
     runs: list[Run] = []
     digests: list[dict[int, bytes]] = []
+    expected_to_differ = [i for i, decision in enumerate(decisions) if decision.skill is not None]
+    kept: dict[int, list[np.ndarray]] = {i: [] for i in expected_to_differ[:_DIFFERENCES_MEASURED]}
     for lanes, routed in sides:
         refuse_masks(lanes.file)
         digests.append({})
         for index, logits in lanes.logits(prompts, routed, tokens, path):
             digests[-1][index] = hashlib.sha256(logits.data).digest()
+            if index in kept:
+                kept[index].append(logits.copy())
             progress(f"G2: comparing logits ({path})", sum(map(len, digests)), 2 * len(prompts))
         codes, shape = route_codes(lanes.file, routed), (tokens + 1, lanes.config.vocab)
         records = [Record(index, codes[index], shape) for index in digests[-1]]
@@ -50,11 +56,11 @@ def check_identity(
         if measured.count(record.route) >= _DIFFERENCES_MEASURED:
             return Difference(False, 0.0)
         measured.append(record.route)
-        again = [
+        both = kept.get(index) or [
             next(lanes.logits([prompts[index]], [routed[index]], tokens, path))[1]
             for lanes, routed in sides
         ]
-        return Difference(False, Difference.between(*again).largest)
+        return Difference(False, Difference.between(*both).largest)
 
     report = compare_runs(runs[0], runs[1], difference)
     changed = [index for index in report["differing_indices"] if decisions[index].skill is None]
