@@ -15,7 +15,7 @@ from cmfjax.model import ModelConfig
 from cmfjax.model.linear import Dense
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_PROBE_ROWS, _PROBE_MAX_SIDE, _PROBE_ROUNDS, _PROBE_PRODUCTS = 384, 2048, 3, 4
+_PROBE_ROWS, _PROBE_MAX_SIDE, _PROBE_ROUNDS, _PROBE_PRODUCTS = 384, 2048, 12, 4
 
 
 def has_device_memory() -> bool:
