@@ -6,7 +6,7 @@ and cortiq report the rates of their own benchmarks, which pay for no padding.
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import jax
@@ -15,12 +15,14 @@ import torch
 
 from cmfjax.data.builtin import general_prompts
 from cmfjax.model import generate, load
-from cmfjax.model.streamed import for_one_token
+from cmfjax.model.linear import Dense
+from cmfjax.model.streamed import Streamed, for_one_token
+from cmfjax.overlap import overlapped
 from tools.timing import best_seconds
 
 from .table import Row
 
-DECODED = 64
+DECODED, PRODUCT_ROWS = 64, 512
 STORY = "Write a long story about a dragon."
 
 
@@ -51,6 +53,32 @@ def _english():
     return [row.prompt for row in general_prompts() if row.lang == "en"]
 
 
+def _matrices(tree):
+    def is_matrix(node):
+        return isinstance(node, Dense | Streamed)
+
+    return list(filter(is_matrix, jax.tree.leaves(tree, is_leaf=is_matrix)))
+
+
+@jax.jit
+def _products(matrices, inputs):
+    return [matrix(x, "highest") for matrix, x in zip(matrices, inputs, strict=True)]
+
+
+def _only_products(parts, tokens):
+    """A function that does the matrix products of `parts` of a model, and nothing else."""
+    ones = cache(lambda width: jnp.ones((tokens, width)))
+    groups = [_matrices(part) for part in parts]
+    inputs = [[ones(matrix.rows(jnp.arange(1)).shape[1]) for matrix in group] for group in groups]
+
+    def run():
+        for pair in zip(groups, inputs, strict=True):
+            products = _products(*pair)
+        return products
+
+    return run
+
+
 def prefill(bench):
     model, peer, texts = bench.ours, bench.transformers, _english()
     ids = model.frame.encode(" ".join(texts))
@@ -70,6 +98,15 @@ def prefill(bench):
         seconds, tokens = best_seconds(runs, bench.args.rounds), sum(map(len, prompts))
         ours, theirs = (tokens / min(seconds[s, 8], seconds[s, 32]) for s in ("ours", "peer"))
         yield Row(work, ours, {"transformers": theirs} | others, 1.3)
+
+    products = _only_products(model.weights.layers, PRODUCT_ROWS)
+    batches = range(tokens // PRODUCT_ROWS)
+    runs = {
+        "ours": partial(generate, model, prompts, 1),
+        "products": lambda: list(overlapped(lambda _: products(), batches)),
+    }
+    ours, limit = (tokens / s for s in best_seconds(runs, bench.args.rounds).values())
+    yield Row(f"{work}, arithmetic", ours, {"its matrix products alone": limit})
 
 
 def _decoding_rates(bench, decoders, sequences):
@@ -109,7 +146,11 @@ def decoding(bench):
     one = "Decoding, 1 sequence"
     yield Row(f"{one}, Python peer", rates["ours"], {"transformers": rates["transformers"]}, 2.0)
     yield Row(f"{one}, native peers", rates["ours"], peers, 1.0)
-    yield Row(f"{one}, memory", rates["ours"], {"bandwidth limit": _bandwidth_limit(model)}, 0.8)
+    limit = {"bandwidth limit": _bandwidth_limit(model)}
+    yield Row(f"{one}, memory", rates["ours"], limit, 0.8)
+    weights = for_one_token(model.weights)
+    products = _only_products([*weights.layers, weights.head or weights.embedding], 1)
+    yield Row(f"{one}, its products alone", 1 / best_seconds({0: products}, 20)[0], limit)
     eight_bit = {"llama.cpp Q8_0": bench.llama_rate("q8", 0, DECODED)}
     yield Row(f"{one}, 8-bit", rates["packed"], eight_bit, 0.8)
 

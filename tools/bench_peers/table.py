@@ -10,7 +10,7 @@ class Row:
     work: str
     ours: float
     peers: dict[str, float]
-    aim: float
+    aim: float | str = ""
     unit: str = "tokens/s"
 
     def __str__(self):
