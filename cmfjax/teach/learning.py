@@ -18,7 +18,7 @@ from cmfjax.teach.inputs import Inputs
 from cmfjax.training import Bounds
 
 MAX_EXAMPLE_TOKENS = 2048
-_EPOCHS, _MIN_STEPS, _MAX_STEPS = 1.35, 60, 450
+_MIN_STEPS, _MAX_STEPS = 60, 450
 _RETENTION_EPOCHS, _MAX_RETENTION_PROMPTS = 4, 448
 
 
@@ -40,10 +40,10 @@ def make_recipe(config: TeachConfig, inputs: Inputs, base: cmf.CmfFile) -> Recip
             f"a skill can train at most {max(available, 0)} of this model's {depth} layers, since "
             f"the router reads layer {routed_at or 0}; lower `layers` or `phi_layer`"
         )
-    wanted = math.ceil(_EPOCHS * len(inputs.train) / config.batch_size)
+    one_epoch = math.ceil(len(inputs.train) / config.batch_size)
     return Recipe(
         layers=range(depth - count, depth),
-        steps=config.steps or min(max(wanted, _MIN_STEPS), _MAX_STEPS),
+        steps=config.steps or min(max(one_epoch, _MIN_STEPS), _MAX_STEPS),
         learning_rate=config.learning_rate,
         batch_size=config.batch_size,
         retention_batch_size=config.retention_batch_size,
