@@ -8,9 +8,10 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.tree_util import Partial
-from timing import best_seconds, describe_machine
+from timing import describe_machine, seconds_by_round
 
 from cmfjax.cli.allocator import keep_freed_memory
 from cmfjax.data import read_examples, read_prompts
@@ -74,14 +75,18 @@ def time_steps(backbone, args):
             states[name] = steps[name](states[name])
         return states[name]
 
-    best = best_seconds({name: partial(one_check_period, name) for name in steps}, args.rounds)
+    runs = {name: partial(one_check_period, name) for name in steps}
+    rounds = seconds_by_round(runs, 1 + args.rounds).values()
     if states["guarded"].halted:
         raise SystemExit("the guard halted and skipped its checks, so the timing is void")
-    print("| Step | Seconds | Against unguarded |\n| --- | --- | --- |")
-    for name, seconds in best.items():
-        print(
-            f"| {name} | {seconds / guard.check_every:.2f} | {seconds / best['unguarded']:.2f}x |"
-        )
+    guarded, unguarded = (np.array(times[1:]) / guard.check_every for times in rounds)
+    # Within each round, since the two best times may come from spells of different speed.
+    low, ratio, high = np.percentile(guarded / unguarded, [25, 50, 75])
+    print(
+        "| Guarded step, seconds | Unguarded | Ratio | Its quartiles |\n| --- | --- | --- | --- |"
+    )
+    seconds = f"{np.median(guarded):.2f} | {np.median(unguarded):.2f}"
+    print(f"| {seconds} | {ratio:.2f}x | {low:.2f} to {high:.2f} |")
 
 
 def working_megabytes(make_anchors, positions, hidden, vocabulary):
@@ -124,7 +129,7 @@ def main():
     parser.add_argument("model", help="a .cmf file")
     parser.add_argument("--examples", default=demo_examples_path())
     parser.add_argument("--general", help="by default, the built-in prompts")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--check-every", type=int, default=Defaults.check_every)
     args = parser.parse_args()
     keep_freed_memory()  # as `teach` does, for both sides

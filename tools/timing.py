@@ -8,18 +8,22 @@ from pathlib import Path
 import jax
 
 
-def best_seconds(runs, rounds):
-    """Each function's best time. They take turns, so a slow spell of the machine hits them all.
+def seconds_by_round(runs, rounds):
+    """Each function's times. They take turns, so a slow spell of the machine hits them all.
 
     The first round also compiles, so give at least two.
     """
-    best = dict.fromkeys(runs, float("inf"))
+    seconds = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
             start = time.perf_counter()
             jax.block_until_ready(run())
-            best[name] = min(best[name], time.perf_counter() - start)
-    return best
+            seconds[name].append(time.perf_counter() - start)
+    return seconds
+
+
+def best_seconds(runs, rounds):
+    return {name: min(times) for name, times in seconds_by_round(runs, rounds).items()}
 
 
 def describe_machine(*peers):
