@@ -32,7 +32,11 @@ def parse_arguments():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=PEERS, help="where `make` installed them")
     parser.add_argument("--taught", type=Path, help="a .cmf file with an active skill")
+    parser.add_argument("--general-gate", type=Path, help="prompts that it was not fitted on")
     parser.add_argument("--gate-prompts", type=int, default=1000)
+    parser.add_argument(
+        "--gate-patience", type=float, metavar="N", help="stop cortiq at N times cmfjax's time"
+    )
     parser.add_argument("--examples", type=Path, nargs=2, metavar=("TRAIN", "HELD_OUT"))
     parser.add_argument(
         "--lora", type=lora_setting, nargs="+", default=LORA, metavar="LAYERS,LEARNING_RATE"

@@ -17,9 +17,10 @@ THREADS = len(os.sched_getaffinity(0))
 _GGUF_TYPES = {"f32": gguf.GGMLQuantizationType.F32, "q8": gguf.GGMLQuantizationType.Q8_0}
 
 
-def output_of(*command, allowed=(0,), **variables):
+def output_of(*command, allowed=(0,), timeout=None, **variables):
+    words, environment = list(map(str, command)), os.environ | variables
     finished = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, env=os.environ | variables
+        words, capture_output=True, text=True, env=environment, timeout=timeout
     )
     if finished.returncode not in allowed:
         raise SystemExit(f"{command[0]} failed:\n{finished.stderr[-2000:]}")
@@ -44,9 +45,10 @@ class Bench:
         auto = transformers.AutoModelForCausalLM
         return auto.from_pretrained(self.args.model, dtype=torch.float32)
 
-    def cortiq(self, *arguments):
+    def cortiq(self, *arguments, timeout=None):
         program = self.args.peers / "bin" / "cortiq"
-        return output_of(program, *arguments, CMF_GPU="0", CMF_THREADS=str(THREADS))
+        settings = {"CMF_GPU": "0", "CMF_THREADS": str(THREADS)}
+        return output_of(program, *arguments, timeout=timeout, **settings)
 
     def cortiq_rates(self, prompt_tokens, new_tokens):
         """Its own benchmark, on float32 weights."""

@@ -12,13 +12,17 @@ class Row:
     peers: dict[str, float]
     aim: float | str = ""
     unit: str = "tokens/s"
+    peers_stopped: bool = False
+    """They had not finished, so their times and the ratio are lower bounds."""
 
     def __str__(self):
         rates = self.unit != "s"
         values = self.peers.values()
         ratio = self.ours / max(values) if rates else min(values) / self.ours
-        peers = ", ".join(f"{name} {_rounded(value)}" for name, value in self.peers.items())
-        cells = [self.work, f"{_rounded(self.ours)} {self.unit}", peers, f"{ratio:.2f}", self.aim]
+        over = "over " if self.peers_stopped else ""
+        peers = ", ".join(f"{name} {over}{_rounded(value)}" for name, value in self.peers.items())
+        ours = f"{_rounded(self.ours)} {self.unit}"
+        cells = [self.work, ours, peers, f"{over}{ratio:.2f}", self.aim]
         return "| " + " | ".join(map(str, cells)) + " |"
 
 
