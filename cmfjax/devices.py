@@ -1,7 +1,7 @@
 """Spreading work over several devices, on one host or many.
 
-Inside `use`, batches are split by rows over a `Mesh`, and every device runs the same program on
-its own rows. Outside it, each function here leaves its argument as it is.
+A `Layout` splits batches by rows over a `Mesh`, and every device runs the same program on its own
+rows. With no mesh, each of its methods leaves its argument as it is.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,28 +24,77 @@ _ROWS, _WHOLE = PartitionSpec(_AXIS), PartitionSpec()
 
 
 @dataclass(frozen=True)
-class _Layout:
-    mesh: Mesh
-    shard_weights: bool
+class Layout:
+    mesh: Mesh | None = None
+    shard_weights: bool = False
 
-    def sharding(self, spec: PartitionSpec) -> NamedSharding:
-        return NamedSharding(self.mesh, spec)
+    @property
+    def count(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
 
-    def weight_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
+    def place(self, weights: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: self._put(leaf, self._cut(np.shape(leaf))), weights)
+
+    def whole(self, tree: Tree) -> Tree:
+        """A full copy on every device, which any host can read."""
+        return jax.tree.map(lambda leaf: self._put(leaf, _WHOLE), tree)
+
+    def by_rows(self, tree: Tree) -> Tree:
+        """Each device gets its share of the leading axis, if that divides evenly."""
+        if len(jax.tree.leaves(tree)[0]) % self.count:
+            return tree
+        return jax.tree.map(lambda leaf: self._put(leaf, _ROWS), tree)
+
+    def fetch(self, tree: Tree) -> Tree:
+        """`tree` as NumPy arrays, on every host."""
+        return jax.device_get(self.whole(tree) if jax.process_count() > 1 else tree)
+
+    def map_rows(self, function: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> Tree:
+        """`function(shared, rows)`, where each device gets all of `shared` and some of `rows`.
+
+        The leaves of `rows` and of the result have one leading axis. No row may affect another.
+        """
+        if self.mesh is None:
+            return function(shared, rows)
+        size = len(jax.tree.leaves(rows)[0])
+        if spare := -size % self.count:
+            rows = jax.tree.map(lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], spare, 0)]), rows)
+        mapped = jax.shard_map(
+            function, mesh=self.mesh, in_specs=(_WHOLE, _ROWS), out_specs=_ROWS, check_vma=False
+        )
+        return jax.tree.map(lambda x: x[:size], mapped(shared, rows))
+
+    def _cut(self, shape: tuple[int, ...]) -> PartitionSpec:
         """A matrix is cut along the first axis that divides evenly. All else stays whole."""
-        even = [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
+        even = [axis for axis, size in enumerate(shape) if size % self.count == 0]
         if not self.shard_weights or len(shape) < 2 or not even:
-            return self.sharding(_WHOLE)
-        return self.sharding(PartitionSpec(*[None] * even[0], _AXIS))
+            return _WHOLE
+        return PartitionSpec(*[None] * even[0], _AXIS)
+
+    def _put(self, leaf: Any, spec: PartitionSpec) -> jax.Array:
+        if self.mesh is None:
+            return leaf
+        sharding = NamedSharding(self.mesh, spec)
+        if isinstance(leaf, jax.core.Tracer):
+            return jax.lax.with_sharding_constraint(leaf, sharding)
+        if jax.process_count() > 1:
+            # `device_put` would compare the hosts' copies, which is slow and refuses any NaN.
+            return jax.jit(_unchanged, out_shardings=sharding)(leaf)
+        return jax.device_put(leaf, sharding)
 
 
+def _unchanged(leaf: jax.Array) -> jax.Array:
+    return leaf
+
+
+ONE_DEVICE = Layout()
 # Part of jit's cache key, so that a program for one device is never reused for several.
-_chosen = jax.make_user_context(None)
+default_layout = jax.make_user_context(ONE_DEVICE)
 
 
 @contextmanager
 def use(mesh: Mesh | int | None = None, *, shard_weights: bool = False) -> Iterator[Mesh]:
-    """Train, route, generate and gate on the devices of `mesh`, in this thread.
+    """Models loaded in this block train, route and generate on the devices of `mesh`.
 
     Args:
         mesh: A mesh of any shape, or a number of devices. By default all of them, which after
@@ -60,80 +109,16 @@ def use(mesh: Mesh | int | None = None, *, shard_weights: bool = False) -> Itera
         raise InputError(f"asked for {mesh} devices, but JAX sees {jax.device_count()}")
     if len({device.process_index for device in members}) < jax.process_count():
         raise InputError("the mesh needs at least one device of every process")
-    layout = _Layout(Mesh(np.array(members), (_AXIS,)), shard_weights)
-    with _chosen(layout if len(members) > 1 else None):
-        yield layout.mesh
+    flat = Mesh(np.array(members), (_AXIS,))
+    with default_layout(Layout(flat, shard_weights) if len(members) > 1 else ONE_DEVICE):
+        yield flat
 
 
-def _layout() -> _Layout | None:
-    """None on one device, which includes the inside of a `shard_map`."""
-    layout = _chosen.value
-    return None if layout is None or jax.sharding.get_abstract_mesh().manual_axes else layout
-
-
-def count() -> int:
-    return 1 if (layout := _layout()) is None else layout.mesh.size
+def current() -> Layout:
+    """What `use` chose. The inside of a `shard_map` is one device."""
+    return ONE_DEVICE if jax.sharding.get_abstract_mesh().manual_axes else default_layout.value
 
 
 def place(weights: Tree) -> Tree:
     """Put weights, or a training state, where `use` wants them. It works under `jit` too."""
-    if (layout := _layout()) is None:
-        return weights
-    return jax.tree.map(lambda leaf: _put(leaf, layout.weight_sharding(np.shape(leaf))), weights)
-
-
-def whole(tree: Tree) -> Tree:
-    """A full copy on every device, which any host can read."""
-    if (layout := _layout()) is None:
-        return tree
-    return jax.tree.map(lambda leaf: _put(leaf, layout.sharding(_WHOLE)), tree)
-
-
-def by_rows(tree: Tree) -> Tree:
-    """Each device gets its share of the leading axis, if that divides evenly."""
-    if (layout := _layout()) is None or len(jax.tree.leaves(tree)[0]) % layout.mesh.size:
-        return tree
-    return jax.tree.map(lambda leaf: _put(leaf, layout.sharding(_ROWS)), tree)
-
-
-def fetch(tree: Tree) -> Tree:
-    """`tree` as NumPy arrays, on every host."""
-    return jax.device_get(whole(tree) if jax.process_count() > 1 else tree)
-
-
-@contextmanager
-def alone(weights: Tree) -> Iterator[Tree]:
-    """Work on one device for a while, with a copy of `weights` there. Taps need that."""
-    if _layout() is not None:
-        weights = jax.tree.map(lambda leaf: jnp.asarray(fetch(leaf)), weights)
-    with _chosen(None):
-        yield weights
-
-
-def _put(leaf: Any, sharding: NamedSharding) -> jax.Array:
-    if isinstance(leaf, jax.core.Tracer):
-        return jax.lax.with_sharding_constraint(leaf, sharding)
-    if jax.process_count() > 1:
-        # `device_put` would compare the hosts' copies, which is slow and refuses any NaN.
-        return jax.jit(_unchanged, out_shardings=sharding)(leaf)
-    return jax.device_put(leaf, sharding)
-
-
-def _unchanged(leaf: jax.Array) -> jax.Array:
-    return leaf
-
-
-def map_rows(function: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> Tree:
-    """`function(shared, rows)`, where each device gets all of `shared` and some of `rows`.
-
-    The leaves of `rows` and of the result have one leading axis. No row may affect another.
-    """
-    if (layout := _layout()) is None:
-        return function(shared, rows)
-    size = len(jax.tree.leaves(rows)[0])
-    if spare := -size % layout.mesh.size:
-        rows = jax.tree.map(lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], spare, 0)]), rows)
-    mapped = jax.shard_map(
-        function, mesh=layout.mesh, in_specs=(_WHOLE, _ROWS), out_specs=_ROWS, check_vma=False
-    )
-    return jax.tree.map(lambda x: x[:size], mapped(shared, rows))
+    return current().place(weights)

@@ -1,5 +1,8 @@
 """Errors for bad input. Each message says what was wrong, where, and what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 __all__ = ["CmfjaxError", "FormatError", "InputError", "LockedError", "UnsupportedError"]
 
 
@@ -21,3 +24,12 @@ class UnsupportedError(CmfjaxError):
 
 class LockedError(CmfjaxError):
     """Another process is writing to the same file."""
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Put `place` before the message of an error about a file's contents."""
+    try:
+        yield
+    except (FormatError, UnsupportedError) as error:
+        raise type(error)(f"{place}: {error}") from None

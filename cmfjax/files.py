@@ -1,6 +1,5 @@
 """Reading and publishing files so that a failure never leaves half of one."""
 
-import fcntl
 import hashlib
 import json
 import math
@@ -10,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO, TypeAlias
+
+import portalocker
 
 from cmfjax.errors import InputError, LockedError
 
@@ -64,16 +65,19 @@ def staging(destination: Path) -> Iterator[Path]:
 
 @contextmanager
 def exclusive(stream: IO[Any], if_busy: str) -> Iterator[None]:
-    """Hold the lock on an open file, or raise `LockedError(if_busy)` without waiting."""
+    """Hold the lock on an open file, or raise `LockedError(if_busy)` without waiting.
+
+    On POSIX this is `flock`, which is the lock that cortiq takes.
+    """
     try:
-        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        portalocker.lock(stream, portalocker.LOCK_EX | portalocker.LOCK_NB)
+    except portalocker.AlreadyLocked:
         raise LockedError(if_busy) from None
     try:
         yield
     finally:
         # A memory map shares the open file, so closing it would not release the lock.
-        fcntl.flock(stream, fcntl.LOCK_UN)
+        portalocker.unlock(stream)
 
 
 def read_bytes(path: StrPath) -> bytes:

@@ -13,9 +13,9 @@ from cmfjax.data import read_prompts
 from cmfjax.gates import dump_logits, genome_verify, logits_compare, rollback, route_eval
 from cmfjax.gates.dumps import index_records
 from cmfjax.model import convert, load
-from cmfjax.model.scoring import perplexity
+from cmfjax.model.inspect.scoring import perplexity
 from cmfjax.routing import Lanes
-from cmfjax.skills.adapter import Adapter, append_adapter
+from cmfjax.skills.lora.adapter import Adapter, append_adapter
 from cmfjax.teach import teach
 from tests.support import adapters, legacy, peers, resonance, tables, tiny
 

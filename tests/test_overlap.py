@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from cmfjax import kernels, taps
-from cmfjax.model import generation, load
+from cmfjax.model import load
+from cmfjax.model.decode import generation
 from cmfjax.overlap import STREAMS, overlapped
 from tests.support import tiny
 

@@ -19,11 +19,12 @@ from cmfjax.data.builtin import demo_examples_path, general_splits
 from cmfjax.data.rows import shuffled
 from cmfjax.model import load
 from cmfjax.packing import Example
-from cmfjax.skills.ffn_record import initial_params
-from cmfjax.skills.ffn_step import lesson_losses, train_step
-from cmfjax.skills.ffn_training import Recipe, prepare
+from cmfjax.routing.fitting.fit import last_fifth
+from cmfjax.skills.ffn.record import initial_params
+from cmfjax.skills.ffn.step import lesson_losses, train_step
+from cmfjax.skills.ffn.training import Recipe, prepare
 from cmfjax.teach.config import TeachConfig as Defaults
-from cmfjax.teach.learning import default_layers, ordinary_prompts, task_examples
+from cmfjax.teach.learning import ordinary_prompts, task_examples
 from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors
 
 
@@ -36,7 +37,7 @@ def default_lesson(backbone, args):
     prompts = ordinary_prompts(backbone, ordinary, count, length)
     general = [Example(prompt, (prompt * length)[:length]) for prompt in prompts]
     recipe = Recipe(
-        layers=default_layers(backbone.config.layers),
+        layers=last_fifth(backbone.config.layers),
         steps=400,
         learning_rate=Defaults.learning_rate,
         batch_size=Defaults.batch_size,

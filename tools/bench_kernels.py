@@ -19,6 +19,7 @@ import numpy as np
 
 from cmfjax.errors import CmfjaxError
 from cmfjax.files import write_json
+from cmfjax.integers import ceil_div
 from cmfjax.kernels import dispatch
 from tools import kernel_cases, kernel_peers
 from tools.timing import best_seconds, describe_machine
@@ -63,7 +64,7 @@ def check(case, effort):
 
 
 def time_case(case, effort):
-    count = min(-(-effort.spread_bytes // sum(x.nbytes for x in case.operands)), 16)
+    count = min(ceil_div(effort.spread_bytes, sum(x.nbytes for x in case.operands)), 16)
     copies = [jax.device_put(case.operands, may_alias=False) for _ in range(count)]
 
     def with_jax(impl):

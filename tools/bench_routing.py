@@ -22,7 +22,7 @@ from cmfjax.cmf.genome import binding
 from cmfjax.cmf.hashing import hex64
 from cmfjax.data.builtin import general_prompts
 from cmfjax.model import convert
-from cmfjax.model.frame import Frame
+from cmfjax.model.chat.frame import Frame
 from cmfjax.routing import Lanes
 from cmfjax.routing.descriptors import Descriptor, skills_hash
 from cmfjax.routing.phi import phi_spec

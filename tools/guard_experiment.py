@@ -16,11 +16,11 @@ from matplotlib.figure import Figure
 from cmfjax.data import read_examples
 from cmfjax.data.builtin import demo_examples_path, general_splits
 from cmfjax.model import generate, load
-from cmfjax.model.forward import readout
+from cmfjax.model.nn.forward import readout
 from cmfjax.packing import Example, window_for
 from cmfjax.skills.activations import freeze, top_layers
-from cmfjax.skills.ffn_record import initial_params, overlay
-from cmfjax.skills.ffn_step import make_anchors
+from cmfjax.skills.ffn.record import initial_params, overlay
+from cmfjax.skills.ffn.step import make_anchors
 from cmfjax.teach.learning import ordinary_prompts
 from cmfjax.training import Bounds, Guard
 from cmfjax.training.losses import labelled_mean, token_nll

@@ -17,8 +17,8 @@ from cmfjax.data import read_examples, read_prompts
 from cmfjax.data.builtin import demo_examples_path, general_splits
 from cmfjax.data.rows import shuffled
 from cmfjax.data.splits import split
-from cmfjax.model.checkpoint import Checkpoint
-from cmfjax.model.frame import Frame
+from cmfjax.model.chat.frame import Frame
+from cmfjax.model.hf.checkpoint import Checkpoint
 from cmfjax.teach.inputs import NEAR_MISS_SHARES
 
 FEW_EXAMPLES, LONG_EXAMPLES, LONG_TOKENS, LONG_INTENTS = 300, 120, 500, 4

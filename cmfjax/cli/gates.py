@@ -50,9 +50,9 @@ def route_fit(
     """Fit the router. It finds the layer, rank, margin and novelty limit that are not given."""
     configure_jax()
     from cmfjax.data import Columns, read_prompts
-    from cmfjax.routing.fit import FitSettings, Prompts, fit_router
-    from cmfjax.routing.search import Fixed
-    from cmfjax.routing.thresholds import Goal
+    from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
+    from cmfjax.routing.fitting.search import Fixed
+    from cmfjax.routing.fitting.thresholds import Goal
 
     def prompts(path: Path) -> Prompts:
         rows = read_prompts(path, Columns(prompt_column, required=path == skill_prompts))
@@ -154,10 +154,10 @@ def route_eval(
     configure_jax()
     from cmfjax.data import Columns, read_prompts
     from cmfjax.gates import route_eval
-    from cmfjax.routing import Lanes
+    from cmfjax.gates.gate import gate_lanes
 
     rows = read_prompts(prompts_jsonl, Columns(prompt_column))
-    lanes = Lanes(file, include_quarantine=include_quarantine, lookup_mode="answer")
+    lanes = gate_lanes(file, include_quarantine)
     digest = sha256_file(prompts_jsonl)
     with progress_bars() as progress:
         report = route_eval(
@@ -214,11 +214,11 @@ def quality_eval(
     configure_jax()
     from cmfjax.data import Columns, read_examples
     from cmfjax.gates import quality_eval
-    from cmfjax.routing import Lanes
+    from cmfjax.gates.gate import gate_lanes
 
     rows = read_examples(examples, Columns(prompt_column, response_column))
     with progress_bars() as progress:
-        report = quality_eval(Lanes(file), rows, skill_id, metric=metric, progress=progress)
+        report = quality_eval(gate_lanes(file), rows, skill_id, metric=metric, progress=progress)
     _warn_if_unchecked(report)
     say_json(report)
     if not report["gate"]["pass"]:

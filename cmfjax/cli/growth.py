@@ -48,7 +48,7 @@ def grow(
     configure_jax()
     from cmfjax import cmf
     from cmfjax.data import Columns, read_examples, read_prompts
-    from cmfjax.skills.growth import GrowthRecipe, grow
+    from cmfjax.skills.experts.growth import GrowthRecipe, grow
     from cmfjax.trace.stages import parse_layers
 
     chosen = (
@@ -85,10 +85,10 @@ def growth_eval(
     configure_jax()
     from cmfjax import cmf
     from cmfjax.data import Columns, read_prompts
-    from cmfjax.gates.growth_eval import growth_eval
-    from cmfjax.model.resonance import Growth
+    from cmfjax.gates.checks.growth_eval import growth_eval
+    from cmfjax.model.settings import Settings
 
-    opened, mounting = cmf.open(file), Growth.from_environment(growth)
+    opened, mounting = cmf.open(file), Settings.resolve(growth=growth).growth
     rows = read_prompts(prompts_jsonl, Columns(prompt_column))
     vacuous = not any(
         mounting.mounted(opened.header, layer)

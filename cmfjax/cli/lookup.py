@@ -54,9 +54,9 @@ def lookup_build(
 ) -> None:
     """Append a table to a copy of a genome, in quarantine."""
     from cmfjax.data import Columns, read_prompts
-    from cmfjax.skills.lookup_record import build_lookup, count_keys, keys_behind
-    from cmfjax.skills.table_entries import read_entries
-    from cmfjax.skills.table_questions import make_questions
+    from cmfjax.skills.lookup.entries import read_entries
+    from cmfjax.skills.lookup.questions import make_questions
+    from cmfjax.skills.lookup.record import build_lookup, count_keys, keys_behind
 
     if general_stop_out and not general_prompts:
         raise InputError("--general-stop-out needs --general-prompts")
@@ -126,6 +126,6 @@ def lookup_policy(
     as_json: AlwaysJson = False,
 ) -> None:
     """Choose whether a strong key may take a request that the router gave the backbone."""
-    from cmfjax.skills.lookup_record import set_lookup_policy
+    from cmfjax.skills.lookup.record import set_lookup_policy
 
     say_json(set_lookup_policy(file, skill_id, policy, keep_gate=keep_gate))

@@ -103,7 +103,7 @@ def ppl(
     """Measure perplexity on a text file."""
     configure_jax()
     from cmfjax.model import load
-    from cmfjax.model.scoring import perplexity
+    from cmfjax.model.inspect.scoring import perplexity
 
     text, loaded = read_text(file), load(model, skill, task=task, packed=packed)
     result = perplexity(loaded, text, window_len if windows else tokens, windows)

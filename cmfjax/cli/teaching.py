@@ -1,5 +1,6 @@
 """The `teach` and `demo` commands."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,6 +23,7 @@ _MODEL_HELP = "A hub id, a Hugging Face folder or a .cmf file."
 
 @commands.command()
 def teach(
+    context: typer.Context,
     config: Annotated[Path | None, typer.Argument(help="A TOML file. Flags override it.")] = None,
     model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
     skill_id: Annotated[str | None, typer.Option("--id", help="A name for the skill.")] = None,
@@ -74,31 +76,10 @@ def teach(
     as_json: JsonFlag = False,
 ) -> None:
     """Teach a skill, gate it, and write the model with a report."""
-    flags = {
-        "model": model,
-        "id": skill_id,
-        "examples": examples,
-        "out": out,
-        "calibration_examples": calibration_examples,
-        "gate_examples": gate_examples,
-        "general": general,
-        "general_gate": general_gate,
-        "near_miss": near_miss,
-        "prompt_column": prompt_column,
-        "response_column": response_column,
-        "system": system,
-        "adapter": adapter,
-        "replace": replace,
-        "memory_limit": memory_limit,
-        "exclude_general": exclude_general or None,
-        "steps": steps,
-        "learning_rate": learning_rate,
-        "metric": metric,
-        "false_accept_bound": false_accept_bound,
-        "seed": seed,
-    }
     from cmfjax.teach import TeachConfig
 
+    given = context.params | {"id": skill_id, "exclude_general": exclude_general or None}
+    flags = {field.name: given.get(field.name) for field in fields(TeachConfig)}
     _teach(TeachConfig.load(config, flags), force, as_json, keep_work)
 
 

@@ -75,9 +75,9 @@ def trace_transformers(
 ) -> None:
     """Save the same stages from transformers, as a reference. Needs torch and transformers."""
     from cmfjax.model import trace_transformers
-    from cmfjax.model.checkpoint import Checkpoint
-    from cmfjax.model.frame import Frame
-    from cmfjax.model.transformers_trace import load_transformers
+    from cmfjax.model.chat.frame import Frame
+    from cmfjax.model.hf.checkpoint import Checkpoint
+    from cmfjax.model.inspect.transformers_trace import load_transformers
     from cmfjax.trace.stages import parse_layers, parse_stages
 
     wanted, source = parse_stages(stages), Checkpoint.open(model)

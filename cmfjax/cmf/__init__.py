@@ -1,4 +1,4 @@
-"""The CMF v2 container: read, write, verify and append. Needs NumPy only."""
+"""The CMF v2 container: read, write, verify and append. It does not import JAX."""
 
 from cmfjax.cmf.append import append_skill, update_header
 from cmfjax.cmf.hashing import hash64

@@ -18,8 +18,9 @@ from cmfjax.cmf import directory, envelope, genome, jsontext
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.envelope import Feature, Span
 from cmfjax.cmf.hashing import Bytes, as_bytes, hash64
+from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.kinds.kind import Contents
 from cmfjax.cmf.reader import Part, check_contents, map_part, open_part
-from cmfjax.cmf.records import Contents, check_lookup_is_writable
 from cmfjax.cmf.writer import Tensor
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import Json, StrPath, exclusive, explain_os_errors
@@ -135,8 +136,8 @@ def _commit(
         envelope.Envelope.parse(spans.pack(), end)
         check_contents(contents, spans, old.sections)
         for skill in header.get("skills", []):
-            if skill.get("lookup") and skill not in old.header.get("skills", []):
-                check_lookup_is_writable(contents, skill)
+            if (check := kind_of(skill).check_new) and skill not in old.header.get("skills", []):
+                check(contents, skill)
     except FormatError as error:
         raise FormatError(f"{old.path} is unchanged; the append is invalid: {error}") from None
     _write_then_repoint(descriptor, old, writes, spans.pack())

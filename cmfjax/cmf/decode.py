@@ -10,6 +10,7 @@ import numpy as np
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.dtypes import GROUP
 from cmfjax.errors import FormatError, UnsupportedError
+from cmfjax.integers import ceil_div
 
 _VBIT_WIDTHS = (3, 4, 5, 6, 8)
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -74,7 +75,7 @@ def int8_parts(
 
 def int4_parts(dtype: str, shape: tuple[int, ...], data: Cursor) -> tuple[np.ndarray, np.ndarray]:
     """The packed nibbles `[groups, 16]` and scales `[groups]` of any 4-bit integer dtype."""
-    groups = -(-math.prod(shape) // GROUP)
+    groups = ceil_div(math.prod(shape), GROUP)
     if dtype == "q4_tiled":
         tiles = data.take([("scale", "<f2"), ("nibbles", "u1", 16)], groups)
         return tiles["nibbles"], tiles["scale"].astype(np.float32)

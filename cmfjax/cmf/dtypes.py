@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from cmfjax.errors import FormatError
+from cmfjax.integers import ceil_div
 
 GROUP = 32
 # Position in this tuple is the id stored in the directory.
@@ -48,7 +49,7 @@ def payload_size(dtype: str, shape: tuple[int, ...]) -> int:
     if dtype in RESERVED:
         return 0
     if dtype == "q4_block":
-        return 18 * -(-count // GROUP)
+        return 18 * ceil_div(count, GROUP)
     if not fits(dtype, shape):
         multiple = _COLUMN_MULTIPLE.get(dtype, GROUP)
         raise FormatError(f"{dtype} needs a matrix with a multiple of {multiple} columns: {shape}")

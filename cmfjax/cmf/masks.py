@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -9,19 +10,21 @@ from cmfjax.cmf import jsontext, schema
 from cmfjax.cmf.decode import Cursor
 from cmfjax.errors import FormatError
 from cmfjax.files import Json
+from cmfjax.integers import ceil_div
 
-_MASK = schema.record(
-    {
-        "task_id": schema.COUNT,
-        "name": schema.TEXT,
-        "sparsity": schema.NUMBER,
-        "priority": schema.one_of("Fallback", "Normal", "Primary"),
-        "blob_off": schema.COUNT,
-        "blob_len": schema.COUNT,
-    },
-    {"has_expert_fields": schema.FLAG},
-)
-_CATALOG = schema.record({"masks": schema.list_of(_MASK)})
+
+class _Listed(schema.Shape):
+    task_id: schema.Count
+    name: str
+    sparsity: float
+    priority: Literal["Fallback", "Normal", "Primary"]
+    blob_off: schema.Count
+    blob_len: schema.Count
+    has_expert_fields: bool = False
+
+
+class _Catalog(schema.Shape):
+    masks: list[_Listed]
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def parse_masks(section: np.ndarray, arch: Json) -> tuple[Mask, ...]:
         raise FormatError("the masks section is truncated")
     count, json_length = struct.unpack_from("<II", section.data)
     catalog = jsontext.loads(section[8 : 8 + json_length].tobytes(), "the mask catalog")
-    _CATALOG(catalog, "the mask catalog")
+    schema.check(_Catalog, catalog, "the mask catalog")
     if count != len(catalog["masks"]):
         raise FormatError(f"the mask catalog lists {len(catalog['masks'])} masks, not {count}")
     return tuple(_parse_mask(meta, section, arch) for meta in catalog["masks"])
@@ -65,10 +68,10 @@ def _parse_mask(meta: Json, section: np.ndarray, arch: Json) -> Mask:
     blob = section[meta["blob_off"] : meta["blob_off"] + meta["blob_len"]]
     for loops in (1, arch.get("num_loops", 1)):
         shapes["ffn"] = (layers * loops, arch["intermediate_size"])
-        size = sum(rows * -(-width // 8) for rows, width in shapes.values())
+        size = sum(rows * ceil_div(width, 8) for rows, width in shapes.values())
         if size == meta["blob_len"] == len(blob):
             data = Cursor(blob)
-            rows = {k: (data.take("u1", n, -(-w // 8)), w) for k, (n, w) in shapes.items()}
+            rows = {k: (data.take("u1", n, ceil_div(w, 8)), w) for k, (n, w) in shapes.items()}
             return Mask(meta["name"], meta["priority"], rows)
     raise FormatError(f"mask {meta['name']!r} does not fit the architecture or its section")
 

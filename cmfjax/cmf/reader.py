@@ -15,9 +15,10 @@ from cmfjax.cmf.decode import decode
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.envelope import Envelope, Span
 from cmfjax.cmf.hashing import Bytes
+from cmfjax.cmf.kinds.kind import Contents
 from cmfjax.cmf.masks import Mask, check_sparse_index, parse_masks
-from cmfjax.cmf.records import Contents, check_records
-from cmfjax.errors import FormatError, InputError, UnsupportedError
+from cmfjax.cmf.records import check_records
+from cmfjax.errors import FormatError, InputError, UnsupportedError, naming
 from cmfjax.files import Json, StrPath, explain_os_errors
 
 SECTIONS = ("masks", "vocab", "index")
@@ -142,7 +143,7 @@ def map_part(path: Path, descriptor: int) -> Part:
     # The envelope is read before the size: an append grows the file first and repoints it last.
     head = os.pread(descriptor, envelope.SIZE, 0)
     size = os.fstat(descriptor).st_size
-    try:
+    with naming(path):
         spans = Envelope.parse(head, size)
         content = np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
         part = Part(path, content, spans, {}, {})
@@ -150,15 +151,13 @@ def map_part(path: Path, descriptor: int) -> Part:
         header = jsontext.loads(part.span(spans.header).tobytes(), "the header")
         part = replace(part, header=header, entries=entries)
         check_contents(Contents(header, entries, part.payload), spans, part.sections)
-    except (FormatError, UnsupportedError) as error:
-        raise type(error)(f"{path}: {error}") from None
     return part
 
 
 def check_contents(contents: Contents, spans: Envelope, sections: dict[str, np.ndarray]) -> None:
     """Every rule that a reader enforces. Writers call it on what they are about to commit."""
     header = contents.header
-    schema.HEADER(header, "header")
+    schema.check(schema.Header, header, "header")
     if len(header["arch"]["layer_types"]) != header["arch"]["num_layers"]:
         raise FormatError("header.arch.layer_types must have one entry per layer")
     derived = envelope.features_of(header, (), has_masks=False)

@@ -56,7 +56,7 @@ def write(
     """
     refuse_existing(path, overwrite)
     base = {"format": "cmf", "version": 2} | header
-    schema.HEADER(base, "header")
+    schema.check(schema.Header, base, "header")
     if vocab:
         base["section_hashes"] = {"vocab": hex64(hash64(vocab))}
 

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from cmfjax.dueling.checks import Branches, check_actions, check_streams
 from cmfjax.dueling.distribution import center
 from cmfjax.errors import InputError
+from cmfjax.pytrees import pytree
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,7 @@ class DiagnosticSettings:
 _DEFAULTS = DiagnosticSettings()
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Diagnostics:
     count: jax.Array
     """Batches observed. The first replaces the initial values."""

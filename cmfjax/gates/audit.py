@@ -11,28 +11,24 @@ from pathlib import Path
 import cmfjax
 from cmfjax import cmf
 from cmfjax.cmf.directory import is_trunk
+from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.status import Status
 from cmfjax.data import Row, read_examples, read_prompts
 from cmfjax.data.builtin import general_splits
 from cmfjax.data.columns import USUAL, Columns
 from cmfjax.data.splits import refuse_reuse
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import Json, StrPath, sha256_file, sha256_json
-from cmfjax.gates.activation import REQUIRED_GATES, passed
-from cmfjax.gates.audit_trunk import Trunk, compare_trunk
-from cmfjax.gates.fingerprint import fingerprint, mismatch
-from cmfjax.gates.growth_eval import growth_eval
-from cmfjax.gates.identity import check_identity
-from cmfjax.gates.quality import quality_eval
-from cmfjax.gates.route_eval import summarise
+from cmfjax.gates import table
+from cmfjax.gates.checks.growth_eval import growth_eval
+from cmfjax.gates.checks.trunk import Trunk, compare_trunk
+from cmfjax.gates.fingerprint import Fingerprint
+from cmfjax.gates.gate import Gate, Sample, Trial, gate_lanes
 from cmfjax.gates.uses import recorded_uses, set_digest
-from cmfjax.model.paths import ForwardPath
 from cmfjax.progress import Progress, silent
-from cmfjax.routing import Decision, Lanes
+from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
-from cmfjax.routing.thresholds import FALSE_ACCEPT_BOUND, MIN_GENERAL_PROMPTS, MIN_RECALL
-
-_SINGLE_PATH_PROMPTS = 8
-_PATHS: tuple[ForwardPath, ...] = ("batched", "single")
+from cmfjax.routing.fitting.thresholds import FALSE_ACCEPT_BOUND
 
 
 @dataclass(frozen=True)
@@ -77,8 +73,7 @@ def audit(
     own = {name: _read_own(file, name, source, columns) for name, source in examples.items()}
     _refuse_admitted_reuse(file, [*rows, *(row for listed in own.values() for row in listed)])
     original = Trunk.open(base)
-    # Named here, so that no environment variable can switch a record off.
-    lanes = Lanes(file, lookup_mode="answer", growth="active")
+    lanes = gate_lanes(file)
 
     damage, trunk = cmf.verify(file), compare_trunk(file, original, max_error, progress)
     checks = [
@@ -87,8 +82,12 @@ def audit(
         *_stored_gates(lanes),
     ]
     if trunk["pass"]:
-        checks += _general_gates(lanes, rows, false_accept_bound, tokens, progress)
-        checks += _skill_gates(lanes, own, progress)
+        prompts = Sample(lanes, rows, progress=progress)
+        reference = _bare_trunk(file)
+        trial = Trial(
+            prompts, prompts, "", reference, false_accept_bound, tokens, trust_sidecar=False
+        )
+        checks += [*_general_gates(trial), *_skill_gates(trial, own)]
     else:
         checks.append(Check("gates", "not_run", "they mean nothing on another trunk"))
     return {
@@ -141,15 +140,12 @@ def _describe_set(file: cmf.CmfFile, source: StrPath | None, rows: Sequence[Row]
     }
 
 
-def _gates_of(skill: Json) -> Sequence[str]:
-    return REQUIRED_GATES[skill.get("kind") or "ffn_replace"]
-
-
 def _read_own(file: cmf.CmfFile, name: str, source: StrPath, columns: Columns) -> list[Row]:
-    gates = _gates_of(file.skill(name))
-    if "g3_recall" not in gates:
+    gates = [gate for gate in table.required(file.skill(name)) if gate.per_skill]
+    if not gates:
         raise InputError(f"skill {name!r} is not routed, so no gate of its needs examples")
-    return (read_examples if "quality" in gates else read_prompts)(source, columns)
+    with_responses = any(gate.needs_responses for gate in gates)
+    return (read_examples if with_responses else read_prompts)(source, columns)
 
 
 def _refuse_admitted_reuse(file: cmf.CmfFile, rows: Sequence[Row]) -> None:
@@ -161,116 +157,64 @@ def _refuse_admitted_reuse(file: cmf.CmfFile, rows: Sequence[Row]) -> None:
 
 def _stored_gates(lanes: Lanes) -> Iterator[Check]:
     """An active skill must hold passing reports that were made for these very bytes."""
-    active = [s for s in lanes.file.skills.values() if s.get("kind") and _is_active(s)]
-    current = fingerprint(lanes.file) if active else {}
+    active = [s for s in lanes.file.skills.values() if s.get("kind") and Status.ACTIVE.holds(s)]
+    current = Fingerprint.of(lanes.file)
     for skill in active:
-        gate, problems = skill.get("gate"), []
-        reports = gate.get("gates") if isinstance(gate, dict) else None
-        for name in _gates_of(skill):
-            report = reports.get(name) if isinstance(reports, dict) else None
-            if not isinstance(report, dict):
+        results, problems = table.stored(skill), []
+        for name in kind_of(skill).gates:
+            if name not in results:
                 problems.append(f"it is active with no {name} report")
-            elif not passed(report):
+            elif not results[name].passed:
                 problems.append(f"it is active although {name} failed")
-            elif why := mismatch(report.get("fingerprint"), current, skill["id"], "g3" in name):
+            elif why := results[name].mismatch(current, skill["id"]):
                 problems.append(f"its {name} report {why}")
         summary = _first(problems) or "its reports pass, and name this trunk, skill and router"
         yield _check("stored_gates", not problems, summary, skill["id"], {"problems": problems})
 
 
-def _general_gates(
-    lanes: Lanes, rows: Sequence[Row], bound: float, tokens: int, progress: Progress
-) -> Iterator[Check]:
-    decisions = lanes.decide([row.request for row in rows], progress=progress)
-    compared: Sequence[int] = range(len(rows))
-    left_out = ""
-    if any(lanes.growth.mounted(lanes.file.header, n) for n in range(lanes.config.layers)):
-        growth = growth_eval(lanes.file, rows, lanes.growth, tokens)
-        compared = growth["no_hit_indices"]
-        left_out = f"; {growth['hits']} more touched a grown expert, and may have changed"
-    else:
-        growth = None
-    untouched = [(rows[index], decisions[index]) for index in compared]
-    g2 = _same_logits(lanes, untouched, tokens, progress)
-    yield replace(g2, summary=g2.summary + left_out, report=(g2.report or {}) | {"growth": growth})
-
-    if lanes.policy.candidates:
-        report = summarise("backbone", rows, decisions, None, bound)
-        del report["rows"]
-        summary = (
-            f"{report['errors']} of {report['n']} general prompts are diverted: "
-            f"upper bound {report['false_accept_upper95']:.4f}; limit {bound}"
-        )
-        if not report["gate"]["n_ok"]:
-            summary += f"; the gate needs {MIN_GENERAL_PROMPTS} different prompts"
-        yield _check("g3_false_accepts", passed(report), summary, None, report)
-
-
-def _same_logits(
-    lanes: Lanes, routed: Sequence[tuple[Row, Decision]], tokens: int, progress: Progress
-) -> Check:
-    """G2, against the trunk with no record at all, which is known by now to be the original's."""
-    sample = [pair for pair in routed if pair[1].skill is None][:_SINGLE_PATH_PROMPTS]
-    if not sample:
-        return Check("g2", "fail", "no general prompt runs on the untouched backbone")
-    file = lanes.file
+def _bare_trunk(file: cmf.CmfFile) -> Lanes:
+    """G2's reference: the trunk with no record at all, known by now to be the original's."""
     header = {k: v for k, v in file.header.items() if k not in ("skills", "router", "routing")}
     tensors = {name: entry for name, entry in file.tensors.items() if is_trunk(name)}
-    reference = Lanes(replace(file, header=header, tensors=tensors), growth="off")
-    batched, single = (
-        check_identity(
-            reference,
-            lanes,
-            [row.request for row, _ in pairs],
-            [decision for _, decision in pairs],
-            tokens,
-            path,
-            progress,
-        )
-        for pairs, path in zip((routed, sample), _PATHS, strict=True)
-    )
-    on_backbone = [index for index, (_, decision) in enumerate(routed) if decision.skill is None]
-    same = len(set(on_backbone) - set(batched["differing_indices"]))
-    summary = f"{same} of {len(on_backbone)} backbone-routed prompts are bit-identical"
-    if taken := sum(decision.decided_by == "key_first" for _, decision in routed):
-        summary += f"; key_first took {taken}"
-    if not single["g2_pass"]:
-        summary += "; some differ when run singly"
-    ok = batched["g2_pass"] and single["g2_pass"]
-    return _check("g2", ok, summary, None, batched | {"single": single})
+    return gate_lanes(replace(file, header=header, tensors=tensors))
 
 
-def _skill_gates(
-    lanes: Lanes, own: Mapping[str, Sequence[Row]], progress: Progress
-) -> Iterator[Check]:
-    for name, skill in lanes.file.skills.items():
-        gates, routable = _gates_of(skill), name in lanes.policy.candidates
-        if "g3_recall" not in gates or not (routable or name in own or _is_active(skill)):
+def _run(gate: Gate, trial: Trial) -> Check:
+    result = gate.run(trial)
+    report = {k: v for k, v in result.report.items() if k != "rows" or not gate.uses_router}
+    return _check(gate.name, result.passed, result.evidence, trial.skill or None, report)
+
+
+def _general_gates(trial: Trial) -> Iterator[Check]:
+    lanes, rows, growth, left_out = trial.candidate, trial.general.rows, None, ""
+    compared = trial
+    if any(lanes.growth.mounted(lanes.file.header, n) for n in range(lanes.config.layers)):
+        growth = growth_eval(lanes.file, rows, lanes.growth, trial.identity_tokens)
+        untouched = [rows[index] for index in growth["no_hit_indices"]]
+        compared = replace(trial, general=replace(trial.general, rows=untouched))
+        left_out = f"; {growth['hits']} more touched a grown expert, and may have changed"
+    g2 = _run(table.G2, compared)
+    yield replace(g2, summary=g2.summary + left_out, report=(g2.report or {}) | {"growth": growth})
+
+    routed = (lanes.file.skill(name) for name in lanes.policy.candidates)
+    for gate in dict.fromkeys(gate for skill in routed for gate in table.required(skill)):
+        # Comparing the trunk with the original has done G1's work.
+        if not gate.per_skill and gate not in (table.G1, table.G2):
+            yield _run(gate, trial)
+
+
+def _skill_gates(trial: Trial, own: Mapping[str, Sequence[Row]]) -> Iterator[Check]:
+    policy = trial.candidate.policy
+    for name, skill in trial.candidate.file.skills.items():
+        if not (name in policy.candidates or name in own or Status.ACTIVE.holds(skill)):
             continue
-        rows, wanted = own.get(name), f"needs your own examples: --examples {name}=FILE"
-        if not routable:
-            why = lanes.policy.obstacle or f"its status is {skill.get('status')}"
-            yield Check("g3_recall", "fail", f"the router never picks it: {why}", name)
-        elif rows:
-            decisions = lanes.decide([row.request for row in rows], progress=progress)
-            report = summarise(name, rows, decisions)
-            del report["rows"]
-            summary = f"{report['accepted']} of {report['n']} reach the skill; needs {MIN_RECALL}"
-            yield _check("g3_recall", passed(report), summary, name, report)
-        else:
-            yield Check("g3_recall", "not_run", wanted, name)
-        if "quality" in gates and rows:
-            report = quality_eval(lanes, rows, name, progress=progress)
-            scores = [_central(report[side]) for side in ("skill", "backbone")]
-            summary = f"{report['metric']} {scores[0]:.3f}; backbone {scores[1]:.3f}"
-            yield _check("quality", passed(report), summary, name, report)
-        elif "quality" in gates:
-            yield Check("quality", "not_run", wanted, name)
-
-
-def _is_active(skill: Json) -> bool:
-    return skill.get("status") == "active"
-
-
-def _central(interval: Json) -> float:
-    return float(interval["rate"] if "rate" in interval else interval["mean"])
+        its_trial = replace(trial, skill=name, own=replace(trial.own, rows=own.get(name, [])))
+        for gate in (gate for gate in table.required(skill) if gate.per_skill):
+            if gate.uses_router and name not in policy.candidates:
+                why = policy.obstacle or f"its status is {skill.get('status')}"
+                yield Check(gate.name, "fail", f"the router never picks it: {why}", name)
+            elif name in own:
+                yield _run(gate, its_trial)
+            else:
+                wanted = f"needs your own examples: --examples {name}=FILE"
+                yield Check(gate.name, "not_run", wanted, name)

@@ -22,7 +22,7 @@ from cmfjax.files import (
     write_json,
 )
 from cmfjax.gates.fingerprint import fingerprint
-from cmfjax.model.paths import ForwardPath, describe_path
+from cmfjax.model.decode.paths import ForwardPath, describe_path
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 from cmfjax.routing.lookup.step import key_first_records

@@ -28,6 +28,16 @@ def refuse_leaks(file: CmfFile, rows: Sequence[Row], prompts_sha256: str | None)
     return evidence is not None
 
 
+def require_gate_rows(evidence: Evidence, names: Sequence[str]) -> None:
+    """A refit takes every active skill out of service until it is gated on these again."""
+    for name in names:
+        if not unused_gate_rows(evidence, name):
+            raise InputError(
+                f"the evidence holds no gate prompts for {name!r}, so it cannot be gated again "
+                "after a refit; use route-fit, route-eval and skill-gate"
+            )
+
+
 def unused_gate_rows(evidence: Evidence, name: str) -> list[Row]:
     """A class's stored gate prompts, less any that a version which replaced it trained on."""
     used = evidence.used

@@ -25,7 +25,7 @@ stand_in = jax.make_user_context(None)
 """For checks with no GPU: kernels run under `stand_in("interpret")`, and trace under "lower"."""
 
 
-def _checked(impl: str, source: str) -> str:
+def _checked(impl: Impl, source: str) -> Impl:
     if impl not in get_args(Impl):
         raise InputError(f"{source} must be auto, xla or pallas, not {impl!r}")
     return impl
@@ -36,6 +36,11 @@ def use(impl: Impl) -> Iterator[None]:
     """Make `impl` the choice of every call in this thread that leaves it at `auto`."""
     with _asked(_checked(impl, "the kernel choice")):
         yield
+
+
+def default_impl() -> Impl:
+    """What `use` chose, or else the environment."""
+    return _checked(_asked.value, _VARIABLE)
 
 
 def capability() -> str | None:
@@ -52,7 +57,7 @@ def _proven(generation: str | None) -> frozenset[str]:
 
 def picks_kernel(name: str, impl: Impl = "auto", fits: bool = True) -> bool:
     """Whether the kernel `name` runs. Operands that it does not fit go to the reference."""
-    choice = _checked(_asked.value, _VARIABLE) if impl == "auto" else _checked(impl, "impl")
+    choice = default_impl() if impl == "auto" else _checked(impl, "impl")
     if choice == "auto":
         return fits and name in _proven(capability())
     if choice == "pallas" and stand_in.value is None and float(capability() or 0) < 9:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cmfjax.integers import ceil_div
 from cmfjax.kernels.dispatch import Impl, picks_kernel, takes
 from cmfjax.kernels.mosaic import LANES, floats, lanes, launch, span, with_derivative_of
 
@@ -106,13 +107,15 @@ def _multiply_int8(block: jax.Array, _: jax.Array, values: Any, x: Any, output: 
             for row, total in zip(rows, sums, strict=True)
         ]
 
-    sums = lax.fori_loop(0, -(-size // width), add_piece, [jnp.zeros(width, x.dtype)] * len(rows))
+    sums = lax.fori_loop(
+        0, ceil_div(size, width), add_piece, [jnp.zeros(width, x.dtype)] * len(rows)
+    )
     for row, total in zip(rows, sums, strict=True):
         output[row] = total.sum()
 
 
 def _int8_kernel(values: jax.Array, x: jax.Array) -> jax.Array:
-    blocks = -(-len(values) // _ROWS_A_BLOCK)
+    blocks = ceil_div(len(values), _ROWS_A_BLOCK)
     outputs = [floats(blocks * _ROWS_A_BLOCK)]
     [product] = launch(_multiply_int8, (blocks, 1), outputs, values, x.reshape(-1))
     return product[: len(values)].reshape(*x.shape[:-1], -1)
@@ -145,7 +148,7 @@ def _multiply_int4(block: jax.Array, part: jax.Array, *refs: Any) -> None:
 def _int4_kernel(nibbles: jax.Array, scales: jax.Array, x: jax.Array) -> jax.Array:
     count, groups = scales.shape
     parts = groups // max(n for n in range(1, _GROUPS_A_BLOCK + 1) if groups % n == 0)
-    blocks = -(-count // LANES)
+    blocks = ceil_div(count, LANES)
     words = lax.bitcast_convert_type(nibbles.reshape(count, groups, -1, 4), jnp.int32)
     outputs = [floats(parts, blocks * LANES)]
     [sums] = launch(_multiply_int4, (blocks, parts), outputs, words, scales, x.reshape(-1))

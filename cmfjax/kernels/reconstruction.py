@@ -30,7 +30,9 @@ def reconstruction_errors(
     kernel = picks_kernel("reconstruction_errors", impl, fits)
     measure = with_derivative_of(_reference, _kernel) if kernel else _reference
     points = points.astype(jnp.promote_types(points.dtype, jnp.float32))
-    return devices.map_rows(lambda classes, rows: measure(rows, *classes), (means, bases), points)
+    return devices.current().map_rows(
+        lambda classes, rows: measure(rows, *classes), (means, bases), points
+    )
 
 
 def _reference(points: jax.Array, means: jax.Array, bases: jax.Array) -> jax.Array:

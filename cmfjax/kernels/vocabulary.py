@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cmfjax import devices
+from cmfjax.integers import ceil_div
 from cmfjax.kernels.mosaic import LANES, LOWEST, lanes, launch, span
 
 # 16 logits for each thread: a tile stays in registers, so memory is read once.
@@ -25,7 +26,7 @@ def over_positions(reduce: Callable[..., Any], logits: jax.Array, other: jax.Arr
     """Apply `reduce` to `[rows, V]`, whatever the leading axes, and on each device to its rows."""
     positions = logits.shape[:-1]
     flat = [x.reshape(logits[..., 0].size, *x.shape[len(positions) :]) for x in (logits, other)]
-    result = devices.map_rows(lambda _, rows: reduce(*rows), None, flat)
+    result = devices.current().map_rows(lambda _, rows: reduce(*rows), None, flat)
     return jax.tree.map(lambda x: x.reshape(positions), result)
 
 
@@ -76,7 +77,7 @@ class Tile:
 
 
 def tile_count(size: int) -> int:
-    return -(-size // _TILE)
+    return ceil_div(size, _TILE)
 
 
 def over_tiles(

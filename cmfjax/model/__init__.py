@@ -1,14 +1,15 @@
 """Decoder-only language models: conversion, one forward for every family, and generation."""
 
-from cmfjax.model.config import ModelConfig, bf16_compute
-from cmfjax.model.convert import convert
-from cmfjax.model.export import export
-from cmfjax.model.forward import forward
-from cmfjax.model.generation import generate, stream
+from cmfjax.model.decode.generation import generate, stream
+from cmfjax.model.decode.sampling import Sampling
+from cmfjax.model.hf.convert import convert
+from cmfjax.model.hf.export import export
+from cmfjax.model.inspect.tracing import trace_model
+from cmfjax.model.inspect.transformers_trace import trace_transformers
 from cmfjax.model.loading import Model, load
-from cmfjax.model.sampling import Sampling
-from cmfjax.model.tracing import trace_model
-from cmfjax.model.transformers_trace import trace_transformers
+from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.forward import forward
+from cmfjax.model.settings import bf16_compute
 
 __all__ = [
     "Model",

@@ -1,6 +1,6 @@
 """From a file to arrays on the device."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,20 @@ from cmfjax import cmf, devices
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.envelope import Feature
-from cmfjax.errors import FormatError, InputError, UnsupportedError
+from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.kinds.kind import Overlay
+from cmfjax.errors import InputError, UnsupportedError, naming
 from cmfjax.files import StrPath
-from cmfjax.model import layout
-from cmfjax.model.config import ModelConfig
-from cmfjax.model.frame import Frame
-from cmfjax.model.linear import Dense, Linear
-from cmfjax.model.lora import Lora, read_factors
-from cmfjax.model.masking import apply_mask, choose_mask
-from cmfjax.model.packed import read_packed
-from cmfjax.model.resonance import Growth, Resonance
-from cmfjax.model.weights import Attention, Ffn, Layer, Moe, Weights
+from cmfjax.model.chat.frame import Frame
+from cmfjax.model.linear.dense import Dense, Linear
+from cmfjax.model.linear.lora import Lora
+from cmfjax.model.linear.packed import read_packed
+from cmfjax.model.nn import layout
+from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.masking import apply_mask, choose_mask
+from cmfjax.model.nn.resonance import Resonance
+from cmfjax.model.nn.weights import Attention, Ffn, Layer, Moe, Weights
+from cmfjax.model.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,13 @@ class Model:
     config: ModelConfig
     weights: Weights
     frame: Frame
+
+    def on_one_device(self) -> "Model":
+        """With a copy of the weights there, which taps need."""
+        if self.config.layout.count == 1:
+            return self
+        weights = jax.tree.map(jnp.asarray, self.config.layout.fetch(self.weights))
+        return Model(replace(self.config, layout=devices.ONE_DEVICE), weights, self.frame)
 
 
 def load(
@@ -47,8 +57,7 @@ def load(
         packed: Keep 8-bit and 4-bit matrices packed in memory, and widen them as they are used.
         growth: Which grown experts run: `active`, `all` or `off`. By default, as `CMF_GROWTH` says.
     """
-    opened = file if isinstance(file, cmf.CmfFile) else cmf.open(file)
-    return Loader(opened, task, packed, Growth.from_environment(growth)).load(skill)
+    return Loader(file, Settings.resolve(packed, growth), task).load(skill)
 
 
 @jax.jit
@@ -60,57 +69,45 @@ class Loader:
     """Loads a file's backbone and skills on demand. They share every array that is the same."""
 
     def __init__(
-        self,
-        file: cmf.CmfFile,
-        task: str | None = None,
-        packed: bool = False,
-        growth: Growth | None = None,
+        self, file: StrPath | cmf.CmfFile, settings: Settings, task: str | None = None
     ) -> None:
-        self.file, self.mask = file, choose_mask(file, task)
-        self.growth = growth or Growth.from_environment()
-        try:
+        file = file if isinstance(file, cmf.CmfFile) else cmf.open(file)
+        self.file, self.settings, self.mask = file, settings, choose_mask(file, task)
+        with naming(file.path):
             if file.parts[0].envelope.features & (Feature.SKILL_FILE | Feature.DECISION):
                 raise UnsupportedError("it is not a runnable language model")
-            self.config = replace(ModelConfig.from_arch(file.header["arch"]), packed=packed)
+            self.config = ModelConfig.from_arch(file.header["arch"]).under(settings)
             shapes = {name: entry.shape for name, entry in file.tensors.items() if is_trunk(name)}
             layout.check_tensors(self.config, shapes)
             self.frame = Frame.from_file(file)
-        except (FormatError, UnsupportedError) as error:
-            raise type(error)(f"{file.path}: {error}") from None
         self._vectors: dict[str, jax.Array] = {}
         self._linears: dict[tuple[str, ...], Linear] = {}
 
     def load(self, skill: str | None = None) -> Model:
-        if skill is not None and self.file.skill(skill).get("kind") == "lora":
-            weights = _Reader(self, {}, read_factors(self.file, skill)).weights()
-        else:
-            weights = _Reader(self, self.replacements(skill)).weights()
+        weights = _Reader(self, self.overlay(skill)).weights()
         if self.mask is not None:
             weights = apply_mask(self.config, weights, self.mask)
         return Model(self.config, weights, self.frame)
 
-    def replacements(self, skill: str | None) -> dict[str, str]:
-        """For each trunk tensor that `skill` replaces, the name of the skill's own."""
+    def overlay(self, skill: str | None) -> Overlay:
         if skill is None:
-            return {}
-        kind = self.file.skill(skill).get("kind")
-        if kind not in (None, "ffn_replace"):
-            raise InputError(f"skill {skill!r} is of kind {kind}, which replaces no weights")
-        tensors, prefix = self.file.tensors, f"skill.{skill}."
-        replacements = {n.removeprefix(prefix): n for n in tensors if n.startswith(prefix)}
-        for trunk, name in replacements.items():
-            if trunk not in tensors or tensors[trunk].shape != tensors[name].shape:
-                raise FormatError(f"{self.file.path}: {name} matches no tensor of the backbone")
-        return replacements
+            return Overlay()
+        record = self.file.skill(skill)
+        if (read := kind_of(record).overlay) is None:
+            raise InputError(
+                f"skill {skill!r} is of kind {record['kind']}, which replaces no weights"
+            )
+        with naming(self.file.path):
+            return read(record, self.file.tensors)
 
     def vector(self, name: str) -> jax.Array:
         if name not in self._vectors:
-            self._vectors[name] = devices.place(jnp.asarray(self.file.dequantize(name)))
+            self._vectors[name] = self.config.layout.place(jnp.asarray(self.file.dequantize(name)))
         return self._vectors[name]
 
     def linear(self, name: str) -> Linear:
         if (name,) not in self._linears:
-            self._linears[name,] = devices.place(self._read_linear(name))
+            self._linears[name,] = self.config.layout.place(self._read_linear(name))
         return self._linears[name,]
 
     def stacked(self, names: tuple[str, ...]) -> Linear:
@@ -120,7 +117,7 @@ class Loader:
             alike = len({self.file.tensors[name].dtype for name in names}) == 1
             matrices = [self._read_linear(name, may_pack=alike) for name in names]
             bank = jax.tree.map(lambda *leaves: jnp.stack(leaves), *matrices)
-            self._linears[key] = devices.place(bank)
+            self._linears[key] = self.config.layout.place(bank)
         return self._linears[key]
 
     def _read_linear(self, name: str, may_pack: bool = True) -> Linear:
@@ -140,21 +137,24 @@ class _Reader:
     """Assembles the weight tree, reading a skill's tensor wherever it replaces the trunk's."""
 
     loader: Loader
-    replacements: dict[str, str]
-    factors: dict[str, tuple[Linear, Linear, jax.Array]] = field(default_factory=dict)
+    overlay: Overlay
 
     def has(self, name: str) -> bool:
         return name in self.loader.file.tensors
 
     def vector(self, name: str) -> jax.Array:
-        return self.loader.vector(self.replacements.get(name, name))
+        return self.loader.vector(self.overlay.replaced.get(name, name))
 
     def vector_if_present(self, name: str) -> jax.Array | None:
         return self.vector(name) if self.has(name) else None
 
     def linear(self, name: str) -> Linear:
-        stored = self.loader.linear(self.replacements.get(name, name))
-        return Lora(stored, *self.factors[name]) if name in self.factors else stored
+        stored = self.loader.linear(self.overlay.replaced.get(name, name))
+        if name not in self.overlay.adapted:
+            return stored
+        *names, scale = self.overlay.adapted[name]
+        a, b = (Dense(jnp.asarray(self.loader.file.dequantize(factor).T)) for factor in names)
+        return Lora(stored, a, b, jnp.float32(scale))
 
     def weights(self) -> Weights:
         return Weights(
@@ -195,11 +195,13 @@ class _Reader:
         settings = self.loader.config.moe
         assert settings is not None
         experts = [f"{prefix}.experts.{index}" for index in range(settings.experts)]
-        experts += [name for _, name in self.loader.growth.mounted(self.loader.file.header, layer)]
+        experts += [
+            name for _, name in self.loader.settings.growth.mounted(self.loader.file.header, layer)
+        ]
 
         def bank(part: str) -> Linear:
             names = (f"{expert}.{part}_proj.weight" for expert in experts)
-            return self.loader.stacked(tuple(self.replacements.get(n, n) for n in names))
+            return self.loader.stacked(tuple(self.overlay.replaced.get(n, n) for n in names))
 
         gate = f"{prefix}.shared_expert_gate.weight"
         return Moe(
@@ -223,5 +225,5 @@ class _Reader:
             means=stacked("mu", np.zeros(hidden)),
             bases=stacked("u", np.zeros((0, hidden))),
             biases=stacked("bias", np.zeros(1))[:, 0],
-            shells=stacked("shell", np.full(1, np.inf), self.loader.growth.shell)[:, 0],
+            shells=stacked("shell", np.full(1, np.inf), self.loader.settings.growth.shell)[:, 0],
         )

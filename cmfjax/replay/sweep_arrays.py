@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cmfjax.files import Json
+from cmfjax.integers import ceil_div
 from cmfjax.replay.catalog import Executor
 from cmfjax.replay.conditions import Condition
 from cmfjax.replay.fanout import SEND
@@ -70,7 +71,7 @@ class Encoder:
         for condition, bit in self._conditions.items():
             if condition:
                 self._readers.setdefault(condition.path[0], []).append((1 << bit, condition))
-        self._word_count = -(-len(self._conditions) // WIDTH)
+        self._word_count = ceil_div(len(self._conditions), WIDTH)
 
     def plans(self) -> PlanArrays:
         nodes = max(len(candidate.plan.nodes) for candidate in self._candidates)

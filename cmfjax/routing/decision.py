@@ -2,7 +2,6 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import chex
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cmfjax import devices, kernels
+from cmfjax.pytrees import pytree
 from cmfjax.routing.descriptors import Descriptor
 
 
@@ -26,8 +26,7 @@ class Outcome(enum.IntEnum):
     ACCEPTED = 6
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Router:
     """Row 0 describes the backbone's prompts, and each later row one skill's."""
 
@@ -62,8 +61,7 @@ class Router:
         return cls(means, bases, err_means, err_stds, jnp.asarray(np.array(routable)), *scalars)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Scores:
     target: jax.Array
     """The row that runs: 0 for the backbone."""
@@ -121,12 +119,13 @@ def _decide_rows(router: Router, phi: jax.Array) -> Scores:
 def decide(router: Router, phi: jax.Array) -> Scores:
     """Route a batch of φ `[B, H]`. Every field of the result has a leading `B`."""
     chex.assert_shape(phi, (None, router.means.shape[1]))
-    return devices.whole(devices.map_rows(_decide_rows, router, phi))
+    layout = devices.current()
+    return layout.whole(layout.map_rows(_decide_rows, router, phi))
 
 
 def decide_all(router: Router, phi: np.ndarray, batch: int = 64) -> Scores:
     """`decide` in batches of one size, so that no score depends on how many prompts there are."""
-    batch *= devices.count()
+    batch *= devices.current().count
     padded = np.pad(phi.astype(np.float32), ((0, -len(phi) % batch), (0, 0)))
     parts = [decide(router, padded[start : start + batch]) for start in range(0, len(phi), batch)]
     return jax.tree.map(lambda *x: np.concatenate(x)[: len(phi)], *parts)

@@ -9,6 +9,7 @@ import numpy as np
 
 from cmfjax.cmf import hash64
 from cmfjax.cmf.jsontext import short_float32
+from cmfjax.cmf.status import Status
 from cmfjax.errors import FormatError
 from cmfjax.files import Json
 
@@ -69,7 +70,7 @@ def scored_classes(header: Json) -> list[Json]:
     scored = [
         skill
         for skill in header.get("skills", [])
-        if skill.get("kind") and skill.get("selection") and skill.get("status") != "retired"
+        if skill.get("kind") and skill.get("selection") and not Status.RETIRED.holds(skill)
     ]
     return sorted(scored, key=lambda skill: skill["id"])
 
@@ -77,7 +78,7 @@ def scored_classes(header: Json) -> list[Json]:
 def is_routable(skill: Json) -> bool:
     gate = skill.get("gate")
     measured = isinstance(gate, dict) and gate.get("status") == "measured"
-    return bool(skill.get("selection")) and skill.get("status") == "active" and measured
+    return bool(skill.get("selection")) and Status.ACTIVE.holds(skill) and measured
 
 
 def stored_descriptors(header: Json) -> dict[str, Json]:

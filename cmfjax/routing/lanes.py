@@ -11,12 +11,12 @@ from cmfjax import cmf
 from cmfjax.data.conversations import Request, earlier_messages, last_text, with_text
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath
-from cmfjax.model import Model, Sampling, generate, stream
-from cmfjax.model.generation import greedy_logits
+from cmfjax.model import Model, Sampling, stream
+from cmfjax.model.decode.generation import generate_numbered, greedy_logits
+from cmfjax.model.decode.paths import ForwardPath, check_prompts
+from cmfjax.model.decode.sampling import GREEDY
 from cmfjax.model.loading import Loader
-from cmfjax.model.paths import ForwardPath, check_prompts
-from cmfjax.model.resonance import Growth
-from cmfjax.model.sampling import GREEDY
+from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.legacy import decide_legacy
 from cmfjax.routing.lookup.step import LookupStep, generation_text, key_first_records, stored_answer
@@ -43,7 +43,7 @@ class Lanes:
 
     def __init__(
         self,
-        file: StrPath | cmf.CmfFile,
+        file: StrPath | cmf.CmfFile | Loader,
         *,
         include_quarantine: bool = False,
         lookup_mode: str | None = None,
@@ -51,17 +51,14 @@ class Lanes:
         packed: bool = False,
         growth: str | None = None,
     ) -> None:
-        self.file = file if isinstance(file, cmf.CmfFile) else cmf.open(file)
-        self._loader = Loader(self.file, task, packed, Growth.from_environment(growth))
+        if not isinstance(file, Loader):
+            file = Loader(file, Settings.resolve(packed, growth, lookup_mode), task)
+        self._loader, self.file, self.settings = file, file.file, file.settings
+        self.config, self.frame, self.growth = file.config, file.frame, file.settings.growth
         self._lanes: dict[str | None, Model] = {}
-        self.config, self.frame, self.growth = (
-            self._loader.config,
-            self._loader.frame,
-            self._loader.growth,
-        )
         self.include_quarantine = include_quarantine
         self.policy = Policy.of(self.file, include_quarantine)
-        self.lookup = LookupStep(self.file, lookup_mode)
+        self.lookup = LookupStep(self.file, self.settings.lookup_mode)
 
     def lane(self, skill: str | None = None) -> Model:
         """The model that runs `skill`, or the backbone."""
@@ -101,12 +98,15 @@ class Lanes:
             skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
             decisions = [Decision(skill, f"forced: --route {route}")] * len(prompts)
         elif self.policy.router is not None and prompts:
-            picks = self.policy.decide(self.phi(prompts, progress))
+            phi = self.phi(prompts, progress)
+            with self.config.applied():
+                picks = self.policy.decide(phi)
             decisions = [*map(self._enforce_contract, picks, prompts)]
             tables = key_first_records(self.file) if key_first else []
             may_take = [table for table in tables if table in self.policy.candidates]
         elif self.policy.candidates and prompts:
-            decisions = decide_legacy(self.file.header, self.lane(), [*map(last_text, prompts)])
+            texts, limit = [*map(last_text, prompts)], self.settings.novelty_limit
+            decisions = decide_legacy(self.file.header, self.lane(), texts, limit)
         else:
             decisions = [Decision(None, str(self.policy.obstacle))] * len(prompts)
         requests = zip(decisions, history or map(_user_turns, prompts), prompts, strict=True)
@@ -133,6 +133,7 @@ class Lanes:
         """Route and answer each prompt.
 
         With `sampling=None` a skill answers greedily, as it was gated, and the backbone samples.
+        Prompt `i` draws from `fold_in(key, i)`, whichever lanes its neighbours take.
         """
         check_prompts(self.config, [self.frame.encode_prompt(p) for p in prompts], max_tokens)
         decisions = self.decide(prompts, route, progress, history=history)
@@ -143,11 +144,14 @@ class Lanes:
         }
         unanswered = {i: decision for i, decision in enumerate(decisions) if i not in texts}
         for skill, indices, framed in self._by_lane(prompts, unanswered):
-            chosen = _sampling_for(skill, sampling)
-            replies = generate(
-                self.lane(skill), framed, max_tokens, sampling=chosen, key=key, progress=progress
+            numbered, chosen = (
+                dict(zip(indices, framed, strict=True)),
+                _sampling_for(skill, sampling),
             )
-            texts |= dict(zip(indices, map(self.frame.decode, replies), strict=True))
+            replies = generate_numbered(
+                self.lane(skill), numbered, max_tokens, chosen, key, "batched", progress
+            )
+            texts |= {index: self.frame.decode(reply) for index, reply in replies.items()}
         return [Reply(texts[index], decision) for index, decision in enumerate(decisions)]
 
     def stream(

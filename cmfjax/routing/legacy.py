@@ -1,11 +1,10 @@
 """The router of files without a `router`: v1 skills compete, and there is no backbone class."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
-from cmfjax.errors import FormatError, InputError
+from cmfjax.errors import FormatError
 from cmfjax.files import Json
 from cmfjax.model import Model
 from cmfjax.routing.decision import novelty_of
@@ -13,10 +12,10 @@ from cmfjax.routing.descriptors import Descriptor, legacy_classes
 from cmfjax.routing.phi import mean_states, unit_rows
 from cmfjax.routing.policy import Decision
 
-_UNCALIBRATED_LIMIT = "0.30"
 
-
-def decide_legacy(header: Json, backbone: Model, prompts: Sequence[str]) -> list[Decision]:
+def decide_legacy(
+    header: Json, backbone: Model, prompts: Sequence[str], limit: float
+) -> list[Decision]:
     """The nearest skill, unless the prompt is novel. φ is taken over the bare, unframed text."""
     skills = legacy_classes(header)
     try:
@@ -43,7 +42,7 @@ def decide_legacy(header: Json, backbone: Model, prompts: Sequence[str]) -> list
         if calibration:
             statistics = descriptors[nearest].err_mean, descriptors[nearest].err_std
             novelty = float(novelty_of(errors, *statistics, calibration["temperature"]))
-        familiar = novelty <= calibration["novelty_theta"] if calibration else error <= _limit()
+        familiar = novelty <= calibration["novelty_theta"] if calibration else error <= limit
         if not (familiar and length[nearest] > 1e-12):
             return Decision(None, "legacy router: novel input", novelty, e_skill=error)
         return Decision(
@@ -51,10 +50,3 @@ def decide_legacy(header: Json, backbone: Model, prompts: Sequence[str]) -> list
         )
 
     return [decide_one(*row) for row in zip(raw, lengths, strict=True)]
-
-
-def _limit() -> float:
-    try:
-        return float(os.environ.get("CMF_OOD_TAU", _UNCALIBRATED_LIMIT))
-    except ValueError:
-        raise InputError("CMF_OOD_TAU must be a number") from None

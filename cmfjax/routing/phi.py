@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from cmfjax.files import Json
-from cmfjax.model import Model, paths
-from cmfjax.model.attention import Rows
-from cmfjax.model.frame import Frame
-from cmfjax.model.generation import prefill
+from cmfjax.model import Model
+from cmfjax.model.chat.frame import Frame
+from cmfjax.model.decode import paths
+from cmfjax.model.decode.generation import prefill
+from cmfjax.model.nn.attention import Rows
 from cmfjax.overlap import overlapped
 from cmfjax.progress import Progress, silent
 
@@ -59,7 +60,7 @@ def mean_states(
         return len(batch.indices)
 
     done = len(sequences) - len(pending)
-    for count in overlapped(read, paths.batches(pending, "batched")):
+    for count in overlapped(read, paths.batches(backbone.config, pending)):
         done += count
         progress("Reading prompts for the router", done, len(sequences))
     return means

@@ -4,7 +4,6 @@ import math
 import mmap
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import jax
@@ -12,22 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from cmfjax.errors import InputError
-from cmfjax.model import Model, ModelConfig, paths
-from cmfjax.model.forward import run_layers
-from cmfjax.model.generation import prefill
-from cmfjax.model.teacher_forcing import row_batches
-from cmfjax.model.weights import Weights
+from cmfjax.model import Model, ModelConfig
+from cmfjax.model.decode import paths
+from cmfjax.model.decode.generation import prefill
+from cmfjax.model.inspect.teacher_forcing import row_batches
+from cmfjax.model.nn.forward import run_layers
+from cmfjax.model.nn.weights import Weights
 from cmfjax.overlap import overlapped
 from cmfjax.packing import Example, pack, packed_mask
 from cmfjax.progress import Progress, silent
+from cmfjax.pytrees import pytree
 
 SPILL_BYTES = 1 << 30
 """A set's activations beyond this size are kept in a temporary file."""
 _BLOCK_BYTES = 1 << 24
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Inputs:
     """What enters the skill's layers: `hidden` `[rows, window, H]`, laid out as in `Packed`."""
 
@@ -36,8 +36,7 @@ class Inputs:
     examples: jax.Array
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Frozen:
     inputs: Inputs
     slots: jax.Array
@@ -98,7 +97,7 @@ def freeze(
             hidden[row, start : start + length] = output[tokens[:length]]
         return len(batch.indices)
 
-    batches = paths.batches({i: example.inputs for i, example in enumerate(examples)}, "batched")
+    batches = paths.batches(backbone.config, {i: e.inputs for i, e in enumerate(examples)})
     for done in accumulate(overlapped(store, batches)):
         progress("Running the frozen layers", done, len(examples))
     inputs = Inputs(*jax.device_put((hidden, packed.positions, packed.examples), may_alias=True))
@@ -128,5 +127,5 @@ def backbone_output(backbone: Model, first_layer: int, frozen: Frozen) -> jax.Ar
         hidden = top_layers(config, first_layer, backbone.weights, batch.inputs, batch.flat_slots)
         return hidden.reshape(*batch.slots.shape, -1)
 
-    outputs = list(overlapped(run, row_batches(*frozen.inputs.positions.shape)))
+    outputs = list(overlapped(run, row_batches(backbone.config, *frozen.inputs.positions.shape)))
     return jnp.asarray(np.concatenate(outputs)[: len(frozen)])

@@ -1,15 +1,16 @@
 """The settings of a `teach` run, from TOML and from flags."""
 
 import difflib
-import math
 import re
 import tomllib
-import types
 import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, TypeAdapter, ValidationError
 
 from cmfjax.data import Columns
 from cmfjax.errors import InputError
@@ -17,22 +18,9 @@ from cmfjax.files import StrPath, read_bytes
 
 _ID = re.compile(r"\w[\w-]{0,63}")
 _RESERVED_IDS = ("backbone", "none", "auto")
-_AT_LEAST = {
-    "steps": 1,
-    "layers": 1,
-    "batch_size": 1,
-    "retention_batch_size": 1,
-    "retention_weight": 0,
-    "retention_prompts": 1,
-    "anchors": 1,
-    "reply_tokens": 1,
-    "check_every": 1,
-    "identity_tokens": 4,
-    "phi_layer": 0,
-    "router_rank": 1,
-    "router_margin": 0,
-    "seed": 0,
-}
+_Positive = Annotated[StrictInt, Field(ge=1)]
+_Index = Annotated[StrictInt, Field(ge=0)]
+_Number = Annotated[StrictFloat, Field(allow_inf_nan=False)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,59 +38,50 @@ class TeachConfig:
     near_miss: Path | None = None
     prompt_column: str | None = None
     response_column: str | None = None
-    exclude_general: tuple[str, ...] = ()
+    exclude_general: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
     system: str | None = None
     adapter: Path | None = None
     replace: str | None = None
-    memory_limit: float | None = None
+    memory_limit: Annotated[_Number, Field(gt=0)] | None = None
     quant: str = "auto"
-    packed: bool = False
+    packed: StrictBool = False
 
-    steps: int | None = None
-    learning_rate: float = 9e-4
-    layers: int | None = None
-    batch_size: int = 16
-    retention_batch_size: int = 8
-    retention_weight: float = 3.0
-    retention_prompts: int | None = None
-    reply_tokens: int = 24
-    seed: int = 0
+    steps: _Positive | None = None
+    learning_rate: Annotated[_Number, Field(gt=0)] = 9e-4
+    layers: _Positive | None = None
+    batch_size: _Positive = 16
+    retention_batch_size: _Positive = 8
+    retention_weight: Annotated[_Number, Field(ge=0)] = 3.0
+    retention_prompts: _Positive | None = None
+    reply_tokens: _Positive = 24
+    seed: _Index = 0
 
-    anchors: int = 16
-    check_every: int = 4
-    retention_bound: float = -0.2
-    drift_bound: float = 15.0
+    anchors: _Positive = 16
+    check_every: _Positive = 4
+    retention_bound: Annotated[_Number, Field(ge=-1, le=0)] = -0.2
+    drift_bound: Annotated[_Number, Field(gt=0)] = 15.0
 
-    phi_layer: int | None = None
-    router_rank: int | None = None
-    router_margin: float | None = None
-    false_accept_bound: float = 0.02
-    metric: str = "auto"
-    identity_tokens: int = 4
+    phi_layer: _Index | None = None
+    router_rank: _Positive | None = None
+    router_margin: Annotated[_Number, Field(ge=0)] | None = None
+    false_accept_bound: Annotated[_Number, Field(gt=0, lt=1)] = 0.02
+    metric: Literal["auto", "exact_match", "loss"] = "auto"
+    identity_tokens: Annotated[StrictInt, Field(ge=4)] = 4
 
     def __post_init__(self) -> None:
-        for name, kind in typing.get_type_hints(TeachConfig).items():
-            object.__setattr__(self, name, _convert(name, kind, getattr(self, name)))
+        for name, adapter in _adapters().items():
+            value = getattr(self, name)
+            try:
+                checked = adapter.validate_python(str(value) if isinstance(value, Path) else value)
+            except ValidationError as error:
+                rule = error.errors()[0]["msg"].replace("Input should", "must")
+                raise InputError(f"{name} {rule}, not {value!r}") from None
+            object.__setattr__(self, name, checked)
         if not _ID.fullmatch(self.id) or self.id in _RESERVED_IDS:
             raise InputError(
                 f"the id {self.id!r} cannot be used: give up to 64 letters, digits, '_' or '-', "
                 f"and none of {', '.join(_RESERVED_IDS)}"
             )
-        for name, least in _AT_LEAST.items():
-            if (value := getattr(self, name)) is not None and value < least:
-                raise InputError(f"{name} must be at least {least}, not {value}")
-        allowed = {
-            "learning_rate must be above 0": self.learning_rate > 0,
-            "memory_limit must be above 0": self.memory_limit is None or self.memory_limit > 0,
-            "drift_bound must be above 0": self.drift_bound > 0,
-            "retention_bound must lie in [-1, 0]": -1 <= self.retention_bound <= 0,
-            "false_accept_bound must lie in (0, 1)": 0 < self.false_accept_bound < 1,
-            "metric must be auto, exact_match or loss": self.metric
-            in ("auto", "exact_match", "loss"),
-        }
-        for rule, holds in allowed.items():
-            if not holds:
-                raise InputError(rule)
 
     @property
     def columns(self) -> Columns:
@@ -121,30 +100,9 @@ class TeachConfig:
         return cls(**settings)
 
 
-def _options(kind: Any) -> tuple[Any, ...]:
-    return typing.get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
-
-
-def _convert(name: str, kind: Any, value: Any) -> Any:
-    wanted, *rest = _options(kind)
-    if value is None and rest:
-        return None
-    if wanted in (Path, str) and isinstance(value, str | Path):
-        return wanted(value)
-    if wanted in (int, bool) and type(value) is wanted:
-        return value
-    if wanted is float and type(value) in (int, float) and math.isfinite(value):
-        return float(value)
-    if wanted == tuple[str, ...] and isinstance(value, list | tuple):
-        return tuple(map(str, value))
-    words = {
-        Path: "a path",
-        str: "text",
-        int: "a whole number",
-        float: "a finite number",
-        bool: "true or false",
-    }
-    raise InputError(f"{name} must be {words.get(wanted, 'a list')}, not {value!r}")
+@cache
+def _adapters() -> dict[str, TypeAdapter]:
+    return {name: TypeAdapter(kind) for name, kind in TeachConfig.__annotations__.items()}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -160,7 +118,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
             raise InputError(f"{path}: unknown setting {written!r}; did you mean {nearest!r}?")
         if isinstance(value, str):
             beside = path.parent / Path(value).expanduser()
-            if Path in _options(kinds[key]) or (key == "model" and beside.exists()):
+            if kinds[key] in (Path, Path | None) or (key == "model" and beside.exists()):
                 value = beside
         settings[key] = value
     return settings

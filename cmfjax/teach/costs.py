@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from cmfjax import cmf
 from cmfjax.cmf import decode
 from cmfjax.cmf.directory import is_trunk
-from cmfjax.model import ModelConfig, paths
-from cmfjax.skills.ffn_training import Recipe
+from cmfjax.model import ModelConfig
+from cmfjax.model.decode import paths
+from cmfjax.skills.ffn.training import Recipe
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import AGREEMENT_PROMPTS
 from cmfjax.teach.inputs import ROUTER_PROMPTS

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cmfjax.files import Json
-from cmfjax.gates import genome_verify, quality_eval, route_eval
-from cmfjax.gates.identity import check_identity
-from cmfjax.gates.quality import Metric
-from cmfjax.gates.regate import measure_recalls
-from cmfjax.gates.route_eval import measure_routing
-from cmfjax.model.scoring import agreement
+from cmfjax.gates import route_eval
+from cmfjax.gates.gate import Metric, Sample, Trial, gate_lanes
+from cmfjax.gates.lifecycle.regate import measure_recalls
+from cmfjax.gates.table import QUALITY, RECALL, required
+from cmfjax.model.inspect.scoring import agreement
 from cmfjax.progress import Progress
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
@@ -18,7 +17,7 @@ from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
 from cmfjax.teach.learning import ordinary_prompts
 
-_SINGLE_PATH_PROMPTS, AGREEMENT_PROMPTS = 8, 96
+AGREEMENT_PROMPTS = 96
 
 
 def run_gates(
@@ -31,52 +30,18 @@ def run_gates(
     progress: Progress,
 ) -> Json:
     """Every gate, on the candidate as loaded from disk."""
-    candidate = Lanes(candidate_path, include_quarantine=True, packed=config.packed)
-    false_accepts, decisions = measure_routing(
-        candidate,
-        inputs.general_gate,
-        "backbone",
-        inputs.sha256["general_gate"],
-        config.false_accept_bound,
-        progress,
-    )
-    recall = route_eval(
-        candidate,
-        inputs.gate,
-        config.id,
-        prompts_sha256=inputs.sha256["gate_examples"],
-        progress=progress,
-    )
-    prompts, tokens = [row.request for row in inputs.general_gate], config.identity_tokens
-    g2 = check_identity(reference, candidate, prompts, decisions, tokens, "batched", progress)
-    sample = [i for i, decision in enumerate(decisions) if decision.skill is None][
-        :_SINGLE_PATH_PROMPTS
-    ]
-    g2["single"] = check_identity(
-        reference,
-        candidate,
-        [prompts[i] for i in sample],
-        [decisions[i] for i in sample],
-        tokens,
-        "single",
-        progress,
-    )
-    g2["g2_pass"] &= g2["single"]["g2_pass"]
-    quality = quality_eval(
-        candidate,
-        inputs.gate,
-        config.id,
+    candidate = gate_lanes(candidate_path, include_quarantine=True, packed=config.packed)
+    trial = Trial(
+        general=Sample(candidate, inputs.general_gate, inputs.sha256["general_gate"], progress),
+        own=Sample(candidate, inputs.gate, inputs.sha256["gate_examples"], progress),
+        skill=config.id,
+        reference=reference,
+        false_accept_bound=config.false_accept_bound,
+        identity_tokens=config.identity_tokens,
         metric=metric or config.metric,
         previous=config.replace,
-        progress=progress,
     )
-    if quality["metric"] == "exact_match":
-        reached = {row["line"] for row in recall["rows"] if row["ok"]}
-        answers = (
-            (row["after" if row["line"] in reached else "before"], row["expected"])
-            for row in quality["rows"]
-        )
-        quality["routed_exact_match"] = sum(a == wanted for a, wanted in answers) / quality["n"]
+    reports = {gate.name: gate.measure(trial) for gate in required(candidate.file.skill(config.id))}
 
     backbone, evidence = candidate.lane(), Evidence.of(candidate.file)
     assert evidence is not None
@@ -84,17 +49,13 @@ def run_gates(
         backbone, inputs.general_gate, AGREEMENT_PROMPTS, config.reply_tokens
     )
     return {
-        "gates": {
-            "g1": genome_verify(reference.file.path, candidate_path),
-            "g2": g2,
-            "g3_false_accepts": false_accepts,
-            "g3_recall": recall,
-            "quality": quality,
-        },
+        "gates": reports,
         "agreement": agreement(backbone, candidate.lane(config.id), held_out, config.reply_tokens),
-        "earlier_skills": measure_recalls(candidate, evidence, regate, progress),
+        "earlier_skills": {
+            name: r.report for name, r in measure_recalls(trial, evidence, regate).items()
+        },
         "near_misses": _near_misses(config, inputs, candidate, progress),
-        "replacement": _against_previous(config, inputs, reference, recall, quality, progress),
+        "replacement": _against_previous(config, inputs, reference, reports, progress),
     }
 
 
@@ -115,14 +76,13 @@ def _against_previous(
     config: TeachConfig,
     inputs: Inputs,
     reference: Lanes,
-    recall: Json,
-    quality: Json,
+    reports: Json,
     progress: Progress,
 ) -> Json | None:
     """The gate examples that the replaced version answered better, or that only it was sent."""
     if config.replace is None:
         return None
-    missed = recall["misrouted"]
+    missed, quality = reports[RECALL.name]["misrouted"], reports[QUALITY.name]
     before = reference.decide(
         [inputs.gate[row["index"]].request for row in missed], progress=progress
     )

@@ -14,8 +14,8 @@ from cmfjax.files import Json, sha256_file, sha256_json
 from cmfjax.gates.uses import set_digest
 from cmfjax.routing.descriptors import BACKBONE_CLASS
 from cmfjax.routing.evidence import Evidence
-from cmfjax.routing.fit import MIN_PROMPTS
-from cmfjax.routing.thresholds import MIN_GENERAL_PROMPTS
+from cmfjax.routing.fitting.fit import MIN_PROMPTS
+from cmfjax.routing.fitting.thresholds import MIN_GENERAL_PROMPTS
 from cmfjax.stats import upper95
 from cmfjax.teach.config import TeachConfig
 

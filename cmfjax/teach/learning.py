@@ -12,7 +12,8 @@ from cmfjax.model import Model, generate
 from cmfjax.packing import Example
 from cmfjax.progress import Progress
 from cmfjax.routing.descriptors import scored_classes
-from cmfjax.skills.ffn_training import Recipe
+from cmfjax.routing.fitting.fit import last_fifth
+from cmfjax.skills.ffn.training import Recipe
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
 from cmfjax.training import Bounds
@@ -22,11 +23,6 @@ _MIN_STEPS, _MAX_STEPS = 60, 450
 _RETENTION_EPOCHS, _MAX_RETENTION_PROMPTS = 4, 448
 
 
-def default_layers(depth: int) -> range:
-    """The last fifth."""
-    return range(depth - math.ceil(depth / 5), depth)
-
-
 def make_recipe(config: TeachConfig, inputs: Inputs, base: cmf.CmfFile) -> Recipe:
     depth = base.header["arch"]["num_layers"]
     # φ comes from below every skill, so that routing never depends on one.
@@ -34,7 +30,7 @@ def make_recipe(config: TeachConfig, inputs: Inputs, base: cmf.CmfFile) -> Recip
         base.header["router"]["phi"]["layer"] if scored_classes(base.header) else config.phi_layer
     )
     available = depth - 1 - (routed_at or 0)
-    count = config.layers or min(len(default_layers(depth)), available)
+    count = config.layers or min(len(last_fifth(depth)), available)
     if not 1 <= count <= available:
         raise InputError(
             f"a skill can train at most {max(available, 0)} of this model's {depth} layers, since "

@@ -1,7 +1,5 @@
 """What the machine offers a run: its memory, and how fast it multiplies matrices."""
 
-import os
-import re
 import resource
 import sys
 import time
@@ -10,9 +8,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 
 from cmfjax.model import ModelConfig
-from cmfjax.model.linear import Dense
+from cmfjax.model.linear.dense import Dense
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _PROBE_ROWS, _PROBE_MAX_SIDE, _PROBE_ROUNDS, _PROBE_PRODUCTS = 384, 2048, 12, 4
@@ -27,9 +26,9 @@ def available_memory() -> int:
     """Bytes that this process could hold in all, without swapping."""
     if has_device_memory():
         return _device_stats()["bytes_limit"]
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if free := _kernel_figure("/proc/meminfo", "MemAvailable"):
-        limits.append(free + _kernel_figure("/proc/self/status", "RssAnon"))
+    held = psutil.Process().memory_info()
+    # Mapped files count as available already.
+    limits = [psutil.virtual_memory().available + held.rss - getattr(held, "shared", 0)]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
@@ -60,11 +59,3 @@ def product_rate(config: ModelConfig) -> float:
 def _device_stats() -> dict[str, int]:
     device = jax.local_devices()[0]
     return {} if device.platform == "cpu" else device.memory_stats() or {}
-
-
-def _kernel_figure(path: str, name: str) -> int:
-    """In bytes; 0 where the system does not give it."""
-    with suppress(OSError):
-        if found := re.search(rf"^{name}:\s+(\d+) kB", Path(path).read_text(), re.MULTILINE):
-            return int(found[1]) * 1024
-    return 0

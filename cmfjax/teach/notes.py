@@ -1,8 +1,9 @@
 """What a report says beside its gates: findings that pass or fail nothing, but limit its claim."""
 
+from cmfjax.cmf.status import Status
 from cmfjax.files import Json
+from cmfjax.gates.checks.quality import interval, metric_label
 from cmfjax.teach.preflight import few_examples, repeated_examples
-from cmfjax.teach.verdicts import interval, metric_label
 
 
 def notes(report: Json) -> list[Json]:
@@ -25,7 +26,7 @@ def _near_misses(measured: Json | None) -> str:
 
 def _replacement(report: Json) -> str:
     quality, change = report["gates"]["quality"], report["replacement"]
-    outcome = "is retired" if report["status"] == "active" else "routes exactly as before"
+    outcome = "is retired" if Status.ACTIVE.holds(report) else "routes exactly as before"
     return (
         f"{change['replaces']} {outcome}. Its {metric_label(quality)} is "
         f"{interval(quality['previous'])}. Of {quality['n']} gate examples, {quality['better']} "

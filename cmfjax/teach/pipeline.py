@@ -7,16 +7,22 @@ from pathlib import Path
 
 import cmfjax
 from cmfjax import cmf
+from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.status import Status
 from cmfjax.errors import InputError
 from cmfjax.files import Json, refuse_existing, sha256_json
+from cmfjax.gates.checks.quality import apply_metric, metric_name
 from cmfjax.gates.dumps import refuse_masks
-from cmfjax.gates.quality import Metric, apply_metric, metric_name
-from cmfjax.gates.versions import current_version, next_version
+from cmfjax.gates.gate import Metric
+from cmfjax.gates.leakage import require_gate_rows
+from cmfjax.gates.lifecycle.versions import current_version, next_version
+from cmfjax.gates.table import read_all
+from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import Evidence, find_sidecar
-from cmfjax.routing.fit import evidence_for_refit
-from cmfjax.skills.adapter import Adapter
+from cmfjax.routing.fitting.fit import evidence_for_refit
+from cmfjax.skills.lora.adapter import Adapter
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs, read_inputs
 from cmfjax.teach.machine import peak_memory
@@ -61,7 +67,8 @@ def teach(
     settings["metric"] = metric_name(metric) if metric else config.metric
     hashes = model_hashes(config.model, base)
     sources = [inputs.digest(), hashes, adapter and adapter.sha256]
-    identity = sha256_json([cmfjax.__version__, settings, sources, keep_work])
+    running = Settings.for_gates(config.packed).to_json()
+    identity = sha256_json([cmfjax.__version__, settings, running, sources, keep_work])
     folder = config.out.with_name(config.out.name + ".work")
     with open_workspace(folder, identity, keep_work) as work:
         stages = Stages(config, inputs, base, folder, keep_work, progress, notify, adapter, metric)
@@ -76,7 +83,7 @@ def teach(
         report |= _findings(done, config.out.parent)
         report["notes"] = [] if report["status"] == "refused" else notes(report)
         report |= {
-            "pass": report["status"] == "active",
+            "pass": Status.ACTIVE.holds(report),
             "preflight": done["preflight"],
             "seconds": work.seconds,
             "peak_memory": peak_memory(),
@@ -116,7 +123,7 @@ def _resolve_ids(config: TeachConfig, base: cmf.CmfFile | None) -> TeachConfig:
         if base is None:
             raise InputError("--replace needs --model to be the .cmf file that holds the skill")
         current = current_version(base, config.replace)
-        if base.skill(current)["kind"] == "lookup":
+        if kind_of(base.skill(current)).overlay is None:
             raise InputError(f"{current!r} is a table, which teach cannot replace")
         new_id = next_version(base, current) if config.id == config.replace else config.id
         config = replace(config, id=new_id, replace=current)
@@ -133,7 +140,9 @@ def _read_inputs(config: TeachConfig, base: cmf.CmfFile | None) -> Inputs:
         return read_inputs(config, Evidence({}))
     ranked = [skill["id"] for skill in scored_classes(base.header)]
     staying = [name for name in ranked if name != config.replace]
-    return read_inputs(config, evidence_for_refit(base, ranked), staying)
+    evidence = evidence_for_refit(base, ranked)
+    require_gate_rows(evidence, [name for name in staying if Status.ACTIVE.holds(base.skill(name))])
+    return read_inputs(config, evidence, staying)
 
 
 def _findings(done: Json, folder: Path) -> Json:
@@ -154,7 +163,7 @@ def _findings(done: Json, folder: Path) -> Json:
     measured = done["gate"]
     report |= measured | done["activate"]
     return report | {
-        "claim": claim(measured["gates"], measured["near_misses"]),
+        "claim": claim(read_all(measured["gates"]), measured["near_misses"]),
         "router": done["fit"],
         "forward_path": measured["gates"]["g2"]["forward_path"],
         "gate_uses": gate_uses(measured, folder),

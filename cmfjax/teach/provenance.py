@@ -6,7 +6,7 @@ from pathlib import Path
 from cmfjax import cmf
 from cmfjax.errors import InputError
 from cmfjax.files import Json, read_json_object, sha256_file, sha256_json
-from cmfjax.model.checkpoint import Checkpoint
+from cmfjax.model.hf.checkpoint import Checkpoint
 
 _USE_KEYS = ("prompt_set", "judged_candidates")
 

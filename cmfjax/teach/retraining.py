@@ -3,17 +3,19 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from cmfjax import replay
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import Json, StrPath, read_json, sha256_file, write_json
+from cmfjax.model.loading import Loader
+from cmfjax.model.settings import Settings
 from cmfjax.packing import Example
 from cmfjax.progress import Progress, silent
 from cmfjax.replay.loop import Verdict
 from cmfjax.routing import Lanes
-from cmfjax.skills.ffn_training import TAPE, Recipe, replay_ffn_training
+from cmfjax.skills.ffn.training import TAPE, Recipe, replay_ffn_training
 from cmfjax.teach.learning import general_examples
 from cmfjax.teach.workspace import JOURNAL
 from cmfjax.training import Bounds
@@ -23,15 +25,16 @@ _TASK, _VERSION = "task.json", 1
 
 
 def describe_training(
-    folder: Path, backbone: Path, packed: bool, recipe: Recipe, task: Sequence[Example]
+    folder: Path, backbone: Lanes, recipe: Recipe, task: Sequence[Example]
 ) -> Json:
     """What the journal must hold for a replay. Large inputs are files, named with their hashes."""
     write_json(folder / _TASK, [[list(row.prompt), list(row.reply)] for row in task])
-    model = os.path.relpath(backbone.resolve(), folder.resolve())
+    model = os.path.relpath(backbone.file.path.resolve(), folder.resolve())
     return {
         "version": _VERSION,
         "backbone": model,
-        "packed": packed,
+        "packed": backbone.settings.packed,
+        "precision": backbone.settings.precision,
         "recipe": asdict(recipe) | {"layers": [recipe.layers.start, recipe.layers.stop]},
         "sha256": {
             name: sha256_file(folder / name) for name in (model, _TASK, f"{CHECKPOINTS}/{TAPE}")
@@ -56,8 +59,10 @@ def replay_training(work: StrPath, from_step: int = 0, progress: Progress = sile
         name: math.inf if value is None else value for name, value in settings["bounds"].items()
     }
     typed = {"layers": range(*settings["layers"]), "bounds": Bounds(**bounds)}
+    running = Settings.for_gates(recorded["packed"])
+    running = replace(running, precision=recorded.get("precision", running.precision))
     return replay_ffn_training(
-        Lanes(folder / recorded["backbone"], packed=recorded["packed"]).lane(),
+        Loader(folder / recorded["backbone"], running).load(),
         [Example(*pair) for pair in read_json(folder / _TASK)],
         *general_examples(done["replies"]),
         Recipe(**settings | typed),

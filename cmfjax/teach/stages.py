@@ -10,33 +10,34 @@ from pathlib import Path
 import cmfjax
 from cmfjax import cmf
 from cmfjax.cmf.append import seal
+from cmfjax.cmf.status import Status
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.files import Json
-from cmfjax.gates import skill_gate
-from cmfjax.gates.activation import passed
-from cmfjax.gates.quality import Metric
-from cmfjax.gates.regate import reactivate
-from cmfjax.gates.versions import append_version
+from cmfjax.gates.gate import Metric, gate_lanes
+from cmfjax.gates.lifecycle.activation import set_status
+from cmfjax.gates.lifecycle.regate import reactivate
+from cmfjax.gates.lifecycle.versions import append_version
+from cmfjax.gates.table import FALSE_ACCEPTS, RECALL, read_all
 from cmfjax.model import convert
 from cmfjax.progress import Progress
 from cmfjax.replay import Plan
 from cmfjax.routing import Lanes
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import find_sidecar
-from cmfjax.routing.fit import FitSettings, Prompts, fit_router
-from cmfjax.routing.search import Fixed
-from cmfjax.routing.thresholds import Goal
-from cmfjax.skills.adapter import Adapter, append_adapter
-from cmfjax.skills.ffn_record import append_ffn_skill
-from cmfjax.skills.ffn_training import Recipe, train_ffn_skill
+from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
+from cmfjax.routing.fitting.search import Fixed
+from cmfjax.routing.fitting.thresholds import Goal
+from cmfjax.skills.ffn.record import append_ffn_skill
+from cmfjax.skills.ffn.training import Recipe, train_ffn_skill
+from cmfjax.skills.lora.adapter import Adapter, append_adapter
 from cmfjax.teach import learning
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import run_gates
 from cmfjax.teach.inputs import ROUTER_PROMPTS, Inputs
 from cmfjax.teach.preflight import preflight
 from cmfjax.teach.retraining import CHECKPOINTS, describe_training
-from cmfjax.teach.verdicts import verdicts
+from cmfjax.teach.verdicts import is_unchanged, verdicts
 
 
 def _in_order(*nodes: str) -> Plan:
@@ -84,7 +85,7 @@ class Stages:
 
     @cached_property
     def _reference(self) -> Lanes:
-        return Lanes(self._sealed, packed=self.config.packed)
+        return gate_lanes(self._sealed, packed=self.config.packed)
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -135,8 +136,7 @@ class Stages:
             append_ffn_skill(self.candidate, self.config.id, trained.params, contract, origin)
         result = {"log": trained.log | {"layers": list(recipe.layers)}}
         if self.replayable:
-            packed = self.config.packed
-            result["replay"] = describe_training(self.folder, self._sealed, packed, recipe, task)
+            result["replay"] = describe_training(self.folder, reference, recipe, task)
         return result
 
     def _start_candidate(self) -> tuple[str, Json]:
@@ -185,26 +185,27 @@ class Stages:
         staying = [
             skill["id"]
             for skill in scored_classes(reference.file.header)
-            if skill.get("status") == "active" and skill["id"] != config.replace
+            if Status.ACTIVE.holds(skill) and skill["id"] != config.replace
         ]
         return run_gates(
             config, self.inputs, reference, self.candidate, staying, self.metric, self.progress
         )
 
     def activate(self, done: Json) -> Json:
-        gates, earlier = done["gate"]["gates"], done["gate"]["earlier_skills"]
-        results = verdicts(gates, earlier)
-        status = "active" if all(result["pass"] for result in results) else "quarantine"
-        skill_gate(self.candidate, self.config.id, list(gates.values()), status)
-        if passed(gates["g1"]) and passed(gates["g2"]):
+        results = read_all(done["gate"]["gates"])
+        earlier = {name: RECALL.read(r) for name, r in done["gate"]["earlier_skills"].items()}
+        passed = all(result.passed for result in (*results.values(), *earlier.values()))
+        status = Status.ACTIVE if passed else Status.QUARANTINE
+        set_status(self.candidate, self.config.id, [*results.values()], status)
+        if is_unchanged(results):
             # One that fails stays stale, and the report says so.
-            reactivate(self.candidate, gates["g3_false_accepts"], earlier)
+            reactivate(self.candidate, results[FALSE_ACCEPTS.name], earlier)
         if self.config.replace:
             shutil.copyfile(self._sealed, self.finished)
             append_version(self.finished, self.candidate, self.config.id)
         skills = cmf.open(self.finished).skills
         statuses = {name: skill.get("status") for name, skill in skills.items()}
-        return {"status": status, "verdicts": results, "skills": statuses}
+        return {"status": status.value, "verdicts": verdicts(results, earlier), "skills": statuses}
 
 
 def _for_evidence(rows: Sequence[Row]) -> list[Row]:

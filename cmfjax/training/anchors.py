@@ -13,6 +13,8 @@ from jax import lax
 from jax.tree_util import Partial
 
 from cmfjax.errors import InputError
+from cmfjax.integers import ceil_div
+from cmfjax.pytrees import pytree
 from cmfjax.training.metrics import Sight, compare_logits
 
 # A readout alone takes more positions at once, since each chunk reads its whole matrix.
@@ -40,8 +42,8 @@ class _Marks:
 
 def _in_chunks(look: Callable[[jax.Array], Sight], count: int, most: int) -> Sight:
     """`look` at `count` indices, `most` at a time, so that few logits exist at once."""
-    chunks = -(-count // most)
-    size = -(-count // chunks)
+    chunks = ceil_div(count, most)
+    size = ceil_div(count, chunks)
     indices = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)
     return jax.tree.map(
         lambda x: x.reshape(chunks * size, -1)[:count].reshape(-1), lax.map(look, indices)
@@ -57,8 +59,7 @@ def _checked_logits(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return logits
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class ModelAnchors(_Marks):
     """Anchors for any function from parameters to logits. A check runs it twice on each input.
 
@@ -96,8 +97,7 @@ class ModelAnchors(_Marks):
         return ", ".join([f"anchor {row}", *(f"position {index}" for index in rest)])
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Anchors(_Marks):
     """Anchors for a model whose last stage is frozen. A check runs `features` only once.
 

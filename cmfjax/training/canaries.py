@@ -1,16 +1,15 @@
-"""The five canaries' verdict: tallies, the resource canary, precedence and the join."""
+"""The five canaries' verdict: which refusal takes precedence."""
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from cmfjax.training import words
-from cmfjax.training.metrics import Availability, Finding, Reason, first_reason
-from cmfjax.training.thresholds import Thresholds
+from cmfjax.pytrees import pytree
+from cmfjax.training.metrics import Availability, Finding, Measured, Reason, first_reason
+from cmfjax.training.thresholds import Rule
 
 
 class Canary(enum.IntEnum):
@@ -24,8 +23,7 @@ class Canary(enum.IntEnum):
     RESOURCE_LIMITS = 5
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Verdict:
     reason: jax.Array
     canary: jax.Array
@@ -56,7 +54,7 @@ class Verdict:
 
     @classmethod
     def unmeasured(cls) -> "Verdict":
-        nothing = words.widen(0)
+        nothing = Finding.empty().work
         return cls(jnp.int32(0), jnp.int32(0), _stack([Finding.empty()] * 5), nothing, nothing)
 
     def overruled(self, refused: jax.Array, reason: Reason) -> "Verdict":
@@ -72,55 +70,45 @@ def _stack(findings: Sequence[Finding]) -> Finding:
     return jax.tree.map(lambda *parts: jnp.stack(parts), *findings)
 
 
-def _resource_limits(thresholds: Thresholds, work: jax.Array) -> Finding:
-    memory_share = words.to_float(thresholds.memory) / words.to_float(thresholds.memory_limits[4])
-    work_share = words.to_float(work) / words.to_float(thresholds.work_limits[4])
-    least, most = thresholds.work_range
-    outside = words.less(work, least) | words.less(most, work)
+def resource_finding(share: jax.Array, outside: jax.Array | bool) -> Finding:
+    """The fifth canary, which measures the larger share used of the two limits."""
+    reason, obtained = first_reason((outside, Reason.OUTSIDE_BOUNDS)), Availability.OBTAINED
     return replace(
-        Finding.empty(),
-        reason=first_reason((outside, Reason.OUTSIDE_BOUNDS)),
-        availability=jnp.int32(Availability.OBTAINED),
-        measurement=jnp.maximum(memory_share, work_share),
+        Finding.empty(), reason=reason, availability=jnp.int32(obtained), measurement=share
     )
 
 
 def join(
-    measured: Sequence[Finding],
-    thresholds: Thresholds,
-    earlier_work: jax.Array | None = None,
-    overflowed: jax.Array | bool = False,
-    blocked: jax.Array | int = Reason.NONE,
+    five: Sequence[Finding],
+    over_memory: jax.Array | bool,
+    work_reason: jax.Array,
+    memory: jax.Array,
+    work: jax.Array,
 ) -> Verdict:
-    """Add the resource canary to the first four, and name the refusal that takes precedence.
-
-    Args:
-        earlier_work: The tally before the canaries, and `overflowed` whether it can be trusted.
-        blocked: A reason that keeps every canary from running.
-    """
-    running = jnp.asarray(blocked) == Reason.NONE
-    skipped = replace(Finding.empty(), reason=jnp.int32(blocked))
-
-    def unless_blocked(finding: Finding) -> Finding:
-        return optax.tree_utils.tree_where(running, finding, skipped)
-
-    four = [unless_blocked(finding) for finding in measured]
-    work = words.widen(0) if earlier_work is None else earlier_work
-    for part in (words.widen(5), *(finding.work for finding in four)):
-        work, carried = words.add(work, part)
-        work, overflowed = jnp.where(carried, ~jnp.uint32(0), work), carried | overflowed
-    findings = _stack([*four, unless_blocked(_resource_limits(thresholds, work))])
-
+    """Name the refusal that takes precedence. Limits may be tested for each canary."""
+    findings = _stack(five)
     own = first_reason(
         (findings.reason != Reason.NONE, findings.reason),
-        (words.less(thresholds.memory_limits, thresholds.memory), Reason.MEMORY_LIMIT_EXCEEDED),
-    )
-    of_work = first_reason(
-        (overflowed, Reason.WORK_OVERFLOW),
-        (words.less(thresholds.work_limits, work), Reason.WORK_LIMIT_EXCEEDED),
+        (over_memory, Reason.MEMORY_LIMIT_EXCEEDED),
     )
     clean = len(Reason)
-    ranks = jnp.minimum(*(jnp.where(r == Reason.NONE, clean, r) for r in (own, of_work)))
+    ranks = jnp.minimum(*(jnp.where(r == Reason.NONE, clean, r) for r in (own, work_reason)))
     reason = ranks.min() % clean
     canary = jnp.where(reason == Reason.NONE, 0, ranks.argmin() + 1).astype(jnp.int32)
-    return Verdict(reason, canary, replace(findings, reason=ranks % clean), thresholds.memory, work)
+    return Verdict(reason, canary, replace(findings, reason=ranks % clean), memory, work)
+
+
+def judge(measured: Sequence[Measured], memory: int, limits: Rule) -> Verdict:
+    """The default guard's verdict. Work is tallied in float32, so to about seven digits."""
+
+    def halves(count: jax.Array) -> jax.Array:
+        return jnp.stack([count % 2.0**32, count // 2.0**32]).astype(jnp.uint32)
+
+    spent = [m.positions.astype(jnp.float32) * float(m.work_per_position) for m in measured]
+    four = [replace(m.finding, work=halves(own)) for m, own in zip(measured, spent, strict=True)]
+    work = jnp.stack(spent).sum() + 5
+    share = jnp.maximum(memory / limits.memory_limit, work / float(limits.work_limit))
+    over_work = first_reason((work > float(limits.work_limit), Reason.WORK_LIMIT_EXCEEDED))
+    held = jnp.array(divmod(memory, 2**32)[::-1], jnp.uint32)
+    five = [*four, resource_finding(share, False)]
+    return join(five, memory > limits.memory_limit, over_work, held, halves(work))

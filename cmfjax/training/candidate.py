@@ -1,7 +1,6 @@
 """An optimiser's proposed next state, before anything has judged it."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,11 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from cmfjax.errors import InputError
+from cmfjax.pytrees import pytree
 from cmfjax.training.anchors import Variables
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Trainable:
     """What a refusal rolls back together."""
 

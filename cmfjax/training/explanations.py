@@ -7,7 +7,6 @@ import jax
 from cmfjax.training.canaries import Canary, Verdict
 from cmfjax.training.metrics import Availability, Reason
 from cmfjax.training.thresholds import Rule
-from cmfjax.training.words import from_words
 
 _MEASURED = {
     Canary.SYMBOLIC_UTILITY: "the share of probes answered changed by {:.3f}",
@@ -15,6 +14,10 @@ _MEASURED = {
     Canary.LOGIT_DRIFT: "log-probabilities drifted by {:.3g} nats",
     Canary.RESOURCE_LIMITS: "the update uses {:.3g} of its memory or work limit",
 }
+
+
+def _count(halves: jax.Array) -> int:
+    return int(halves[0]) + (int(halves[1]) << 32)
 
 
 def explain(
@@ -53,10 +56,10 @@ def explain(
             drifted = canary == Canary.LOGIT_DRIFT
             return f"{text}; the largest drift is at {where}" if drifted else f"{text}; {loss()}"
         case Reason.MEMORY_LIMIT_EXCEEDED:
-            used = from_words(verdict.memory)
+            used = _count(verdict.memory)
             return f"the update holds {used} bytes, and the limit is {rule.memory_limit}"
         case Reason.WORK_LIMIT_EXCEEDED:
-            used = from_words(verdict.work)
+            used = _count(verdict.work)
             return f"the update takes {used} units of work, and the limit is {rule.work_limit}"
         case Reason.INCOMPLETE_OPERANDS if finding.availability == Availability.NOT_EXECUTED:
             return "no canary could run: the selection failed, or the model's work is missing"

@@ -12,16 +12,15 @@ from jax import lax
 from optax.tree_utils import tree_where
 
 from cmfjax.errors import InputError
+from cmfjax.pytrees import STATIC, pytree
 from cmfjax.training import metrics
 from cmfjax.training.anchors import AnyAnchors, check_shapes, check_values
-from cmfjax.training.canaries import Verdict, join
+from cmfjax.training.canaries import Verdict, judge
 from cmfjax.training.candidate import Trainable, propose, tree_bytes
 from cmfjax.training.explanations import explain
-from cmfjax.training.metrics import Finding, Reason
-from cmfjax.training.thresholds import Rule, tabulate
-from cmfjax.training.words import U64_MAX
+from cmfjax.training.metrics import Finding, Measured, Reason
+from cmfjax.training.thresholds import U64_MAX, Rule, tabulate
 
-_STATIC = {"static": True}
 _RECOVERY, _PEAK_DECAY, _LEAST_SUGGESTED_SPIKE = 2**0.5, 0.99, 4.0
 
 
@@ -58,8 +57,7 @@ def _rules(bounds: Bounds) -> list[Rule]:
     return [Rule(lower, upper, bounds.memory, bounds.work) for lower, upper in edges]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class GuardState:
     current: Trainable
     """Where training stands. It may hold steps that the canaries have not yet seen."""
@@ -93,8 +91,7 @@ class GuardState:
         return self.refusals_by_reason.sum(-1)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class StepReport:
     loss: jax.Array
     checked: jax.Array
@@ -116,8 +113,7 @@ def _if_true(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> 
     )[1]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Guard:
     """Wraps an optax optimiser. A pytree: pass it to a jitted step as an argument.
 
@@ -127,12 +123,12 @@ class Guard:
     counted, but every update stands.
     """
 
-    optimizer: optax.GradientTransformation = field(metadata=_STATIC)
+    optimizer: optax.GradientTransformation = field(metadata=STATIC)
     anchors: AnyAnchors
-    bounds: Bounds = field(default=Bounds(), metadata=_STATIC)
-    check_every: int = field(default=4, metadata=_STATIC)
-    min_scale: float = field(default=1 / 16, metadata=_STATIC)
-    observe: bool = field(default=False, metadata=_STATIC)
+    bounds: Bounds = field(default=Bounds(), metadata=STATIC)
+    check_every: int = field(default=4, metadata=STATIC)
+    min_scale: float = field(default=1 / 16, metadata=STATIC)
+    observe: bool = field(default=False, metadata=STATIC)
 
     def __post_init__(self) -> None:
         if self.check_every < 1 or not 0 < self.min_scale <= 1:
@@ -257,15 +253,16 @@ class Guard:
         )
         protected = jnp.zeros(labels.shape, bool) if protected is None else protected
         watched = (jnp.stack(jax.tree.leaves([labels, probes, goals])) >= 0).any(0)
-        limits = tabulate(_rules(self.bounds), len(labels), tree_bytes((state, anchors)))
-        utility = goal = Finding.empty()
+        limits = tabulate(_rules(self.bounds), len(labels))
+        utility = goal = Measured(Finding.empty(), jnp.int32(0), 0)
         if probes is not None:
             utility = metrics.symbolic_utility(since_start, probes, limits.utility)
         if goals is not None:
             goal = metrics.goal_chain(since_start, goals)
         retention = metrics.retained_behavior(since_start, labels, protected, limits.retention)
         drift = metrics.logit_drift(sight, watched, limits.drift)
-        return join([utility, retention, drift, goal], limits)
+        memory = tree_bytes((state, anchors))
+        return judge([utility, retention, drift, goal], memory, _rules(self.bounds)[-1])
 
     def _check(self, state: GuardState) -> tuple[GuardState, Verdict]:
         features = self.anchors.remember(state.current.variables)

@@ -1,13 +1,14 @@
 """What four of the canaries measure, from two models' logits at the same positions."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cmfjax import kernels
-from cmfjax.training import words
+from cmfjax.pytrees import STATIC, pytree
 
 
 class Reason(enum.IntEnum):
@@ -32,8 +33,7 @@ class Availability(enum.IntEnum):
     """The measurement is complete, whether or not it was refused."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Sight:
     """All that the canaries need to know of each position."""
 
@@ -42,15 +42,14 @@ class Sight:
     candidate: jax.Array
     drift: jax.Array
     """The largest change in any log-probability."""
-    vocabulary: int = field(metadata={"static": True})
+    vocabulary: int = field(metadata=STATIC)
 
     @property
     def finite(self) -> jax.Array:
         return (self.baseline >= 0) & (self.candidate >= 0)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Finding:
     """One canary's result."""
 
@@ -62,11 +61,20 @@ class Finding:
     expected: jax.Array
     found: jax.Array
     work: jax.Array
+    """As `(low, high)` halves of a 64-bit count."""
 
     @classmethod
     def empty(cls) -> "Finding":
         zero, nowhere = jnp.int32(0), jnp.int32(-1)
-        return cls(zero, zero, jnp.float32(0), nowhere, nowhere, nowhere, words.widen(0))
+        return cls(zero, zero, jnp.float32(0), nowhere, nowhere, nowhere, jnp.zeros(2, jnp.uint32))
+
+
+class Measured(NamedTuple):
+    """A finding whose work is not tallied yet, since each profile does that its own way."""
+
+    finding: Finding
+    positions: jax.Array
+    work_per_position: int
 
 
 def compare_logits(baseline: jax.Array, candidate: jax.Array) -> Sight:
@@ -107,12 +115,13 @@ def _finding(
     reason: jax.Array,
     complete: jax.Array,
     measurement: jax.Array,
-    work: jax.Array,
-) -> Finding:
+    work: tuple[jax.Array, int],
+) -> Measured:
     availability = jnp.where(complete, Availability.OBTAINED, Availability.INCOMPLETE)
     tokens = [jnp.where(position >= 0, x[position], -1) for x in (expected, sight.candidate)]
     wanted, found = (token.astype(jnp.int32) for token in tokens)
-    return Finding(reason, jnp.int32(availability), measurement, position, wanted, found, work)
+    parts = reason, jnp.int32(availability), measurement, position, wanted, found
+    return Measured(Finding(*parts, Finding.empty().work), *work)
 
 
 def _obligations(
@@ -121,7 +130,7 @@ def _obligations(
     witnessed: jax.Array | bool,
     measurement: jax.Array,
     failure: tuple[jax.Array, Reason],
-) -> Finding:
+) -> Measured:
     asked = expected >= 0
     unreadable = asked & (~sight.finite | (expected >= sight.vocabulary))
     complete = ~unreadable.any() & witnessed
@@ -132,19 +141,19 @@ def _obligations(
         first_reason((~complete, Reason.GOAL_WITNESS_INVALID), failure),
         complete,
         jnp.where(complete, measurement, 0),
-        words.multiply(asked.sum(), 12 * sight.vocabulary),
+        (asked.sum(), 12 * sight.vocabulary),
     )
 
 
 def symbolic_utility(
     sight: Sight, expected: jax.Array, ranges: jax.Array, witnessed: jax.Array | bool = True
-) -> Finding:
+) -> Measured:
     """The change in the share of `expected` tokens predicted. Gains offset losses."""
     share, outside = _change(sight, expected, ranges)
     return _obligations(sight, expected, witnessed, share, (outside, Reason.OUTSIDE_BOUNDS))
 
 
-def goal_chain(sight: Sight, expected: jax.Array, witnessed: jax.Array | bool = True) -> Finding:
+def goal_chain(sight: Sight, expected: jax.Array, witnessed: jax.Array | bool = True) -> Measured:
     """Minus the share of `expected` tokens lost. Any loss is refused; none measures -0.0."""
     lost, asked = _lost(sight, expected).sum(), jnp.maximum((expected >= 0).sum(), 1)
     share = -(lost.astype(jnp.float32) / asked.astype(jnp.float32))
@@ -157,7 +166,7 @@ def _before_any(stops: jax.Array) -> jax.Array:
 
 def retained_behavior(
     sight: Sight, labels: jax.Array, protected: jax.Array, ranges: jax.Array
-) -> Finding:
+) -> Measured:
     """The change in the share of `labels` predicted. No gain offsets a `protected` loss.
 
     Reasons and work are those of a scan that goes upward and stops at the first fault.
@@ -176,12 +185,12 @@ def retained_behavior(
         (outside, Reason.OUTSIDE_BOUNDS),
     )
     complete = ~incomplete & ~stops.any()
-    work = words.multiply((labelled & passed).sum(), 2 * sight.vocabulary)
+    work = ((labelled & passed).sum(), 2 * sight.vocabulary)
     position = _first(stops, lost & protected, lost)
     return _finding(sight, labels, position, reason, complete, jnp.where(complete, share, 0), work)
 
 
-def logit_drift(sight: Sight, watched: jax.Array, bounds: jax.Array) -> Finding:
+def logit_drift(sight: Sight, watched: jax.Array, bounds: jax.Array) -> Measured:
     """The largest drift at a `watched` position; after a fault, the largest before it."""
     stops = watched & ~(sight.finite & jnp.isfinite(sight.drift))
     passed = watched & _before_any(stops)
@@ -193,6 +202,6 @@ def logit_drift(sight: Sight, watched: jax.Array, bounds: jax.Array) -> Finding:
         ((largest < bounds[0]) | (largest > bounds[1]), Reason.OUTSIDE_BOUNDS),
     )
     position = _first(stops, passed & (drifts == largest))
-    work = words.multiply(passed.sum(), 8 * sight.vocabulary + 2)
+    work = (passed.sum(), 8 * sight.vocabulary + 2)
     complete = watched.any() & ~stops.any()
     return _finding(sight, sight.baseline, position, reason, complete, largest, work)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cmfjax.errors import InputError
+from cmfjax.integers import ceil_div
 
 
 def shuffled_rows(key: jax.Array, step: jax.Array, rows: int, batch: int) -> jax.Array:
@@ -14,7 +15,7 @@ def shuffled_rows(key: jax.Array, step: jax.Array, rows: int, batch: int) -> jax
         raise InputError(f"cannot draw a batch of {batch} from {rows} rows")
     epoch, offset = jnp.divmod(step * batch + jnp.arange(batch), rows)
     # A batch can span several epochs when it is larger than the data.
-    spanned = epoch[0] + jnp.arange(-(-batch // rows) + 1)
+    spanned = epoch[0] + jnp.arange(ceil_div(batch, rows) + 1)
     orders = jax.vmap(lambda e: jax.random.permutation(jax.random.fold_in(key, e), rows))(spanned)
     return orders[epoch - epoch[0], offset]
 

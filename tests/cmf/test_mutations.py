@@ -18,7 +18,8 @@ from cmfjax.cmf.decode import decode
 from cmfjax.cmf.envelope import Span
 from cmfjax.cmf.summary import summarise
 from cmfjax.errors import CmfjaxError, FormatError
-from cmfjax.model import ModelConfig, layout
+from cmfjax.model import ModelConfig
+from cmfjax.model.nn import layout
 from cmfjax.routing import policy
 
 seeded = settings(

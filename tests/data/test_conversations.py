@@ -3,7 +3,7 @@ import pytest
 from cmfjax.data import Conversation, Row, read_examples, read_prompts
 from cmfjax.data.conversations import with_system
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.model.frame import Frame
+from cmfjax.model.chat.frame import Frame
 from tests.support import tiny
 
 

@@ -69,7 +69,9 @@ def test_asking_for_devices_that_are_not_there_is_refused(count):
 
 def test_a_mesh_of_one_device_changes_no_program():
     def program():
-        return jax.jit(lambda x: devices.map_rows(lambda _, rows: -rows, None, x)).lower(np.ones(3))
+        return jax.jit(lambda x: devices.current().map_rows(lambda _, rows: -rows, None, x)).lower(
+            np.ones(3)
+        )
 
     with devices.use(1, shard_weights=True):
         on_mesh = program().as_text()

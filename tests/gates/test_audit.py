@@ -8,12 +8,12 @@ from cmfjax import cmf
 from cmfjax.cmf.hashing import hex64
 from cmfjax.data import read_prompts
 from cmfjax.gates.audit import audit
-from cmfjax.gates.audit_trunk import Trunk, compare_trunk
+from cmfjax.gates.checks.trunk import Trunk, compare_trunk
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.model import convert
 from cmfjax.routing.descriptors import Descriptor, skills_hash
-from cmfjax.routing.fit import FitSettings, Prompts, fit_router
-from cmfjax.skills.adapter import Adapter, append_adapter
+from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
+from cmfjax.skills.lora.adapter import Adapter, append_adapter
 from tests.support import adapters, edits, tables, tiny
 
 

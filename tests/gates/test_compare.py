@@ -6,7 +6,7 @@ import pytest
 
 from cmfjax.errors import FormatError, InputError
 from cmfjax.gates import dump_logits, dumps, logits_compare
-from cmfjax.gates.identity import check_identity
+from cmfjax.gates.checks.identity import check_identity
 from cmfjax.routing import Lanes
 from tests.support import edits, reference, tiny
 

@@ -3,8 +3,8 @@ import pytest
 from cmfjax import cmf
 from cmfjax.data import Row, read_examples
 from cmfjax.gates import quality_eval
-from cmfjax.gates.quality import choose_metric
-from cmfjax.model.scoring import agreement
+from cmfjax.gates.checks.quality import choose_metric
+from cmfjax.model.inspect.scoring import agreement
 from cmfjax.routing import Lanes
 from tests.support import edits
 

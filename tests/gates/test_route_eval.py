@@ -2,7 +2,7 @@ import pytest
 
 from cmfjax import cmf
 from cmfjax.data import Row
-from cmfjax.gates.route_eval import summarise
+from cmfjax.gates.checks.route_eval import summarise
 from cmfjax.routing import Decision
 from cmfjax.routing.descriptors import Descriptor, skills_hash
 from cmfjax.stats import upper95

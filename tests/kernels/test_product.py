@@ -1,6 +1,7 @@
 """The kernels where the product calls them."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -10,17 +11,16 @@ import pytest
 
 from cmfjax import dueling, kernels
 from cmfjax.kernels.dispatch import stand_in
-from cmfjax.model import convert, forward, generate, load
-from cmfjax.model.config import bf16_compute
-from cmfjax.model.decoding import begin, decode
-from cmfjax.model.paths import describe_path
-from cmfjax.model.sampling import GREEDY
+from cmfjax.model import bf16_compute, convert, forward, generate, load
+from cmfjax.model.decode.loop import begin, decode
+from cmfjax.model.decode.paths import describe_path
+from cmfjax.model.decode.sampling import GREEDY
 from cmfjax.packing import Example
 from cmfjax.routing.decision import Router, decide
 from cmfjax.routing.descriptors import Descriptor
-from cmfjax.skills.ffn_record import initial_params
-from cmfjax.skills.ffn_step import train_step
-from cmfjax.skills.ffn_training import Recipe, prepare, train_ffn_skill
+from cmfjax.skills.ffn.record import initial_params
+from cmfjax.skills.ffn.step import train_step
+from cmfjax.skills.ffn.training import Recipe, prepare, train_ffn_skill
 from cmfjax.training import Bounds
 from tests.support import tiny
 from tests.support.hopper import kernels_in, lowered_for_cuda
@@ -30,11 +30,14 @@ EXAMPLES = [Example([3, 4, n], [7, 2]) for n in range(10, 14)]
 OTHERS = [Example([9, n], [5, 6]) for n in range(20, 22)]
 
 
-def kernels_called(function, *args):
-    """Which kernels are in the CUDA program when they are asked for. By default there is none."""
-    assert not kernels_in(function, *args)
-    with kernels.use("pallas"):
-        calls = kernels_in(function, *args)
+def kernels_called(program):
+    """Which kernels are in the CUDA program when they are asked for. By default there is none.
+
+    `program()` gives a function and its arguments, as a model keeps the choice made at loading.
+    """
+    assert not kernels_in(*program())
+    with kernels.use("pallas"), stand_in("lower"):
+        calls = kernels_in(*program())
     return {re.search(r"\\00_(\w+)_mosaic_gpu\\00", call)[1] for call in calls}
 
 
@@ -43,7 +46,11 @@ def test_the_guarded_step_lowers_for_cuda(genome):
     model = load(genome)
     lesson, guard = prepare(model, EXAMPLES, OTHERS, OTHERS, RECIPE)
     state = jax.eval_shape(guard.init, initial_params(model.config, model.weights, RECIPE.layers))
-    assert kernels_called(train_step, lesson, guard, state) == {
+
+    def program():
+        return train_step, replace(lesson, config=load(genome).config), guard, state
+
+    assert kernels_called(program) == {
         "compare_tile", "normalise_tile", "cross_entropy_gradient_tile", "kl_tile",
         "kl_gradient_tile",
     }  # fmt: skip
@@ -66,20 +73,24 @@ def test_the_decoder_lowers_for_cuda(quant, kernel, tmp_path):
     cache = ((jnp.zeros((1, config.kv_heads, 64, config.head_dim)),) * 2,) * config.layers
     logits, keys = jnp.zeros((1, config.vocab)), jax.random.split(jax.random.key(0), 1)
     state = begin(GREEDY, cache, jnp.array([3]), logits, keys, stops)
-    loop = partial(decode, config, GREEDY)
-    assert kernel in kernels_called(loop, model.weights, state, 8, stops)
+
+    def program():
+        chosen = load(tmp_path / "m.cmf", packed=True).config
+        return partial(decode, chosen, GREEDY), model.weights, state, 8, stops
+
+    assert kernel in kernels_called(program)
 
 
 @pytest.mark.kernels
 def test_the_router_and_the_dueling_head_lower_for_cuda():
     classes = [Descriptor(np.ones(8) * n, np.eye(8)[:2], 0, 1) for n in range(2)]
     router = Router.build(classes, [False, True], 0, 1, 1)
-    assert kernels_called(decide, router, np.ones((4, 8))) == {"reconstruct"}
+    assert kernels_called(lambda: (decide, router, np.ones((4, 8)))) == {"reconstruct"}
 
     def total(value, advantage):
         return dueling.expected_q(value, [advantage], np.arange(3.0))[0].sum()
 
-    called = kernels_called(jax.grad(total), np.ones((2, 3)), np.ones((2, 2, 3)))
+    called = kernels_called(lambda: (jax.grad(total), np.ones((2, 3)), np.ones((2, 2, 3))))
     assert called == {"expect_q", "expect_q_gradient"}
 
 
@@ -122,8 +133,11 @@ def test_bf16_attention_and_its_gradient_lower_to_cudnn(genome, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)  # it would ask the library
     with bf16_compute():
         model = load(genome)
-    gradient = jax.grad(lambda weights, tokens: forward(model.config, weights, tokens).sum())
-    args = model.weights, jnp.zeros((2, 8), int)
-    assert "fmha" not in lowered_for_cuda(gradient, *args)
-    with kernels.use("pallas"):
-        assert "fmhaScaleBiasSoftmaxBackward" in lowered_for_cuda(gradient, *args)
+
+    def lowered(impl):
+        config = replace(model.config, kernels=impl)
+        gradient = jax.grad(lambda weights, tokens: forward(config, weights, tokens).sum())
+        return lowered_for_cuda(gradient, model.weights, jnp.zeros((2, 8), int))
+
+    assert "fmha" not in lowered("auto")
+    assert "fmhaScaleBiasSoftmaxBackward" in lowered("pallas")

@@ -7,7 +7,7 @@ from cmfjax import cmf
 from cmfjax.gates import dump_logits, genome_verify, logits_compare
 from cmfjax.routing import Lanes
 from cmfjax.routing.lookup.step import generation_text
-from cmfjax.skills.lookup_record import set_lookup_policy
+from cmfjax.skills.lookup.record import set_lookup_policy
 from tests.support import tables, tiny
 from tests.support.tables import asking
 

@@ -7,7 +7,7 @@ import pytest
 
 from cmfjax import trace
 from cmfjax.model import convert, forward, load
-from cmfjax.model.generation import greedy_logits
+from cmfjax.model.decode.generation import greedy_logits
 from tests.support import peers, reference, tiny
 
 TOKENS = np.random.default_rng(0).integers(3, tiny.VOCAB, 12)

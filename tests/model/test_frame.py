@@ -1,7 +1,7 @@
 import pytest
 
 from cmfjax.errors import UnsupportedError
-from cmfjax.model.frame import Frame
+from cmfjax.model.chat.frame import Frame
 from cmfjax.routing.phi import phi_spec
 from tests.support import tiny
 

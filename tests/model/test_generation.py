@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from cmfjax.errors import InputError
-from cmfjax.model import Sampling, generate, load, paths, stream
-from cmfjax.model.generation import greedy_logits
-from cmfjax.model.sampling import pick
+from cmfjax.model import Sampling, generate, load, stream
+from cmfjax.model.decode import paths
+from cmfjax.model.decode.generation import greedy_logits
+from cmfjax.model.decode.sampling import pick
 from tests.support import reference, tiny
 
 
@@ -38,7 +39,7 @@ def test_logits_are_bit_identical_alone_and_in_any_batch(model):
 def test_sharing_a_prefix_changes_no_bit(model):
     prefix, *tails = random_prompts([9, 5, 5, 12])
     prompts = [prefix + tail for tail in tails] + [prefix, prefix, prefix[:4]]
-    [batch] = paths.batches(dict(enumerate(prompts)), "batched")
+    [batch] = paths.batches(model.config, dict(enumerate(prompts)))
     assert batch.rows.members.max() + 1 == (9 + 5 + 5) + (9 + 12)
     assert_independent_of_neighbours(model, prompts, range(6), steps=8)
 

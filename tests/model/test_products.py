@@ -2,9 +2,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cmfjax.model.linear import Dense
-from cmfjax.model.packed import Int8
-from cmfjax.model.streamed import Streamed, for_one_token
+from cmfjax.model.linear.dense import Dense
+from cmfjax.model.linear.packed import Int8
+from cmfjax.model.linear.streamed import Streamed, for_one_token
 
 
 def random_matrix(stored):

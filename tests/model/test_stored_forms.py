@@ -12,8 +12,8 @@ from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.masks import Mask
 from cmfjax.errors import CmfjaxError
 from cmfjax.model import convert, forward, load
-from cmfjax.model.generation import greedy_logits
-from cmfjax.model.masking import apply_mask
+from cmfjax.model.decode.generation import greedy_logits
+from cmfjax.model.nn.masking import apply_mask
 from tests.support import reference, tiny
 
 TOKENS = np.arange(20, 32)

@@ -5,8 +5,8 @@ from cmfjax.data import Row
 from cmfjax.errors import InputError
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence, near_miss_class
-from cmfjax.routing.fit import FitSettings, Prompts, fit_router, refit_router
-from cmfjax.skills.ffn_record import append_ffn_skill
+from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router, refit_router
+from cmfjax.skills.ffn.record import append_ffn_skill
 from tests.support import tiny
 
 

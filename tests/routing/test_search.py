@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from cmfjax.routing import Router, decide
-from cmfjax.routing.classifier import Whitening, left_out_scores, train_machines
 from cmfjax.routing.descriptors import Descriptor
-from cmfjax.routing.search import Fixed, search
-from cmfjax.routing.separation import Separation
-from cmfjax.routing.thresholds import Goal
+from cmfjax.routing.fitting.classifier import Whitening, left_out_scores, train_machines
+from cmfjax.routing.fitting.search import Fixed, search
+from cmfjax.routing.fitting.separation import Separation
+from cmfjax.routing.fitting.thresholds import Goal
 from cmfjax.stats import upper95
 
 SPREAD = np.r_[0, 0.01, np.full(46, 0.1)]

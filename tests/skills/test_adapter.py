@@ -6,11 +6,11 @@ import pytest
 from cmfjax import cmf
 from cmfjax.errors import CmfjaxError, FormatError, UnsupportedError
 from cmfjax.gates import genome_verify
+from cmfjax.gates.checks.identity import check_identity
 from cmfjax.gates.fingerprint import fingerprint
-from cmfjax.gates.identity import check_identity
 from cmfjax.model import forward, load
 from cmfjax.routing import Lanes
-from cmfjax.skills.adapter import Adapter, append_adapter
+from cmfjax.skills.lora.adapter import Adapter, append_adapter
 from tests.support import adapters, peers, reference, tiny
 
 PROMPTS = ["who wrote Hamlet", "What is my card's limit?", "hi"]

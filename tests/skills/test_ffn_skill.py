@@ -6,13 +6,13 @@ import pytest
 from scipy.special import log_softmax
 
 from cmfjax.model import convert, generate, load
-from cmfjax.model.generation import greedy_logits
-from cmfjax.model.teacher_forcing import score_replies
+from cmfjax.model.decode.generation import greedy_logits
+from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example, pack
-from cmfjax.skills import ffn_training
-from cmfjax.skills.ffn_record import append_ffn_skill, as_loaded, initial_params, overlay
-from cmfjax.skills.ffn_step import train_step
-from cmfjax.skills.ffn_training import Recipe, prepare, train_ffn_skill
+from cmfjax.skills.ffn import training as ffn_training
+from cmfjax.skills.ffn.record import append_ffn_skill, as_loaded, initial_params, overlay
+from cmfjax.skills.ffn.step import train_step
+from cmfjax.skills.ffn.training import Recipe, prepare, train_ffn_skill
 from cmfjax.training import Bounds
 from tests.support import reference, tiny
 

@@ -8,7 +8,7 @@ from cmfjax.data import read_examples, read_prompts
 from cmfjax.data.builtin import general_prompts
 from cmfjax.model import forward, load
 from cmfjax.routing import Lanes
-from cmfjax.skills.growth import GrowthRecipe, grow
+from cmfjax.skills.experts.growth import GrowthRecipe, grow
 from tests.support import resonance, tiny
 from tests.support.resonance import BANK, EXPERTS, LAYER
 

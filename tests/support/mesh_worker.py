@@ -16,22 +16,22 @@ import numpy as np
 import optax
 
 from cmfjax import devices
-from cmfjax.gates.identity import check_identity
+from cmfjax.gates.checks.identity import check_identity
 from cmfjax.model import generate
-from cmfjax.model.generation import prefill
-from cmfjax.model.paths import batches, describe_path
-from cmfjax.model.teacher_forcing import score_replies
+from cmfjax.model.decode.generation import prefill
+from cmfjax.model.decode.paths import batches, describe_path
+from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example
 from cmfjax.routing import Lanes
-from cmfjax.skills.ffn_step import placed
-from cmfjax.skills.ffn_training import Recipe, train_ffn_skill
+from cmfjax.skills.ffn.step import placed
+from cmfjax.skills.ffn.training import Recipe, train_ffn_skill
 from cmfjax.training import Bounds, Guard, ModelAnchors
 from cmfjax.training.losses import token_nll
 from tests.support import tiny
 
 
 def digest(tree):
-    leaves = jax.tree.leaves(devices.fetch(tree))
+    leaves = jax.tree.leaves(devices.current().fetch(tree))
     return hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()
 
 
@@ -52,16 +52,20 @@ def guarded_loop():
 
         value, grads = jax.value_and_grad(loss)(state.params)
         state, report = guard.update(state, grads, value)
-        return placed(state), report
+        return placed(devices.current(), state), report
 
     with_nan, mislabelled = inputs.copy(), (inputs * np.float32([1] * 7 + [20]), labels % 7)
     with_nan[-1] = np.nan
-    state, reasons, kept = placed(jax.jit(Guard.init)(guard, inputs)), [], []
+    state, reasons, kept = placed(devices.current(), jax.jit(Guard.init)(guard, inputs)), [], []
     for batch in [(inputs, labels), (with_nan, labels), mislabelled, (inputs, labels)]:
-        state, report = step(guard, state, devices.by_rows(batch))
+        state, report = step(guard, state, devices.current().by_rows(batch))
         reasons.append([int(copy.data) for copy in report.verdict.reason.addressable_shards])
         kept.append(digest(state.current))
-    return {"reasons": reasons, "kept": kept, "params": devices.fetch(state.params).tolist()}
+    return {
+        "reasons": reasons,
+        "kept": kept,
+        "params": devices.current().fetch(state.params).tolist(),
+    }
 
 
 def train(model):
@@ -84,7 +88,7 @@ def route_and_gate(path):
     framed = [model.frame.encode_prompt(prompt) for prompt in general]
     together = dict(lanes.logits(general, decisions[:100], 2))
     [(_, alone)] = lanes.logits(general[-1:], decisions[99:100], 2)
-    batch = next(batches(dict(enumerate(framed)), "batched"))
+    batch = next(batches(model.config, dict(enumerate(framed))))
     found = {
         "skills": [decision.skill for decision in decisions],
         "phi": digest(lanes.phi(prompts)),
@@ -97,7 +101,7 @@ def route_and_gate(path):
         "share_of_keys": share(prefill(model, batch).cache[0][0]),
         "g2": check_identity(lanes, Lanes(path), prompts, decisions, 2, "batched"),
     }
-    if devices.count() > 1:
+    if devices.current().count > 1:
         other, norm = Lanes(path), jnp.nextafter(model.weights.final_norm, 9)
         other._lanes[None] = replace(model, weights=replace(model.weights, final_norm=norm))
         found["planted"] = check_identity(lanes, other, general[:1], decisions[:1], 2, "batched")

@@ -1,9 +1,9 @@
 """A small lookup table, and a file in which it is routed."""
 
 from cmfjax.data import Row
-from cmfjax.routing.fit import FitSettings, Prompts, fit_router
-from cmfjax.skills.lookup_record import build_lookup
-from cmfjax.skills.table_entries import read_entries
+from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
+from cmfjax.skills.lookup.entries import read_entries
+from cmfjax.skills.lookup.record import build_lookup
 from tests.support import tiny
 
 ENTRIES = [

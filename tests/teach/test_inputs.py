@@ -134,7 +134,7 @@ def test_flags_override_the_file_whose_paths_are_relative_to_it(tmp_path):
     ("line", "message"),
     [
         ("learning_rat = 1", "did you mean 'learning_rate'"),
-        ('steps = "many"', "steps must be a whole number"),
+        ('steps = "many"', "steps must be a valid integer"),
         ("steps = 0", "at least 1"),
         ("learning_rate = nan", "finite"),
         ("steps = ", "not valid TOML"),

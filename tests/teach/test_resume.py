@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cmfjax import cmf
-from cmfjax.skills import ffn_training
+from cmfjax.skills.ffn import training as ffn_training
 from cmfjax.teach import teach
 from cmfjax.teach.stages import PLAN, Stages
 from tests.support import tiny

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from cmfjax import trace
-from cmfjax.model import convert, forward, load, trace_model, tracing
-from cmfjax.model.tracing import first_divergence
+from cmfjax.model import convert, forward, load, trace_model
+from cmfjax.model.inspect import tracing
+from cmfjax.model.inspect.tracing import first_divergence
 from tests.support import edits, peers, reference, tiny
 
 TOKENS = list(range(20, 32))

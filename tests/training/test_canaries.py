@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from cmfjax.training import Anchors, ModelAnchors, metrics, words
-from cmfjax.training.canaries import join
+from cmfjax.training import Anchors, ModelAnchors, metrics
+from cmfjax.training.strict import words
+from cmfjax.training.strict.resources import Budget, judge_exactly
 from cmfjax.training.thresholds import Rule, tabulate
 
 N, V, TOP = 9, 5, 2**64 - 1
@@ -117,7 +118,9 @@ def random_case(seed):
 
 
 @jax.jit
-def judge(limits, earlier, old, new, labels, probes, goals, protected, watched, witnessed, blocked):
+def judge(
+    limits, budget, earlier, old, new, labels, probes, goals, protected, watched, witnessed, blocked
+):
     sight = metrics.compare_logits(old, new)
     measured = [
         metrics.symbolic_utility(sight, probes, limits.utility, witnessed),
@@ -125,7 +128,7 @@ def judge(limits, earlier, old, new, labels, probes, goals, protected, watched, 
         metrics.logit_drift(sight, watched, limits.drift),
         metrics.goal_chain(sight, goals, witnessed),
     ]
-    return join(measured, limits, earlier, False, blocked)
+    return judge_exactly(measured, budget, earlier, False, blocked)
 
 
 def test_metrics_tallies_and_the_join_match_float64():
@@ -133,8 +136,8 @@ def test_metrics_tallies_and_the_join_match_float64():
     for seed in range(1000):
         case = random_case(seed)
         operands = {k: v for k, v in vars(case).items() if k not in ("rules", "memory", "earlier")}
-        limits = tabulate(case.rules, N, case.memory)
-        verdict = jax.device_get(judge(limits, words.to_words(case.earlier), **operands))
+        limits = tabulate(case.rules, N), Budget.of(case.rules, case.memory)
+        verdict = jax.device_get(judge(*limits, words.to_words(case.earlier), **operands))
         winner, reasons, availability, measurements, work = reference(case)
         found = verdict.findings
         assert (verdict.reason, verdict.canary) == winner, seed
@@ -147,7 +150,7 @@ def test_metrics_tallies_and_the_join_match_float64():
 
 
 def test_bounds_are_rounded_inward():
-    limits = tabulate([Rule(-1 / 3, 1 / 3), Rule(-0.3, 0.3), *[Rule(0.7, 1.1)] * 3], 10, 0)
+    limits = tabulate([Rule(-1 / 3, 1 / 3), Rule(-0.3, 0.3), *[Rule(0.7, 1.1)] * 3], 10)
     assert limits.utility[3].tolist() == [-1, 1]
     assert limits.retention[9:].tolist() == [[-2, 2], [-3, 3]]
     assert 0.7 <= float(limits.drift[0]) < 0.7000001

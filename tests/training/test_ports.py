@@ -14,7 +14,7 @@ from cmfjax.training.strict import (
     parse_view,
     select,
 )
-from cmfjax.training.words import from_words
+from cmfjax.training.strict.words import from_words
 from tools.examples.strict_roster import DOMAIN, HISTORY, OBJECTIVE, RERUN, ROWS, TASK, named
 
 TOP, RNG, OTHER = 2**64 - 1, [2**40 + 5, 2, 3, 2**64 - 2], named("other")

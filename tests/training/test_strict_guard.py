@@ -9,7 +9,7 @@ import pytest
 
 from cmfjax.training import Canary, Reason
 from cmfjax.training.strict import StrictGuard, admit, coordinates, select
-from cmfjax.training.words import from_words, to_words
+from cmfjax.training.strict.words import from_words, to_words
 from tools.examples.strict_roster import DOMAIN, OBJECTIVE, ROWS, TASK
 
 V, WORK, OPTIMIZER = 30, 2**40, optax.sgd(1.0, momentum=0.5)

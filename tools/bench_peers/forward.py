@@ -15,8 +15,8 @@ import torch
 
 from cmfjax.data.builtin import general_prompts
 from cmfjax.model import generate, load
-from cmfjax.model.linear import Dense
-from cmfjax.model.streamed import Streamed, for_one_token
+from cmfjax.model.linear.dense import Dense
+from cmfjax.model.linear.streamed import Streamed, for_one_token
 from cmfjax.overlap import overlapped
 from tools.timing import best_seconds
 

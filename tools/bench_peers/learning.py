@@ -20,12 +20,13 @@ import torch
 import transformers
 
 from cmfjax.data import read_examples
-from cmfjax.model.teacher_forcing import score_replies
+from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import IGNORED
-from cmfjax.skills.ffn_record import overlay
-from cmfjax.skills.ffn_training import Recipe, train_ffn_skill
+from cmfjax.routing.fitting.fit import last_fifth
+from cmfjax.skills.ffn.record import overlay
+from cmfjax.skills.ffn.training import Recipe, train_ffn_skill
 from cmfjax.teach.config import TeachConfig as Defaults
-from cmfjax.teach.learning import default_layers, task_examples
+from cmfjax.teach.learning import task_examples
 from cmfjax.training import Bounds
 
 from .table import Row
@@ -52,7 +53,7 @@ def _seconds_to_target(name, run, limit=math.inf):
 def _ours(model, train, held_out, steps):
     jax.clear_caches()
     recipe = Recipe(
-        layers=default_layers(model.config.layers),
+        layers=last_fifth(model.config.layers),
         steps=steps,
         learning_rate=Defaults.learning_rate,
         batch_size=BATCH,

@@ -1,11 +1,11 @@
 """The lookup step, which follows the router's decision."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 from cmfjax import cmf
-from cmfjax.errors import InputError
+from cmfjax.cmf.kinds import LOOKUP, kind_of
+from cmfjax.cmf.kinds.lookup import is_key_first
 from cmfjax.routing.lookup.table import Table
 from cmfjax.routing.lookup.words import is_strong
 from cmfjax.routing.policy import Consultation, Decision
@@ -13,30 +13,19 @@ from cmfjax.routing.policy import Consultation, Decision
 _CONTEXT = "Справочная карточка / Reference card:\n{excerpt}\n\n{message}"
 
 
-def resolve_mode(mode: str | None) -> str:
-    mode = (mode or os.environ.get("CMF_LOOKUP_MODE") or "answer").strip().lower()
-    if mode not in ("answer", "context", "off", "none"):
-        raise InputError(f"unknown lookup mode {mode!r}; choose answer, context or off")
-    return "off" if mode == "none" else mode
-
-
 def key_first_records(file: cmf.CmfFile) -> list[str]:
-    return [
-        name
-        for name, skill in file.skills.items()
-        if (skill.get("lookup") or {}).get("policy") == "key_first"
-    ]
+    return [name for name, skill in file.skills.items() if is_key_first(skill)]
 
 
 class LookupStep:
     """A file's tables, each opened when first needed."""
 
-    def __init__(self, file: cmf.CmfFile, mode: str | None) -> None:
-        self.file, self.mode = file, resolve_mode(mode)
+    def __init__(self, file: cmf.CmfFile, mode: str) -> None:
+        self.file, self.mode = file, mode
         self._tables: dict[str, Table] = {}
 
     def is_table(self, skill: str | None) -> bool:
-        return skill is not None and self.file.skill(skill).get("kind") == "lookup"
+        return skill is not None and kind_of(self.file.skill(skill)) is LOOKUP
 
     def table(self, skill: str) -> Table:
         if skill not in self._tables:

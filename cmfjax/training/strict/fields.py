@@ -3,7 +3,7 @@
 import hashlib
 
 from cmfjax.errors import InputError
-from cmfjax.training.words import U64_MAX
+from cmfjax.training.thresholds import U64_MAX
 
 NO_DIGEST = bytes(32)
 

@@ -1,7 +1,7 @@
 """The strict profile's update: all five canaries, on every step, against the step before."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import jax
@@ -10,23 +10,23 @@ import optax
 from jax import lax
 from optax.tree_utils import tree_where
 
-from cmfjax.training import metrics, words
-from cmfjax.training.canaries import Canary, Verdict, join
+from cmfjax.pytrees import STATIC, pytree
+from cmfjax.training import metrics
+from cmfjax.training.canaries import Canary, Verdict
 from cmfjax.training.candidate import Trainable, propose, tree_bytes
 from cmfjax.training.explanations import explain
 from cmfjax.training.metrics import Reason, Sight
+from cmfjax.training.strict import words
 from cmfjax.training.strict.attention import Forward, view_logits
 from cmfjax.training.strict.fields import require, require_words
 from cmfjax.training.strict.ports import Ports, Status, advance, coordinates
 from cmfjax.training.strict.records import CANARY
+from cmfjax.training.strict.resources import Budget, judge_exactly
 from cmfjax.training.strict.roster import Roster
 from cmfjax.training.thresholds import tabulate
 
-_STATIC = {"static": True}
 
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class StrictState:
     """An accepted update changes all of it at once, and a refusal none of it."""
 
@@ -39,15 +39,14 @@ class StrictState:
         return self.current.params
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class StrictGuard:
     """Wraps an optax optimiser in the canaries of a roster. A pytree, like `Guard`."""
 
-    optimizer: optax.GradientTransformation = field(metadata=_STATIC)
-    forward: Forward = field(metadata=_STATIC)
+    optimizer: optax.GradientTransformation = field(metadata=STATIC)
+    forward: Forward = field(metadata=STATIC)
     roster: Roster
-    model_work: int = field(metadata=_STATIC)
+    model_work: int = field(metadata=STATIC)
     """The most units of work that the model declares for one update."""
 
     def __post_init__(self) -> None:
@@ -97,7 +96,7 @@ class StrictGuard:
 
         roster, window = self.roster, ports.kinds.shape[1]
         memory = tree_bytes((state, candidate, grads, roster, ports))
-        limits = tabulate(roster.rules, window, memory)
+        limits = tabulate(roster.rules, window)
         rows = CANARY.small(roster.canaries, "row_ordinal")
         utility, retention, drift, goal = self._look(state.params, candidate.params, ports, rows)
         labels = ports.retention_labels[rows[1]]
@@ -113,7 +112,10 @@ class StrictGuard:
             metrics.logit_drift(drift, ports.kinds[rows[2]] != 0, limits.drift),
             metrics.goal_chain(goal, goals, roster.witnessed),
         ]
-        verdict = join(measured, limits, tally, carried | words.less(declared, work), blocked)
+        overflowed = carried | words.less(declared, work)
+        verdict = judge_exactly(
+            measured, Budget.of(roster.rules, memory), tally, overflowed, blocked
+        )
         unnoticed = ~finite & (verdict.reason == Reason.NONE)
         verdict = verdict.overruled(unnoticed, Reason.NON_FINITE_MEASUREMENT)
         following = words.add(state.generation, words.widen(1))[0]

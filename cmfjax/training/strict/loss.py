@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cmfjax.training import words
 from cmfjax.training.losses import labelled_mean, token_nll
+from cmfjax.training.strict import words
 from cmfjax.training.strict.objective import GroupKind
 from cmfjax.training.strict.ports import Ports, Status
 from cmfjax.training.strict.records import GROUP, OBJECTIVE, ORIGIN, ROSTER_ROW

@@ -10,8 +10,7 @@ import numpy as np
 from cmfjax.training.canaries import Canary
 from cmfjax.training.strict.fields import digest, require, require_digests, require_words
 from cmfjax.training.strict.rows import Row, TaskContent
-from cmfjax.training.thresholds import Rule
-from cmfjax.training.words import U64_MAX
+from cmfjax.training.thresholds import U64_MAX, Rule
 
 EVALUATOR_ABI = 3
 NO_OBLIGATIONS = (U64_MAX,) * 3

@@ -8,13 +8,14 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from cmfjax.training import words
 from cmfjax.training.metrics import first_reason
+from cmfjax.training.strict import words
 from cmfjax.training.strict.fields import require
 from cmfjax.training.strict.records import ORIGIN, ROSTER_ROW, ROW_METADATA, SELECTION
 from cmfjax.training.strict.roster import Roster
 from cmfjax.training.strict.rows import Basis
 from cmfjax.training.strict.views import IGNORED, NO_NODE, Columns
+from cmfjax.training.thresholds import U64_MAX
 
 _MATCHED = (
     "transition lineage_instance model_generation stream_serial family_id proposal"
@@ -62,7 +63,7 @@ class Ports(NamedTuple):
 
 def coordinates(cursor: int = 0, rng: Sequence[int] = (0, 0, 0, 0)) -> jax.Array:
     """The cursor and four random words as one device array, `[5, 2]`."""
-    fitting = len(rng) == 4 and all(0 <= word <= words.U64_MAX for word in (cursor, *rng))
+    fitting = len(rng) == 4 and all(0 <= word <= U64_MAX for word in (cursor, *rng))
     require(fitting, "coordinates are a cursor and four random words, each from 0 to 2^64 - 1")
     return jnp.asarray(words.to_words([cursor, *rng]))
 

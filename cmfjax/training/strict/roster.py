@@ -2,13 +2,14 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax.pytrees import STATIC, pytree
 from cmfjax.training.strict import records
 from cmfjax.training.strict.admission import admit_objective, admit_rows
 from cmfjax.training.strict.domain import Domain
@@ -22,18 +23,15 @@ from cmfjax.training.strict.objective import (
 )
 from cmfjax.training.strict.rows import Origin, Row
 from cmfjax.training.strict.views import Columns, View
-from cmfjax.training.thresholds import Rule
-from cmfjax.training.words import U64_MAX, to_words
-
-_STATIC = {"static": True}
+from cmfjax.training.strict.words import to_words
+from cmfjax.training.thresholds import U64_MAX, Rule
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Roster:
-    identity: bytes = field(metadata=_STATIC)
+    identity: bytes = field(metadata=STATIC)
     """The objective's identity."""
-    rules: tuple[Rule, ...] = field(metadata=_STATIC)
+    rules: tuple[Rule, ...] = field(metadata=STATIC)
     views: jax.Array
     """`[rows, bytes]`: each row as it was admitted."""
     columns: Columns[jax.Array]

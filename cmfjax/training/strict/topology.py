@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cmfjax.integers import ceil_div
 from cmfjax.training.strict.domain import Domain
 from cmfjax.training.strict.fields import digest, require
 from cmfjax.training.strict.views import (
@@ -84,7 +85,7 @@ def _derived_columns(
 def _choose_masks(domain: Domain, identity: bytes, length: int) -> list[int]:
     seed = domain.training_seed.encode()
     ranked = sorted(range(length), key=lambda position: digest(identity, position, seed))
-    return ranked[: -(-length * domain.mask_permille // 1000)]
+    return ranked[: ceil_div(length * domain.mask_permille, 1000)]
 
 
 def build_view(

@@ -1,0 +1,1 @@
+"""Measurements. Nothing here changes a model file."""

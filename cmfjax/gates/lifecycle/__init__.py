@@ -1,0 +1,1 @@
+"""What changes a model file: activating, gating again, replacing and rolling back."""

@@ -1,0 +1,1 @@
+"""Generating: fixed shapes, prefill, sampling and the decoding loop."""

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints: reading them, converting them, and writing them back."""

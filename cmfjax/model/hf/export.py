@@ -1,0 +1,159 @@
+"""Writing a file's backbone, alone or merged with one skill, as a Hugging Face folder."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from cmfjax import cmf
+from cmfjax.cmf import dtypes
+from cmfjax.cmf.directory import is_trunk
+from cmfjax.data import builtin
+from cmfjax.data.rows import shuffled
+from cmfjax.errors import InputError, UnsupportedError
+from cmfjax.files import Json, StrPath, staging, write_json
+from cmfjax.model.chat.frame import CMF_IM_V1, Frame
+from cmfjax.model.hf.export_config import config_from_file
+from cmfjax.model.inspect.scoring import agreement
+from cmfjax.model.loading import Loader
+from cmfjax.model.nn import layout
+from cmfjax.model.settings import Settings
+
+_SHARD_BYTES = 1 << 30
+_AGREEMENT_PROMPTS, _AGREEMENT_TOKENS = 64, 24
+_TORCH_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+# ChatML with no default system turn, which is what a cmf-im-v1 skill was trained under.
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def export(
+    model: StrPath,
+    folder: StrPath,
+    skill: str | None = None,
+    *,
+    general: Sequence[str] | None = None,
+) -> Json:
+    """Write a new `folder` that transformers loads. No stored value is rounded.
+
+    With `skill`, its tensors replace the backbone's for every request, as there is no router.
+    The result and the model card then give its agreement with the backbone on `general` prompts,
+    by default some of the built-in gate prompts.
+    """
+    folder, file = Path(folder), cmf.open(model)
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists; name a new or empty folder")
+    loader = Loader(file, Settings.resolve())
+    if loader.mask and not all(bits.all() for bits in loader.mask.bits().values()):
+        raise UnsupportedError(
+            f"{model} runs under the mask {loader.mask.name!r}, which transformers cannot"
+        )
+    sources = {name: name for name in file.tensors if is_trunk(name) and not layout.is_unused(name)}
+    if loader.overlay(skill).adapted:
+        raise InputError(f"skill {skill!r} is an adapter, which replaces no weights")
+    sources |= loader.overlay(skill).replaced
+    stored = {file.tensors[name].dtype for name in sources.values()}
+    dtype = stored.pop() if len(stored) == 1 and stored <= dtypes.FLOATS.keys() else "f32"
+    tokens = _special_tokens(file, loader.frame)
+    config = config_from_file(file) | tokens | {"dtype": _TORCH_DTYPES[dtype]}
+
+    summary: Json = {"out": str(folder), "skill": skill, "dtype": dtype, "agreement": None}
+    summary["notice"] = "These are the backbone's weights, with no skill and no router."
+    if skill is not None:
+        summary |= _measure(loader, skill, general)
+    with staging(folder) as staged:
+        staged.mkdir()
+        _write_weights(file, sources, dtype, staged)
+        _write_tokenizer(file, loader.frame, skill is not None, tokens, staged)
+        write_json(staged / "config.json", config)
+        write_json(staged / "generation_config.json", tokens)
+        (staged / "README.md").write_text(_model_card(file, summary), "utf-8")
+        staged.replace(folder.resolve())
+    return summary
+
+
+def _measure(loader: Loader, skill: str, general: Sequence[str] | None) -> Json:
+    built_in = shuffled(builtin.general_splits()["gate"])
+    texts = general or [row.prompt for row in built_in[:_AGREEMENT_PROMPTS]]
+    room = loader.config.max_positions - _AGREEMENT_TOKENS
+    prompts = [ids for ids in map(loader.frame.encode_prompt, texts) if general or len(ids) <= room]
+    if not prompts:
+        raise InputError("no built-in prompt fits this model's context; pass --general")
+    measured = agreement(loader.load(), loader.load(skill), prompts, _AGREEMENT_TOKENS)
+    notice = (
+        "This export has no router, so the skill answers every request. G2 and G3 do not apply: "
+        f"general behaviour has changed. On {measured['tokens']} tokens of the backbone's replies "
+        f"to {measured['prompts']} {'given' if general else 'built-in, model-written'} general "
+        f"prompts, its top token agrees with the backbone's at {measured['rate']:.3f} "
+        f"(95% interval {measured['lower95']:.3f} to {measured['upper95']:.3f})."
+    )
+    return {"agreement": measured, "notice": notice}
+
+
+def _special_tokens(file: cmf.CmfFile, frame: Frame) -> Json:
+    settings = file.header.get("tokenizer_config") or {}
+    ids = {key: settings.get(key) for key in ("bos_token_id", "pad_token_id")}
+    return ids | {"eos_token_id": list(frame.stop_ids) or None}
+
+
+def _write_weights(file: cmf.CmfFile, sources: dict[str, str], dtype: str, folder: Path) -> None:
+    def values(name: str) -> np.ndarray:
+        if dtype == "f32":
+            return file.dequantize(name)
+        return file.raw(name).view(dtypes.FLOATS[dtype]).reshape(file.tensors[name].shape)
+
+    shards: list[list[str]] = [[]]
+    filled = total = 0
+    for name, source in sources.items():
+        size = math.prod(file.tensors[source].shape) * dtypes.FLOATS[dtype].itemsize
+        if filled and filled + size > _SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled, total = filled + size, total + size
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        part = "" if len(shards) == 1 else f"-{number:05}-of-{len(shards):05}"
+        path = folder / f"model{part}.safetensors"
+        save_file({name: values(sources[name]) for name in names}, path, {"format": "pt"})
+        weight_map |= dict.fromkeys(names, path.name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_tokenizer(
+    file: cmf.CmfFile, frame: Frame, merged: bool, ids: Json, folder: Path
+) -> None:
+    (folder / "tokenizer.json").write_bytes(frame.tokenizer_json)
+    ids = ids | {"eos_token_id": next(iter(frame.stop_ids), None)}
+    names = {
+        key.removesuffix("_id"): frame.tokenizer.id_to_token(i)
+        for key, i in ids.items()
+        if i is not None
+    }
+    write_json(
+        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | names
+    )
+    template = (file.header.get("tokenizer_config") or {}).get("chat_template")
+    if frame.contract == CMF_IM_V1 and (merged or not template):
+        template = _CHATML
+    if template:
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
+
+
+def _model_card(file: cmf.CmfFile, summary: Json) -> str:
+    # Names come from the file, so they go in a code block, where they are not markup.
+    facts = {"file": file.path.name, "skill": summary["skill"], "trunk_sha256": file.trunk_sha256}
+    block = "".join(f"    {line}\n" for line in json.dumps(facts, indent=2).splitlines())
+    return (
+        "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n\n"
+        f"# Exported by cmfjax\n\n{block}\n{summary['notice']}\n\n"
+        "The original model's licence still applies.\n"
+    )

@@ -1,0 +1,1 @@
+"""Looking at a model without changing it: scores, hidden states and traces."""

@@ -1,0 +1,73 @@
+"""The one seam for linear layers. The forward never looks inside a weight matrix."""
+
+from dataclasses import field
+from functools import cached_property
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cmfjax.model.linear.streamed import Streamed, lay_out
+from cmfjax.pytrees import STATIC, pytree
+
+_FEW_ROWS = 64
+
+
+class Linear(Protocol):
+    """A pytree that stands for a matrix `W` of shape `[out, in]`, however it is stored."""
+
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        """`x @ W.T` in float32, for `x` of shape `[..., in]`."""
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        """`W[indices]` in float32: an embedding lookup."""
+
+
+@pytree
+class Dense:
+    """A float32 matrix, held as `[in, out]` if `transposed`, and else as files hold it."""
+
+    weight: jax.Array
+    transposed: bool = field(default=True, metadata=STATIC)
+
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        flat = x.reshape(-1, x.shape[-1])
+        if not self.transposed and 1 < len(flat) <= _FEW_ROWS and jax.default_backend() == "cpu":
+            # XLA repacks a product's right side, so the small array goes there. The barriers keep
+            # it from swapping the two back.
+            columns = lax.optimization_barrier(flat.T)
+            product = lax.optimization_barrier(lax.dot(self.weight, columns, precision=precision)).T
+        else:
+            contracted = ((1,), (0 if self.transposed else 1,))
+            product = lax.dot_general(flat, self.weight, (contracted, ((), ())), precision)
+        return product.reshape(*x.shape[:-1], -1)
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        return self.matrix[indices]
+
+    @property
+    def matrix(self) -> jax.Array:
+        """`W` as `[out, in]`, the orientation of files."""
+        return self.weight.mT if self.transposed else self.weight
+
+    @cached_property
+    def streamed(self) -> Streamed | None:
+        return lay_out(self.matrix)
+
+
+@pytree
+class Masked:
+    """A linear layer whose inputs are switched off where `keep` is false."""
+
+    inner: Linear
+    keep: jax.Array
+
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        return self.inner(self._kept(x), precision)
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        return self._kept(self.inner.rows(indices))
+
+    def _kept(self, x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.broadcast_to(self.keep, x.shape), x, 0)

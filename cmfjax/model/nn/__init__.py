@@ -1,0 +1,1 @@
+"""The network: its settings, its weights and the forward pass."""

@@ -1,0 +1,17 @@
+"""The small functions between a layer's matrix products."""
+
+import jax
+import jax.numpy as jnp
+
+from cmfjax.model.nn.config import ModelConfig
+
+
+def rms_norm(config: ModelConfig, weight: jax.Array | None, x: jax.Array) -> jax.Array:
+    if weight is None:
+        return x
+    scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + config.norm_eps)
+    return x * scale * jnp.broadcast_to(weight + config.norm_offset, x.shape)
+
+
+def softcap(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)

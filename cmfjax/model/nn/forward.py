@@ -1,0 +1,164 @@
+"""The forward pass of every supported family, as pure functions.
+
+The unit of compilation is half a layer. Called eagerly, a model of any depth compiles once per
+input shape, and runs of different depth share those programs. An outer `jit` inlines them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from cmfjax import taps
+from cmfjax.devices import ONE_DEVICE
+from cmfjax.model.linear.dense import Linear
+from cmfjax.model.nn.attention import KeysValues, Rows, Scope, attend, make_scope
+from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.elementwise import rms_norm, softcap
+from cmfjax.model.nn.ffn import gated_ffn, mixture
+from cmfjax.model.nn.on_mesh import spread_layers
+from cmfjax.model.nn.weights import Attention, Layer, Moe, Weights
+from cmfjax.pytrees import pytree
+
+
+@pytree
+class Output:
+    hidden: jax.Array
+    cache: tuple[KeysValues, ...]
+
+
+@partial(jax.jit, static_argnames="config")
+def _attention_half(
+    config: ModelConfig,
+    norm: jax.Array,
+    weights: Attention,
+    x: jax.Array,
+    scope: Scope,
+    cache: KeysValues | None,
+    index: int,
+) -> tuple[jax.Array, KeysValues]:
+    tap = partial(taps.tap, layer=index)
+    normed = tap("attn_norm", rms_norm(config, norm, x))
+    with config.applied():
+        return attend(config, weights, normed, scope, cache, tap)
+
+
+@partial(jax.jit, static_argnames="config")
+def _tokenwise_half(
+    config: ModelConfig,
+    layer: Layer,
+    x: jax.Array,
+    mixed: jax.Array,
+    keep: jax.Array | None,
+    index: int,
+) -> jax.Array:
+    tap = partial(taps.tap, layer=index)
+    if keep is not None:
+        x, mixed = (values.reshape(-1, values.shape[-1])[keep] for values in (x, mixed))
+    with config.applied():
+        attended = tap("attn_out", layer.attention.out(mixed, config.precision))
+        x = tap("post_attn_residual", x + rms_norm(config, layer.attention_out_norm, attended))
+        normed = tap("ffn_norm", rms_norm(config, layer.ffn_norm, x))
+        if isinstance(layer.ffn, Moe):
+            update = tap("moe_ffn_out", mixture(config, layer.ffn, normed, tap))
+        else:
+            update = tap("ffn_out", gated_ffn(config, layer.ffn, normed, tap))
+    return tap("post_ffn_residual", x + rms_norm(config, layer.ffn_out_norm, update))
+
+
+def run_layers(
+    config: ModelConfig,
+    weights: Weights,
+    hidden: jax.Array,
+    positions: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    layers: range | None = None,
+    cache: Sequence[KeysValues] | None = None,
+    rows: Rows | None = None,
+    keep: jax.Array | None = None,
+) -> Output:
+    """Run some or all layers over `hidden` `[B, T, H]`.
+
+    Args:
+        positions: `[B, T]`, for RoPE and sliding windows. With a cache, also the slots written.
+        mask: `[B, T, keys]`, true where a token may attend. By default, causal by position.
+        cache: Each layer's earlier keys and values. Without it the `T` tokens are the keys.
+        rows: In place of a mask and a cache, when `hidden` `[1, N, H]` holds many sequences.
+        keep: Indices `[n]` into the `B * T` tokens. The last layer then finishes only these, and
+            the output is `[n, H]`.
+    """
+    chex.assert_shape(hidden, (*positions.shape, config.hidden))
+    capacity = None if cache is None else cache[0][0].shape[2]
+    if mask is not None:
+        chex.assert_shape(mask, (*positions.shape, capacity or positions.shape[1]))
+    layers = range(config.layers) if layers is None else layers
+    if config.layout.count > 1:
+        places = (positions, mask, rows)
+        hidden, spread = spread_layers(run_layers, config, weights, hidden, places, layers, cache)
+        return Output(hidden if keep is None else hidden.reshape(-1, config.hidden)[keep], spread)
+    scopes = {
+        w: make_scope(config, w, positions, mask, capacity, rows)
+        for w in dict.fromkeys(config.windows)
+    }
+    caches = []
+    for index in layers:
+        past = None if cache is None else cache[index]
+        layer, scope = weights.layers[index], scopes[config.windows[index]]
+        mixed, present = _attention_half(
+            config, layer.attention_norm, layer.attention, hidden, scope, past, index
+        )
+        kept = keep if index == layers[-1] else None
+        hidden = _tokenwise_half(config, layer, hidden, mixed, kept, index)
+        caches.append(present)
+    return Output(hidden, tuple(caches))
+
+
+@partial(jax.jit, static_argnames="config")
+def _embed(config: ModelConfig, embedding: Linear, tokens: jax.Array) -> jax.Array:
+    return taps.tap("embedding", embedding.rows(tokens) * config.embedding_scale, layer=0)
+
+
+def embed(config: ModelConfig, weights: Weights, tokens: jax.Array) -> jax.Array:
+    return _embed(config, weights.embedding, tokens)
+
+
+@partial(jax.jit, static_argnames="config")
+def _readout(config: ModelConfig, norm: jax.Array, head: Linear, hidden: jax.Array) -> jax.Array:
+    if config.layout.count > 1:
+        flat, alone = hidden.reshape(-1, config.hidden), replace(config, layout=ONE_DEVICE)
+        logits = config.layout.map_rows(
+            lambda both, own: _readout(alone, *both, own), (norm, head), flat
+        )
+        return logits.reshape(*hidden.shape[:-1], -1)
+    with config.applied():
+        logits = head(taps.tap("final_norm", rms_norm(config, norm, hidden)), config.precision)
+    return taps.tap("lm_head", softcap(logits * config.logit_scale, config.logit_softcap))
+
+
+def readout(config: ModelConfig, weights: Weights, hidden: jax.Array) -> jax.Array:
+    """Logits `[..., V]` from the last layer's output `[..., H]`. Pass only the positions needed."""
+    head = weights.embedding if weights.head is None else weights.head
+    return _readout(config, weights.final_norm, head, hidden)
+
+
+def forward(
+    config: ModelConfig,
+    weights: Weights,
+    tokens: jax.Array,
+    positions: jax.Array | None = None,
+    mask: jax.Array | None = None,
+) -> jax.Array:
+    """Logits `[B, T, V]` for `tokens` `[B, T]`. Works under `jit`, `vmap` and `grad`.
+
+    `positions` `[B, T]` count from 0 by default. `mask` `[B, T, T]` is true where a token may
+    attend, and is causal by default.
+    """
+    chex.assert_rank(tokens, 2)
+    if positions is None:
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    output = run_layers(config, weights, embed(config, weights, tokens), positions, mask)
+    return readout(config, weights, output.hidden)

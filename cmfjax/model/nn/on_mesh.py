@@ -1,0 +1,67 @@
+"""Running layers on several devices. Each runs the one-device forward on its own sequences."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+
+from cmfjax import devices
+from cmfjax.model.nn.attention import KeysValues, Rows
+from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.weights import Weights
+
+Places: TypeAlias = tuple[jax.Array, jax.Array | None, Rows | None]
+"""The `positions`, `mask` and `rows` of `run_layers`."""
+
+
+def spread_layers(
+    run_layers: Callable[..., Any],
+    config: ModelConfig,
+    weights: Weights,
+    hidden: jax.Array,
+    places: Places,
+    layers: range,
+    cache: Sequence[KeysValues] | None,
+) -> tuple[jax.Array, tuple[KeysValues, ...]]:
+    """Each layer runs as a model of its own, so sharded weights are gathered a layer at a time."""
+    caches = []
+    for index in layers:
+        one_config = replace(config, windows=(config.windows[index],))
+        one_layer = replace(weights, layers=(weights.layers[index],))
+        past = None if cache is None else [cache[index]]
+        hidden, present = _spread_layer(run_layers, one_config, one_layer, hidden, places, past)
+        caches.append(present)
+    # While decoding, a sequence stays on its device. Other callers read the result on the host.
+    return config.layout.whole(hidden) if cache is None else hidden, tuple(caches)
+
+
+@partial(jax.jit, static_argnames=("run_layers", "config"))
+def _spread_layer(
+    run_layers: Callable[..., Any],
+    config: ModelConfig,
+    weights: Weights,
+    hidden: jax.Array,
+    places: Places,
+    cache: Sequence[KeysValues] | None,
+) -> tuple[jax.Array, KeysValues]:
+    def on_device(weights: Weights, own: Any) -> tuple[jax.Array, KeysValues]:
+        hidden, positions, mask, cache, parts = own
+        rows = jax.tree.map(lambda leaf: leaf[0], parts)
+        alone = replace(config, layout=devices.ONE_DEVICE)
+        output = run_layers(alone, weights, hidden, positions, mask, cache=cache, rows=rows)
+        return output.hidden, output.cache[0]
+
+    positions, mask, rows = places
+    if rows is None:
+        return config.layout.map_rows(on_device, weights, (hidden, positions, mask, cache, None))
+
+    # A flat run is cut into its parts, and the results are laid end to end again.
+    parts = jax.tree.map(lambda leaf: leaf.reshape(rows.parts, -1, leaf.shape[1]), rows)
+    positions = positions.reshape(rows.parts, -1)
+    cut = (hidden.reshape(*positions.shape, -1), positions, None, None, parts)
+    by_part, present = config.layout.map_rows(on_device, weights, cut)
+    flat = (1, config.kv_heads, -1, config.head_dim)
+    present = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(flat), present)
+    return by_part.reshape(hidden.shape), present

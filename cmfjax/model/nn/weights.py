@@ -1,0 +1,66 @@
+"""A model's weights as plain pytrees. What a layer has decides what the forward does."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import jax
+
+from cmfjax.model.linear.dense import Linear
+from cmfjax.model.nn.resonance import Resonance
+from cmfjax.pytrees import pytree
+
+
+@pytree
+class Ffn:
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+@pytree
+class Moe:
+    router: Linear | Resonance
+    experts: Ffn
+    """Every leaf has a leading expert axis."""
+    shared: Ffn | None
+    shared_gate: Linear | None
+    admitted: jax.Array | None = None
+    """Which experts a task mask lets the router choose. The others keep their softmax share."""
+
+
+@pytree
+class Attention:
+    q: Linear
+    k: Linear
+    v: Linear
+    out: Linear
+    qkv_bias: jax.Array | None
+    q_norm: jax.Array | None
+    k_norm: jax.Array | None
+
+
+@pytree
+class Layer:
+    attention_norm: jax.Array
+    attention: Attention
+    attention_out_norm: jax.Array | None
+    ffn_norm: jax.Array
+    ffn: Ffn | Moe
+    ffn_out_norm: jax.Array | None
+
+
+@pytree
+class Weights:
+    embedding: Linear
+    layers: tuple[Layer, ...]
+    final_norm: jax.Array
+    head: Linear | None
+    """None when the embedding is also the output projection."""
+
+    def with_ffns(self, overlay: Mapping[int, Ffn | Moe]) -> "Weights":
+        """These weights with some layers' FFNs replaced. All other arrays are shared."""
+        layers = (
+            replace(layer, ffn=overlay[index]) if index in overlay else layer
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(layers))

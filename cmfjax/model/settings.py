@@ -1,0 +1,80 @@
+"""Every run-time choice that can change a result, as one frozen value.
+
+This is the only module that reads them from context managers and environment variables.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from cmfjax import devices
+from cmfjax.cmf.kinds.experts import Growth
+from cmfjax.errors import InputError
+from cmfjax.files import Json
+from cmfjax.kernels.dispatch import Impl, default_impl
+
+BF16 = "BF16_BF16_F32"
+"""JAX's name for products of bfloat16 operands that are summed in float32."""
+_ACTIVE_EXPERTS = Growth()
+_precision = ContextVar("precision", default="highest")
+
+
+@contextmanager
+def bf16_compute() -> Iterator[None]:
+    """Models loaded in this block multiply in bfloat16. Sums, norms and weights stay float32."""
+    token = _precision.set(BF16)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: str = "highest"
+    packed: bool = False
+    kernels: Impl = "auto"
+    layout: devices.Layout = devices.ONE_DEVICE
+    growth: Growth = _ACTIVE_EXPERTS
+    lookup_mode: str = "answer"
+    novelty_limit: float = 0.30
+    """The largest error that an uncalibrated legacy router accepts."""
+
+    def __post_init__(self) -> None:
+        if self.lookup_mode not in ("answer", "context", "off"):
+            raise InputError(
+                f"unknown lookup mode {self.lookup_mode!r}; choose answer, context or off"
+            )
+
+    @classmethod
+    def for_gates(cls, packed: bool = False) -> "Settings":
+        """The caller's arithmetic, with every active record running as it was stored."""
+        return cls(_precision.get(), packed, default_impl(), devices.current())
+
+    @classmethod
+    def resolve(
+        cls, packed: bool = False, growth: str | None = None, lookup_mode: str | None = None
+    ) -> "Settings":
+        """For running a file: the arguments, then cortiq's environment variables."""
+        shell = _choice(None, "CMF_GROWTH_SHELL", "on") not in ("off", "0")
+        mode = _choice(lookup_mode, "CMF_LOOKUP_MODE", cls.lookup_mode)
+        try:
+            limit = float(os.environ.get("CMF_OOD_TAU", cls.novelty_limit))
+        except ValueError:
+            raise InputError("CMF_OOD_TAU must be a number") from None
+        return replace(
+            cls.for_gates(packed),
+            growth=Growth(_choice(growth, "CMF_GROWTH", cls.growth.mode), shell),
+            lookup_mode="off" if mode == "none" else mode,
+            novelty_limit=limit,
+        )
+
+    def to_json(self) -> Json:
+        layout = [self.layout.count, self.layout.shard_weights]
+        return vars(self) | {"layout": layout, "growth": vars(self.growth)}
+
+
+def _choice(given: str | None, variable: str, default: str) -> str:
+    return (given or os.environ.get(variable) or default).strip().lower()

@@ -1,0 +1,1 @@
+"""Fitting a router. The modules one level up only decide with one."""

@@ -1,0 +1,191 @@
+"""Finding the router's layer, rank, margin and novelty limit by cross-validation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from cmfjax.progress import Progress, silent
+from cmfjax.routing.decision import Router, Scores, decide_all
+from cmfjax.routing.descriptors import Descriptor
+from cmfjax.routing.fitting.classifier import (
+    CURVED,
+    NEARLY_FLAT,
+    Machine,
+    Shape,
+    Whitening,
+    left_out_scores,
+    train_machines,
+)
+from cmfjax.routing.fitting.separation import Separation
+from cmfjax.routing.fitting.thresholds import (
+    NEAR_MISS,
+    Goal,
+    best_novelty_limit,
+    best_temperature,
+    best_threshold,
+    leads,
+)
+
+_FOLDS, _RANKS = 5, (8, 16, 32, 64, 128)
+# A rank costs file size and routing time, so the smallest that is this close to the best wins.
+_RANK_TOLERANCE = 0.002
+# The curved boundary carries over better to unfamiliar prompts, so the flat one must clearly win.
+_FLAT_MUST_GAIN = 0.05
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """Settings that the user chose. The search finds the others."""
+
+    rank: int | None = None
+    margin: float | None = None
+    target_fpr: float | None = None
+    """The share of skill prompts that the novelty test may turn away."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    layer: int
+    descriptors: list[Descriptor]
+    margin: float
+    temperature: float
+    novelty_theta: float
+    labels: np.ndarray
+    held_out: Scores
+    """The decision on each sample, by descriptors that were fitted without it."""
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    merit: float
+    layer: int
+    whitening: Whitening
+    machines: list[Machine]
+
+
+def search(
+    samples: Mapping[int, Sequence[np.ndarray]],
+    goal: Goal,
+    fixed: Fixed,
+    progress: Progress = silent,
+    near_misses: int = 0,
+) -> Fit:
+    """Fit a router to `samples`: by layer, the φ of each class, with the backbone's first.
+
+    The backbone's last `near_misses` rows train its class, but do not count as false accepts.
+    """
+    sizes = [len(phi) for phi in next(iter(samples.values()))]
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    labels[sizes[0] - near_misses : sizes[0]] = NEAR_MISS
+    rng = np.random.default_rng(0)
+    fold_of = np.concatenate([rng.permutation(size) % _FOLDS for size in sizes])
+    steps, candidates = len(samples) + _FOLDS, []
+    for layer, classes in samples.items():
+        phi = np.concatenate(classes, dtype=np.float32)
+        candidates.append(_train_at(layer, phi, labels, goal, CURVED))
+        progress("Fitting the router", len(candidates), steps)
+    best = max(candidates, key=lambda candidate: candidate.merit)
+
+    phi, rows = np.concatenate(samples[best.layer], dtype=np.float32), np.maximum(labels, 0)
+    if best.merit < 1 - _FLAT_MUST_GAIN:
+        flat = _train_at(best.layer, phi, labels, goal, NEARLY_FLAT)
+        best = flat if flat.merit > best.merit + _FLAT_MUST_GAIN else best
+    ranks = sorted({min(r, phi.shape[1] - 1) for r in ([fixed.rank] if fixed.rank else _RANKS)})
+    inputs, folds = best.whitening(phi), []
+    for fold in range(_FOLDS):
+        kept = np.flatnonzero(fold_of != fold)
+        starts = [np.flatnonzero(np.isin(kept, machine.support)) for machine in best.machines]
+        machines = train_machines(inputs[kept], rows[kept], best.machines[0].gain, starts)
+        folds.append(Separation.of(machines, inputs[kept], best.whitening, ranks[-1]))
+        progress("Fitting the router", len(samples) + len(folds), steps)
+    rank = _best_rank(ranks, folds, phi, labels, fold_of, goal)
+    folds = [separation.at_rank(rank) for separation in folds]
+    final = Separation.of(best.machines, inputs, best.whitening, rank)
+    return _calibrate(best.layer, final, folds, phi, labels, fold_of, goal, fixed)
+
+
+def _train_at(
+    layer: int, phi: np.ndarray, labels: np.ndarray, goal: Goal, shape: Shape
+) -> _Candidate:
+    rows = np.maximum(labels, 0)
+    whitening = Whitening.of(phi, rows, shape.shrinkage)
+    inputs = whitening(phi)
+    machines = train_machines(inputs, rows, shape.gain)
+    scores = np.stack([left_out_scores(machine, inputs, rows) for machine in machines], 1)
+    _, merit = best_threshold(goal, leads(-scores, labels), labels)
+    return _Candidate(merit, layer, whitening, machines)
+
+
+def _best_rank(
+    ranks: Sequence[int],
+    folds: Sequence[Separation],
+    phi: np.ndarray,
+    labels: np.ndarray,
+    fold_of: np.ndarray,
+    goal: Goal,
+) -> int:
+    merits, scores = {}, np.empty((len(phi), labels.max() + 1))
+    for rank in ranks:
+        for fold, separation in enumerate(folds):
+            scores[fold_of == fold] = separation.at_rank(rank).scores(phi[fold_of == fold])
+        _, merits[rank] = best_threshold(goal, leads(-scores, labels), labels)
+    return min(rank for rank in ranks if merits[rank] >= max(merits.values()) - _RANK_TOLERANCE)
+
+
+def _held_out_errors(
+    by_fold: Sequence[Sequence[Descriptor]], phi: np.ndarray, fold_of: np.ndarray
+) -> np.ndarray:
+    errors = np.empty((len(phi), len(by_fold[0])))
+    for fold, descriptors in enumerate(by_fold):
+        errors[fold_of == fold] = np.stack([d.errors(phi[fold_of == fold]) for d in descriptors], 1)
+    return errors
+
+
+def _calibrate(
+    layer: int,
+    final: Separation,
+    folds: Sequence[Separation],
+    phi: np.ndarray,
+    labels: np.ndarray,
+    fold_of: np.ndarray,
+    goal: Goal,
+    fixed: Fixed,
+) -> Fit:
+    scale = min(separation.largest_scale for separation in (final, *folds))
+    errors = _held_out_errors([separation.descriptors(scale) for separation in folds], phi, fold_of)
+    threshold, _ = best_threshold(goal, leads(errors, labels), labels, fixed.margin)
+    # The format has no negative margin; the same boundary results from a worse backbone error.
+    margin, handicap = max(threshold, 0.0), max(-threshold, 0.0)
+    by_fold = [separation.descriptors(scale, handicap) for separation in folds]
+    errors, classes = _held_out_errors(by_fold, phi, fold_of), range(labels.max() + 1)
+    own = [errors[labels == row, row] for row in classes]
+    temperature = best_temperature(errors, labels)
+
+    def with_statistics(
+        descriptors: Sequence[Descriptor], spread: Sequence[np.ndarray]
+    ) -> list[Descriptor]:
+        return [
+            replace(d, err_mean=float(e.mean()), err_std=max(float(e.std()), 1e-4))
+            for d, e in zip(descriptors, spread, strict=True)
+        ]
+
+    def held_out(theta: float) -> Scores:
+        routable, parts = [row > 0 for row in classes], []
+        for fold, descriptors in enumerate(by_fold):
+            router = Router.build(
+                with_statistics(descriptors, own), routable, margin, temperature, theta
+            )
+            parts.append(decide_all(router, phi[fold_of == fold]))
+        order = np.argsort(np.argsort(fold_of, kind="stable"))
+        return jax.tree.map(lambda *x: np.concatenate(x)[order], *parts)
+
+    unlimited = held_out(np.inf)
+    target = np.asarray(unlimited.target)
+    accepted = np.where(labels <= 0, target > 0, target == labels)
+    theta = best_novelty_limit(
+        goal, np.asarray(unlimited.novelty), accepted, labels, fixed.target_fpr
+    )
+    descriptors = with_statistics(final.descriptors(scale, handicap), own)
+    return Fit(layer, descriptors, margin, temperature, theta, labels, held_out(theta))

@@ -1,0 +1,1 @@
+"""Experts that are grown onto a resonance-routed mixture."""

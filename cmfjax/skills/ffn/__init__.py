@@ -1,0 +1,1 @@
+"""Skills that replace the FFNs of some layers. cortiq runs these."""

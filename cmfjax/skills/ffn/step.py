@@ -1,0 +1,103 @@
+"""One jitted step of training an FFN skill: select, differentiate, update, judge."""
+
+from dataclasses import field, replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from cmfjax import devices
+from cmfjax.model import ModelConfig
+from cmfjax.model.nn.forward import readout
+from cmfjax.model.nn.weights import Weights
+from cmfjax.pytrees import STATIC, pytree
+from cmfjax.skills.activations import Frozen, Inputs, top_layers
+from cmfjax.skills.ffn.record import SkillParams, overlay
+from cmfjax.training import Anchors, Guard, GuardState, StepReport
+from cmfjax.training.losses import labelled_mean, token_kl, token_nll
+from cmfjax.training.selection import mixed_rows
+
+
+@pytree
+class Lesson:
+    """Everything that stays the same from step to step."""
+
+    config: ModelConfig = field(metadata=STATIC)
+    task_rows: int = field(metadata=STATIC)
+    general_rows: int = field(metadata=STATIC)
+    retention_weight: float = field(metadata=STATIC)
+    weights: Weights
+    task: Frozen
+    general: Frozen
+    general_targets: jax.Array
+    """The backbone's last hidden state at the labels of `general`."""
+    steps: jax.Array
+    key: jax.Array
+
+
+@pytree
+class StepLog:
+    task_loss: jax.Array
+    retention_loss: jax.Array
+    """NaN if its weight is 0, since it is then not computed."""
+    guard: StepReport
+
+
+def _anchor_features(
+    config: ModelConfig, weights: Weights, rows: Inputs, slots: jax.Array, params: SkillParams
+) -> jax.Array:
+    return top_layers(config, min(params), overlay(weights, params), rows, slots)
+
+
+def make_anchors(config: ModelConfig, weights: Weights, rows: Frozen) -> Anchors:
+    labels = np.asarray(rows.labels).reshape(-1)
+    labelled = np.flatnonzero(labels >= 0).astype(np.int32)
+    places = rows.at_labels(jnp.stack([rows.inputs.examples, rows.inputs.positions], -1))
+    return Anchors(
+        features=Partial(
+            partial(_anchor_features, config), weights, rows.inputs, rows.flat_slots[labelled]
+        ),
+        readout=Partial(partial(readout, config), weights),
+        labels=jnp.asarray(labels[labelled]),
+        places=places.reshape(-1, 2)[labelled],
+    )
+
+
+def lesson_losses(
+    params: SkillParams, lesson: Lesson, step: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    config, weights = lesson.config, lesson.weights
+    sizes, batch = (len(lesson.task), len(lesson.general)), (lesson.task_rows, lesson.general_rows)
+    drawn, chosen = mixed_rows(lesson.key, step, sizes, batch)
+    task, general = lesson.task.take(drawn), lesson.general.take(chosen)
+
+    # One forward for each set, so that XLA can run the two side by side.
+    def logits(rows: Frozen) -> jax.Array:
+        taught = overlay(weights, params)
+        hidden = top_layers(config, min(params), taught, rows.inputs, rows.flat_slots)
+        return readout(config, weights, hidden.reshape(*rows.labels.shape, -1))
+
+    task_loss = labelled_mean(token_nll(logits(task), task.labels), task.labels)
+    if not lesson.retention_weight:
+        return task_loss, (task_loss, jnp.float32("nan"))
+    reference = readout(config, weights, lesson.general_targets[chosen])
+    retention_loss = labelled_mean(token_kl(reference, logits(general)), general.labels)
+    return task_loss + lesson.retention_weight * retention_loss, (task_loss, retention_loss)
+
+
+def placed(layout: devices.Layout, state: GuardState) -> GuardState:
+    """On a mesh, parameters and moments lie as weights do, and every host can read the rest."""
+    current, accepted = layout.place((state.current, state.accepted))
+    rest = layout.whole(replace(state, current=None, accepted=None))  # type: ignore[arg-type]
+    return replace(rest, current=current, accepted=accepted)
+
+
+@partial(jax.jit, donate_argnames="state")
+def train_step(lesson: Lesson, guard: Guard, state: GuardState) -> tuple[GuardState, StepLog]:
+    differentiate, layout = jax.value_and_grad(lesson_losses, has_aux=True), lesson.config.layout
+    with lesson.config.applied():
+        (loss, (task, retention)), grads = differentiate(state.params, lesson, state.step)
+        state, report = guard.update(state, grads, loss, check=state.step + 1 == lesson.steps)
+    return placed(layout, state), layout.whole(StepLog(task, retention, report))

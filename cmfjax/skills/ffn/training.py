@@ -1,0 +1,216 @@
+"""Training an `ffn_replace` skill under the guard."""
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from cmfjax.errors import InputError
+from cmfjax.files import Json
+from cmfjax.model import Model
+from cmfjax.packing import Example, window_for
+from cmfjax.progress import Progress, silent
+from cmfjax.replay import loop
+from cmfjax.skills.activations import Frozen, backbone_output, freeze
+from cmfjax.skills.ffn.record import SkillParams, as_loaded, initial_params
+from cmfjax.skills.ffn.step import Lesson, StepLog, make_anchors, placed, train_step
+from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_checkpoint
+
+TAPE = "digests.json"
+_CHECKPOINT_EVERY = 100
+_CURVES = ("task_loss", "retention_loss", "retention", "drift", "reason", "scale")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    layers: range
+    steps: int
+    learning_rate: float
+    batch_size: int
+    retention_batch_size: int
+    retention_weight: float
+    bounds: Bounds
+    check_every: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Trained:
+    params: SkillParams
+    """The last state that the canaries accepted."""
+    log: Json
+    """Curves by step, the count of refusals, and `failure`: why the run stopped early, or None."""
+
+
+def train_ffn_skill(
+    backbone: Model,
+    task: Sequence[Example],
+    general: Sequence[Example],
+    anchors: Sequence[Example],
+    recipe: Recipe,
+    checkpoints: Path | None = None,
+    progress: Progress = silent,
+    *,
+    replayable: bool = False,
+) -> Trained:
+    """Learn `task` while staying close to the backbone on `general`; `anchors` judge the result.
+
+    With `checkpoints`, a run that was interrupted continues from its newest checkpoint.
+    `replayable` keeps every checkpoint there, with digests of the state after each step.
+    """
+    lesson, guard = prepare(backbone, task, general, anchors, recipe, progress)
+    saved = _saved_steps(checkpoints) if checkpoints else []
+    step = max(saved, default=0)
+    state, curves = _state_at(step, backbone, guard, recipe, checkpoints)
+    tape = checkpoints / TAPE if checkpoints and replayable else None
+    recorder = loop.Recorder(loop.Tape.load(tape), step) if tape and step else loop.Recorder()
+    if tape and not step:
+        tape.parent.mkdir(exist_ok=True)
+        recorder.add(state)
+
+    while step < recipe.steps and not state.halted:
+        # The host looks only after a check, and steps in between are queued without waiting.
+        end = min(step + recipe.check_every - step % recipe.check_every, recipe.steps)
+        logs = []
+        for _ in range(step, end):
+            state, log = train_step(lesson, guard, state)
+            logs.append(log)
+            if tape:
+                recorder.add(state)
+        curves[step:end] = [_curve_values(log) for log in jax.device_get(logs)]
+        if checkpoints and step // _CHECKPOINT_EVERY < end // _CHECKPOINT_EVERY:
+            if tape:  # first, so that it reaches at least as far as any checkpoint
+                recorder.tape().save(tape)
+            _save(checkpoints, end, (state, curves), keep_older=replayable)
+        step = end
+        progress("Training", step, recipe.steps)
+    if tape:
+        recorder.tape().save(tape)
+    params = as_loaded(backbone.config.layout.whole(state.accepted.params))
+    return Trained(params, _summarise(guard, state, curves[:step]))
+
+
+def replay_ffn_training(
+    backbone: Model,
+    task: Sequence[Example],
+    general: Sequence[Example],
+    anchors: Sequence[Example],
+    recipe: Recipe,
+    checkpoints: Path,
+    from_step: int = 0,
+    progress: Progress = silent,
+) -> loop.Verdict:
+    """Repeat a `replayable` training, and compare the state after every step."""
+    if from_step not in (starts := [0, *_saved_steps(checkpoints)]):
+        raise InputError(f"there is no checkpoint at step {from_step}; choose from {starts}")
+    tape = loop.Tape.load(checkpoints / TAPE)
+    lesson, guard = prepare(backbone, task, general, anchors, recipe, progress)
+    state, _ = _state_at(from_step, backbone, guard, recipe, checkpoints)
+
+    def steps() -> Iterator[None]:
+        for done in range(from_step, tape.steps):
+            progress("Replaying", done + 1, tape.steps)
+            yield  # the step draws its own batch
+
+    return loop.verify(
+        lambda state, _: train_step(lesson, guard, state)[0], state, steps(), tape, from_step
+    )
+
+
+def prepare(
+    backbone: Model,
+    task: Sequence[Example],
+    general: Sequence[Example],
+    anchors: Sequence[Example],
+    recipe: Recipe,
+    progress: Progress = silent,
+) -> tuple[Lesson, Guard]:
+    first = recipe.layers.start
+    # Packing keeps neighbours together, so a file sorted by label is shuffled first.
+    order = np.random.default_rng(recipe.seed).permutation(len(task))
+    seen = [task[index] for index in order[: recipe.steps * recipe.batch_size]]
+    task_rows = freeze(backbone, seen, window_for(seen), first, progress)
+    general_rows = freeze(backbone, general, window_for(general), first, progress)
+
+    def rows_holding(wanted: int, examples: int, rows: Frozen) -> int:
+        return max(round(wanted * len(rows) / examples), 1)
+
+    # Placed once, or every step would copy them to each device.
+    layout = backbone.config.layout
+    weights = layout.place(backbone.weights)
+    lesson = Lesson(
+        config=backbone.config,
+        task_rows=rows_holding(recipe.batch_size, len(seen), task_rows),
+        general_rows=rows_holding(recipe.retention_batch_size, len(general), general_rows),
+        weights=weights,
+        task=layout.whole(task_rows),
+        general=layout.whole(general_rows),
+        general_targets=layout.whole(backbone_output(backbone, first, general_rows)),
+        retention_weight=recipe.retention_weight,
+        steps=jnp.int32(recipe.steps),
+        key=jax.random.key(recipe.seed),
+    )
+    anchor_rows = freeze(backbone, anchors, window_for(anchors), first)
+    held_out = make_anchors(backbone.config, weights, layout.whole(anchor_rows))
+    return lesson, Guard(_optimizer(recipe), held_out, recipe.bounds, recipe.check_every)
+
+
+def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
+    peak, warmup = recipe.learning_rate, min(math.ceil(recipe.steps / 10), 20)
+    schedule = optax.warmup_cosine_decay_schedule(
+        peak / warmup, peak, warmup, max(recipe.steps, warmup + 1), peak / 50
+    )
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99))
+
+
+def _curve_values(log: StepLog) -> list[jax.Array]:
+    verdict = log.guard.verdict
+    measured = [verdict.retention, verdict.drift, verdict.reason]
+    return [log.task_loss, log.retention_loss, *measured, log.guard.scale]
+
+
+def _saved_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name[-8:]) for path in folder.glob("step-" + "[0-9]" * 8))
+
+
+def _state_at(
+    step: int, backbone: Model, guard: Guard, recipe: Recipe, checkpoints: Path | None
+) -> tuple[GuardState, np.ndarray]:
+    params = initial_params(backbone.config, backbone.weights, recipe.layers)
+    state = jax.jit(Guard.init)(guard, params)
+    curves = np.full((recipe.steps, len(_CURVES)), np.nan, np.float32)
+    if checkpoints and step:
+        state, curves = restore_checkpoint(checkpoints / f"step-{step:08}", (state, curves))
+    return placed(backbone.config.layout, state), np.array(curves)
+
+
+def _save(folder: Path, step: int, saved: tuple[GuardState, np.ndarray], keep_older: bool) -> None:
+    older = [] if keep_older else list(folder.glob("step-*"))
+    save_checkpoint(folder / f"step-{step:08}", saved)
+    for path in older:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _summarise(guard: Guard, state: GuardState, curves: np.ndarray) -> Json:
+    named = dict(zip(_CURVES, curves.T, strict=True))
+    accepted = int((np.isfinite(named["retention"]) & (named["reason"] == 0)).sum())
+    failure = None
+    if state.halted or not accepted:
+        last = f"the last at {float(named['scale'][-1]):.3g} of the learning rate"
+        failure = f"the guard refused {state.refusals} updates, {last}: {guard.explain(state)}"
+    return {
+        "steps": len(curves),
+        "accepted_checks": accepted,
+        "refusals": int(state.refusals),
+        "last_refusal": guard.explain(state) if state.refusals else None,
+        "failure": failure,
+        "anchor_tokens": len(state.start_correct),
+        "bounds": {"retention": guard.bounds.retention, "drift": guard.bounds.drift},
+        "curves": {name: values.tolist() for name, values in named.items()},
+    }

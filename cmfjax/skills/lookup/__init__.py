@@ -1,0 +1,1 @@
+"""Tables, which answer from stored text."""

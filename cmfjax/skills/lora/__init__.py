@@ -1,0 +1,1 @@
+"""Skills that add low-rank factors to the backbone's matrices."""
