@@ -17,8 +17,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Keeps the suite, and the programs that it starts, out of the user's own cache."""
-    folder = str(tmp_path_factory.mktemp("xla"))
+    """Keeps the suite, and the programs that it starts, out of the user's own cache.
+
+    A cache that is named in the environment is used, which makes later runs much faster.
+    """
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(tmp_path_factory.mktemp("xla"))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
 
