@@ -71,7 +71,7 @@ def _is_one_vector(x: jax.Array) -> bool:
 
 def _multiply(matrix: jax.Array, x: jax.Array, precision: str) -> jax.Array:
     flat = x.reshape(-1, x.shape[-1])
-    if len(flat) == 1:
+    if flat.shape[0] == 1:
         # Written as a reduction, XLA fuses the widening into it and never stores the matrix.
         product = (matrix * flat).sum(1)
     else:

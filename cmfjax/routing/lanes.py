@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from cmfjax import cmf
-from cmfjax.data.conversations import Request, earlier_messages, last_text, with_text
+from cmfjax.data.conversations import Conversation, Request, earlier_messages, last_text, with_text
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath
 from cmfjax.model import Model, Sampling, stream
@@ -71,7 +71,7 @@ class Lanes:
         """The router's input `[len(prompts), H]`, for `decide(lanes.policy.router, phi)`."""
         if not self.file.header.get("router"):
             raise InputError(f"{self.file.path} has no router")
-        spec = self.file.header["router"]["phi"]
+        spec, prompts = self.file.header["router"]["phi"], _listed(prompts)
         layer, prefix = spec["layer"], spec.get("prefix_ids", [])
         return compute_phi(self.lane(), [*map(last_text, prompts)], [layer], prefix, progress)[
             layer
@@ -93,7 +93,7 @@ class Lanes:
                 key when the prompt has none. By default, those of a conversation.
             key_first: Whether such tables may take a prompt that the router gave the backbone.
         """
-        may_take = []
+        prompts, may_take = _listed(prompts), []
         if route != "auto":
             skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
             decisions = [Decision(skill, f"forced: --route {route}")] * len(prompts)
@@ -135,6 +135,7 @@ class Lanes:
         With `sampling=None` a skill answers greedily, as it was gated, and the backbone samples.
         Prompt `i` draws from `fold_in(key, i)`, whichever lanes its neighbours take.
         """
+        prompts = _listed(prompts)
         check_prompts(self.config, [self.frame.encode_prompt(p) for p in prompts], max_tokens)
         decisions = self.decide(prompts, route, progress, history=history)
         texts = {
@@ -184,7 +185,7 @@ class Lanes:
 
         A table's answer has no logits, so such a prompt gets the backbone's.
         """
-        for skill, indices, framed in self._by_lane(prompts, dict(enumerate(decisions))):
+        for skill, indices, framed in self._by_lane(_listed(prompts), dict(enumerate(decisions))):
             for row, logits in greedy_logits(self.lane(skill), framed, steps, path):
                 yield indices[row], logits
 
@@ -209,6 +210,11 @@ class Lanes:
         if decision.skill and (contract := self._unmet_contract(decision.skill, request)):
             return replace(decision, skill=None, reason=f"prompt contract {contract} not satisfied")
         return decision
+
+
+def _listed(prompts: Sequence[Request] | Conversation) -> Sequence[Request]:
+    """A string is a sequence too, and must not become one prompt a character."""
+    return [prompts] if isinstance(prompts, str | Conversation) else prompts
 
 
 def _user_turns(request: Request) -> list[str]:

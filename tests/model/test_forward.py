@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from cmfjax import trace
+from cmfjax.errors import InputError
 from cmfjax.model import convert, forward, load
 from cmfjax.model.decode.generation import greedy_logits
 from tests.support import peers, reference, tiny
@@ -65,3 +66,33 @@ def test_experts_that_no_token_chose_are_not_computed(shared, tmp_path):
     np.testing.assert_allclose(
         forward(model.config, model.weights.with_ffns({0: poisoned}), token), clean, atol=1e-6
     )
+
+
+def test_an_additive_mask_is_refused_and_zeros_and_ones_are_read(genome):
+    model, causal = load(genome), np.tri(len(TOKENS), dtype=bool)[None]
+
+    def run(mask):
+        return forward(model.config, model.weights, TOKENS[None], mask=mask)
+
+    for additive in (np.where(causal, 0, -np.inf), np.where(causal, 0, -9999), causal * 0.0):
+        with pytest.raises(InputError, match="additive"):
+            run(additive)
+    with pytest.raises(InputError, match="additive"):
+        jax.jit(run)(np.where(causal, 0, -1e9))
+    np.testing.assert_array_equal(run(causal.astype(np.float32)), run(causal))
+
+
+@pytest.mark.parametrize("token", [tiny.VOCAB, 99999, -100, -1])
+def test_a_token_outside_the_vocabulary_is_refused(genome, token):
+    model = load(genome)
+    with pytest.raises(InputError, match=f"token {token} is outside"):
+        forward(model.config, model.weights, jnp.array([[5, token]]))
+
+
+@pytest.mark.parametrize(("family", "quant"), [("llama", "f32"), ("qwen3-moe", "q8")])
+def test_forward_exports_with_a_symbolic_batch_and_length(shared, tmp_path, family, quant):
+    convert(shared / "hf" / family, tmp_path / "m.cmf", quant)
+    model, tokens = load(tmp_path / "m.cmf", packed=True), np.arange(15, dtype="i4").reshape(3, 5)
+    run = jax.jit(lambda tokens: forward(model.config, model.weights, tokens))
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t"), jnp.int32)
+    np.testing.assert_allclose(jax.export.export(run)(shape).call(tokens), run(tokens), atol=1e-4)

@@ -73,3 +73,7 @@ def test_run_prints_the_answer_and_the_route(taught, cli, tmp_path):
     assert [reply["target"] for reply in replies] == ["backbone", "parcels"]
     assert replies[1]["text"] == "n"
     assert cli("run", taught.path, "-p", "hi", "--route", "nope").code == 2
+
+
+def test_a_lone_string_is_one_prompt(taught):
+    assert [reply.text for reply in Lanes(taught.path).run(PARCEL, 6)] == ["n"]

@@ -33,7 +33,9 @@ class Dense:
 
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
         flat = x.reshape(-1, x.shape[-1])
-        if not self.transposed and 1 < len(flat) <= _FEW_ROWS and jax.default_backend() == "cpu":
+        rows = flat.shape[0]
+        few = not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
+        if few and not self.transposed and jax.default_backend() == "cpu":
             # XLA repacks a product's right side, so the small array goes there. The barriers keep
             # it from swapping the two back.
             columns = lax.optimization_barrier(flat.T)

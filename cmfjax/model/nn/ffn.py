@@ -16,7 +16,7 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
-_MAX_BLOCK_ROWS = 128
+_MAX_BLOCK_ROWS, _SYMBOLIC_BLOCK_ROWS = 128, 8
 
 
 def gated_ffn(config: ModelConfig, ffn: Ffn, x: jax.Array, tap: Tap) -> jax.Array:
@@ -39,7 +39,7 @@ def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Tap) -> jax.Array:
     tap("moe_router", shares)
     tap("moe_router_indices", chosen.astype(jnp.float32))
     tokens = x.reshape(-1, x.shape[-1])
-    outputs = _run_chosen(config, moe.experts, tokens, chosen.reshape(len(tokens), -1))
+    outputs = _run_chosen(config, moe.experts, tokens, chosen.reshape(-1, config.moe.top_k))
     mixed = (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(-2)
     if moe.shared is None:
         return mixed
@@ -47,6 +47,12 @@ def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Tap) -> jax.Array:
     if moe.shared_gate is not None:
         shared *= jax.nn.sigmoid(moe.shared_gate(x, config.precision))
     return mixed + shared
+
+
+def _block_rows(choices: int, experts: int) -> int:
+    if jax.export.is_symbolic_dim(choices):
+        return _SYMBOLIC_BLOCK_ROWS
+    return min(max(choices // (2 * experts), 1), _MAX_BLOCK_ROWS)
 
 
 def _run_chosen(config: ModelConfig, bank: Ffn, tokens: jax.Array, chosen: jax.Array) -> jax.Array:
@@ -58,8 +64,8 @@ def _run_chosen(config: ModelConfig, bank: Ffn, tokens: jax.Array, chosen: jax.A
     experts, choices = len(jax.tree.leaves(bank)[0]), chosen.reshape(-1)
     assert config.moe is not None
     # Sized by the trunk's experts, so that growing more changes no product's shape.
-    block = min(max(len(choices) // (2 * config.moe.experts), 1), _MAX_BLOCK_ROWS)
-    blocks = (len(choices) + experts * (block - 1)) // block
+    block = _block_rows(choices.size, config.moe.experts)
+    blocks = (choices.size + experts * (block - 1)) // block
     member = jax.nn.one_hot(choices, experts, dtype=jnp.int32)
     needed = ceil_div(member.sum(0), block)
     ends = jnp.cumsum(needed)

@@ -11,9 +11,11 @@ from functools import partial
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cmfjax import taps
 from cmfjax.devices import ONE_DEVICE
+from cmfjax.errors import InputError
 from cmfjax.model.linear.dense import Linear
 from cmfjax.model.nn.attention import KeysValues, Rows, Scope, attend, make_scope
 from cmfjax.model.nn.config import ModelConfig
@@ -155,10 +157,42 @@ def forward(
     """Logits `[B, T, V]` for `tokens` `[B, T]`. Works under `jit`, `vmap` and `grad`.
 
     `positions` `[B, T]` count from 0 by default. `mask` `[B, T, T]` is true where a token may
-    attend, and is causal by default.
+    attend, and is causal by default. Token ids are checked unless they are traced.
     """
     chex.assert_rank(tokens, 2)
+    _check_tokens(config, tokens)
+    mask = None if mask is None else _as_boolean(mask)
     if positions is None:
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     output = run_layers(config, weights, embed(config, weights, tokens), positions, mask)
     return readout(config, weights, output.hidden)
+
+
+def _check_tokens(config: ModelConfig, tokens: jax.Array) -> None:
+    if not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise InputError(f"tokens must be integers, not {tokens.dtype}")
+    if isinstance(tokens, jax.core.Tracer):
+        return
+    ids = np.asarray(tokens)
+    if (outside := ids[(ids < 0) | (ids >= config.vocab)]).size:
+        raise InputError(
+            f"the token {outside[0]} is outside the vocabulary, 0 to {config.vocab - 1}; "
+            "pad with a real token, and keep -100 for labels"
+        )
+
+
+def _as_boolean(mask: jax.Array) -> jax.Array:
+    """Zeros and ones mean what they say. An additive mask means the opposite: 0 may attend."""
+    if mask.dtype == bool:
+        return mask
+    if isinstance(mask, jax.core.Tracer):
+        plain = jnp.issubdtype(mask.dtype, jnp.integer)
+    else:
+        values = np.asarray(mask)
+        plain = values.any() and ((values == 0) | (values == 1)).all()
+    if not plain:
+        raise InputError(
+            f"the mask must be boolean, true where a token may attend, but it is {mask.dtype}; "
+            "for an additive mask, pass `mask == 0`"
+        )
+    return mask.astype(bool)
