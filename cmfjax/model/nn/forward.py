@@ -189,7 +189,7 @@ def _as_boolean(mask: jax.Array) -> jax.Array:
         plain = jnp.issubdtype(mask.dtype, jnp.integer)
     else:
         values = np.asarray(mask)
-        plain = values.any() and ((values == 0) | (values == 1)).all()
+        plain = bool(values.any() and ((values == 0) | (values == 1)).all())
     if not plain:
         raise InputError(
             f"the mask must be boolean, true where a token may attend, but it is {mask.dtype}; "
