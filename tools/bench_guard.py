@@ -21,8 +21,8 @@ from cmfjax.model import load
 from cmfjax.packing import Example
 from cmfjax.routing.fitting.fit import last_fifth
 from cmfjax.skills.ffn.record import initial_params
-from cmfjax.skills.ffn.step import lesson_losses, train_step
-from cmfjax.skills.ffn.training import Recipe, prepare
+from cmfjax.skills.tuning.step import lesson_losses, train_step
+from cmfjax.skills.tuning.training import Recipe, prepare
 from cmfjax.teach.config import TeachConfig as Defaults
 from cmfjax.teach.learning import ordinary_prompts, task_examples
 from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors

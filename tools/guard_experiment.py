@@ -20,7 +20,8 @@ from cmfjax.model.nn.forward import readout
 from cmfjax.packing import Example, window_for
 from cmfjax.skills.activations import freeze, top_layers
 from cmfjax.skills.ffn.record import initial_params, overlay
-from cmfjax.skills.ffn.step import make_anchors
+from cmfjax.skills.tuning.methods import FfnMethod
+from cmfjax.skills.tuning.step import make_anchors
 from cmfjax.teach.learning import ordinary_prompts
 from cmfjax.training import Bounds, Guard
 from cmfjax.training.losses import labelled_mean, token_nll
@@ -98,7 +99,8 @@ class Experiment:
         self.config, self.weights = backbone.config, backbone.weights
         self.data, self.batch_rows = data, batch_rows
         self.anchors, self.unseen = (
-            make_anchors(self.config, self.weights, data[name]) for name in ("anchors", "unseen")
+            make_anchors(self.config, FfnMethod(), self.weights, data[name])
+            for name in ("anchors", "unseen")
         )
         depth = self.config.layers
         self.start = initial_params(self.config, self.weights, range(depth - LAYERS, depth))

@@ -64,6 +64,8 @@ def info(
         say(f"mask     {mask}")
     for skill in summary["skills"]:
         say(f"skill    {skill['id']}: {skill['kind'] or 'v1'}, {skill['status'] or 'no status'}")
+        for name, value in skill["overrides"].items():
+            say(f"override {skill['id']}: {name} = {value}")
     for event in summary["lineage"]:
         say(f"lineage  {event['seq']} {event['ts']} {event['event']}")
     for tensor in summary.get("tensors", []):

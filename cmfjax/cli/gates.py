@@ -6,11 +6,13 @@ from typing import Annotated
 import typer
 
 from cmfjax.cli.options import (
+    METRIC_HELP,
     AlwaysJson,
     Bound,
     ForceFlag,
     JsonFlag,
     LookupMode,
+    MinScore,
     ModelFile,
     PromptColumn,
     PromptFile,
@@ -205,24 +207,39 @@ def quality_eval(
     file: ModelFile,
     skill_id: SkillId,
     examples: Annotated[Path, typer.Option(help="Held-out prompts with responses.")],
-    metric: Annotated[str, typer.Option(help="auto, exact_match or loss.")] = "auto",
+    metric: Annotated[str, typer.Option(help=METRIC_HELP)] = "auto",
+    min_score: MinScore = None,
+    train_examples: Annotated[
+        Path | None, typer.Option(help="For the baseline that copies the nearest example.")
+    ] = None,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Check that a skill beats the backbone on held-out examples."""
+    """Check that a skill's answers to held-out examples are right, and beat the baselines."""
     configure_jax()
     from cmfjax.data import Columns, read_examples
     from cmfjax.gates import quality_eval
     from cmfjax.gates.gate import gate_lanes
+    from cmfjax.gates.table import QUALITY
 
-    rows = read_examples(examples, Columns(prompt_column, response_column))
+    columns = Columns(prompt_column, response_column)
+    rows = read_examples(examples, columns)
+    known = read_examples(train_examples, columns) if train_examples else []
     with progress_bars() as progress:
-        report = quality_eval(gate_lanes(file), rows, skill_id, metric=metric, progress=progress)
+        report = quality_eval(
+            gate_lanes(file),
+            rows,
+            skill_id,
+            metric=metric,
+            min_score=min_score,
+            train_rows=known,
+            progress=progress,
+        )
     _warn_if_unchecked(report)
     say_json(report)
     if not report["gate"]["pass"]:
-        fail(f"the quality gate failed: {skill_id} is not clearly better than the backbone")
+        fail(f"the quality gate failed: {QUALITY.describe(report)}")
 
 
 def _warn_if_unchecked(report: Json) -> None:
@@ -264,6 +281,10 @@ def skill_gate(
             say_json({"file": str(file), "skill": skill_id, "pass": False, "reason": str(error)})
         fail(str(error))
     say_json(result)
+    if unchecked := result.get("reuse_unchecked"):
+        note(f"warning: {', '.join(unchecked)} had no sidecar, so may have used training prompts")
+    for name, value in result.get("overrides", {}).items():
+        note(f"warning: the gates were loosened by {name} = {value}; the lineage records that")
     if result["calibration_stale"]:
         note("note: the skills changed, so all requests go to the backbone until route-fit")
 

@@ -55,6 +55,7 @@ def progress_bars() -> Iterator[Progress]:
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[detail]}", markup=False),
     )
     with progress.Progress(
         "{task.description}", *columns, console=Console(stderr=True), redirect_stdout=False
@@ -64,8 +65,9 @@ def progress_bars() -> Iterator[Progress]:
             latest = bars.tasks[-1] if bars.tasks else None
             running = latest is not None and latest.description == task and not latest.finished
             bars.update(
-                latest.id if latest and running else bars.add_task(task, total=total),
+                latest.id if latest and running else bars.add_task(task, total=total, detail=""),
                 completed=done,
+                detail=getattr(task, "detail", ""),
             )
 
         yield update
@@ -73,11 +75,18 @@ def progress_bars() -> Iterator[Progress]:
 
 def _progress_lines() -> Progress:
     last_line = time.monotonic()
+    began: dict[str, tuple[float, int]] = {}
 
     def update(task: str, done: int, total: int) -> None:
         nonlocal last_line
-        if time.monotonic() - last_line > _LOG_SECONDS:
-            last_line = time.monotonic()
-            note(f"{task}: {done}/{total}")
+        now = time.monotonic()
+        if task not in began or done < began[task][1]:
+            began[task] = now, done
+        if now - last_line > _LOG_SECONDS:
+            last_line, (start, first) = now, began[task]
+            parts = [f"{task}: {done}/{total}", getattr(task, "detail", "")]
+            if first < done < total:
+                parts.append(f"{(now - start) * (total - done) / (done - first) / 60:.1f} min left")
+            note(", ".join(filter(None, parts)))
 
     return update

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cmfjax.cli.options import ForceFlag, JsonFlag, PromptColumn, ResponseColumn
+from cmfjax.cli.options import (
+    METRIC_HELP,
+    ForceFlag,
+    JsonFlag,
+    MinScore,
+    PromptColumn,
+    ResponseColumn,
+)
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.files import explain_os_errors
@@ -62,9 +69,22 @@ def teach(
         list[str] | None,
         typer.Option(help="A topic or word to drop from the built-in prompts; repeatable."),
     ] = None,
-    steps: Annotated[int | None, typer.Option(help="Default: by the number of examples.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="auto, labels, lora or ffn. Default: ffn, which cortiq runs.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="Train for exactly this many.")] = None,
+    epochs: Annotated[
+        float | None, typer.Option(help="At most this many. Default: by the data.")
+    ] = None,
+    max_minutes: Annotated[float | None, typer.Option(help="Stop training after this.")] = None,
+    layers: Annotated[int | None, typer.Option(help="How many of the last to train.")] = None,
+    rank: Annotated[int | None, typer.Option(help="Of a LoRA skill. Default: 16.")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="The peak rate.")] = None,
-    metric: Annotated[str | None, typer.Option(help="auto, exact_match or loss.")] = None,
+    metric: Annotated[str | None, typer.Option(help=METRIC_HELP)] = None,
+    min_score: MinScore = None,
+    allow_worse: Annotated[
+        bool, typer.Option("--allow-worse", help="With --replace: swap even for a worse version.")
+    ] = False,
     false_accept_bound: Annotated[
         float | None, typer.Option(help="G3's limit. Default: 0.02.")
     ] = None,
@@ -79,6 +99,7 @@ def teach(
     from cmfjax.teach import TeachConfig
 
     given = context.params | {"id": skill_id, "exclude_general": exclude_general or None}
+    given["allow_worse"] = allow_worse or None
     flags = {field.name: given.get(field.name) for field in fields(TeachConfig)}
     _teach(TeachConfig.load(config, flags), force, as_json, keep_work)
 
@@ -100,7 +121,11 @@ def demo(
     with explain_os_errors("create", out):
         out.mkdir(parents=True, exist_ok=True)
     config = TeachConfig(
-        model=model, id="bicycle", examples=demo_examples_path(), out=out / "bicycle.cmf"
+        model=model,
+        id="bicycle",
+        examples=demo_examples_path(),
+        out=out / "bicycle.cmf",
+        method="auto",
     )
     _teach(config, force, as_json)
     if not as_json:

@@ -8,6 +8,8 @@ from cmfjax.cmf.hashing import hex64
 from cmfjax.cmf.reader import CmfFile
 from cmfjax.files import Json
 
+_WAIVERS = ("allow_failed", "allow_unmeasured", "reuse_unchecked")
+
 
 def summarise(file: CmfFile, tensor_prefix: str | None = None) -> Json:
     header, router = file.header, file.header.get("router")
@@ -28,6 +30,7 @@ def summarise(file: CmfFile, tensor_prefix: str | None = None) -> Json:
                 key: skill.get(key)
                 for key in ("id", "kind", "status", "layers", "prompt_contract", "lookup")
             }
+            | {"overrides": _overrides(header, skill["id"])}
             for skill in file.skills.values()
         ],
         "router": router and {"phi_layer": router["phi"]["layer"], "margin": router["margin"]},
@@ -40,3 +43,13 @@ def summarise(file: CmfFile, tensor_prefix: str | None = None) -> Json:
             if name.startswith(tensor_prefix)
         ]
     return summary
+
+
+def _overrides(header: Json, skill_id: str) -> Json:
+    """What was waived or loosened when the skill was last gated."""
+    details = [e.get("detail") for e in header.get("lineage", []) if e["event"] == "skill_gated"]
+    last = next(
+        (d for d in reversed(details) if isinstance(d, dict) and d.get("id") == skill_id), {}
+    )
+    waived = {key: last[key] for key in _WAIVERS if key in last}
+    return waived | (last["overrides"] if isinstance(last.get("overrides"), dict) else {})

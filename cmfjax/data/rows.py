@@ -11,6 +11,7 @@ from cmfjax.data.conversations import Conversation, Message, Request, earlier_me
 
 # Operators and brackets carry meaning, and so does a mark between two digits.
 _INCIDENTAL_PUNCTUATION = re.compile(r"""(?<!\d)[.,;:!?'"]|[.,;:!?'"](?!\d)""")
+_LIST_MARKS = re.compile(r"^\s*(?:(?:[-*+>•–—]|\d{1,4}[.)])\s+)+")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,12 @@ class ConversationRow(Row):
 
 
 def normalise(prompt: str) -> str:
-    """`prompt` without the case, spacing and punctuation that leave it the same request."""
+    """`prompt` without the case, spacing and marks that leave it the same request."""
+    visible = "".join(c for c in prompt if c.isascii() or unicodedata.category(c) != "Cf")
+    return _fold(_LIST_MARKS.sub("", visible)) or _fold(prompt)
+
+
+def _fold(prompt: str) -> str:
     text = _INCIDENTAL_PUNCTUATION.sub("", unicodedata.normalize("NFKC", prompt).casefold())
     kept = (c for c in text if c.isascii() or not unicodedata.category(c).startswith("P"))
     return " ".join("".join(kept).split()) or prompt.strip()
@@ -65,6 +71,11 @@ def normalise(prompt: str) -> str:
 
 def prompt_digest(prompt: str) -> str:
     return hashlib.sha256(normalise(prompt).encode()).hexdigest()[:32]
+
+
+def stored_digests(row: Row) -> set[str]:
+    """The first sidecars digested a prompt with its invisible characters and list marks."""
+    return {row.digest, hashlib.sha256(_fold(row.prompt).encode()).hexdigest()[:32]}
 
 
 def distinct(rows: Iterable[Row]) -> list[Row]:

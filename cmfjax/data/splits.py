@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping
 
-from cmfjax.data.rows import Row
+from cmfjax.data.rows import Row, stored_digests
 from cmfjax.errors import InputError
 
 
@@ -22,7 +22,7 @@ def split(rows: Iterable[Row], shares: Mapping[str, float], rest: str) -> dict[s
 
 def refuse_reuse(gate_rows: Iterable[Row], used: Container[str]) -> None:
     """A gate proves nothing about prompts that training or calibration has seen."""
-    reused = [row for row in gate_rows if row.digest in used]
+    reused = [row for row in gate_rows if any(d in used for d in stored_digests(row))]
     if reused:
         others = f" (and {len(reused) - 1} more)" if len(reused) > 1 else ""
         raise InputError(

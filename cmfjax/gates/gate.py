@@ -63,6 +63,9 @@ class Trial:
     metric: str | Metric = "auto"
     previous: str | None = None
     """The version that the skill is to replace."""
+    allow_worse: bool = False
+    min_score: float | None = None
+    train_rows: Sequence[Row] = ()
     trust_sidecar: bool = True
     """Whether gates consult it. An audit has done so already, and survives a damaged one."""
 
@@ -134,6 +137,10 @@ class Gate(ABC):
     @abstractmethod
     def advise(self, report: Json) -> str:
         """What to try after a failure."""
+
+    def overrides(self, report: Json) -> Json:
+        """The settings that made it easier to pass than it is by default."""
+        return {}
 
     def flaw(self, report: Json, record: Json) -> str | None:
         """Why the report, though its fingerprint holds, is no evidence for `record`."""

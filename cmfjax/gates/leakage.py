@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cmfjax.cmf import CmfFile
 from cmfjax.data import Row
+from cmfjax.data.rows import stored_digests
 from cmfjax.data.splits import refuse_reuse
 from cmfjax.errors import InputError
 from cmfjax.routing.evidence import Evidence
@@ -41,4 +42,4 @@ def require_gate_rows(evidence: Evidence, names: Sequence[str]) -> None:
 def unused_gate_rows(evidence: Evidence, name: str) -> list[Row]:
     """A class's stored gate prompts, less any that a version which replaced it trained on."""
     used = evidence.used
-    return [row for row in evidence.classes[name].gate_rows if row.digest not in used]
+    return [row for row in evidence.classes[name].gate_rows if used.isdisjoint(stored_digests(row))]

@@ -1,5 +1,6 @@
 """The settings of a `teach` run, from TOML and from flags."""
 
+import dataclasses
 import difflib
 import re
 import tomllib
@@ -21,6 +22,18 @@ _RESERVED_IDS = ("backbone", "none", "auto")
 _Positive = Annotated[StrictInt, Field(ge=1)]
 _Index = Annotated[StrictInt, Field(ge=0)]
 _Number = Annotated[StrictFloat, Field(allow_inf_nan=False)]
+
+
+class _Default:
+    """Marks a number that the user did not choose, so that a method may take another."""
+
+
+class _DefaultInt(_Default, int):
+    pass
+
+
+class _DefaultFloat(_Default, float):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,35 +59,43 @@ class TeachConfig:
     quant: str = "auto"
     packed: StrictBool = False
 
+    method: Literal["auto", "ffn", "lora"] = "ffn"
     steps: _Positive | None = None
-    learning_rate: Annotated[_Number, Field(gt=0)] = 9e-4
+    epochs: Annotated[_Number, Field(gt=0)] | None = None
+    max_minutes: Annotated[_Number, Field(gt=0)] | None = None
+    rank: _Positive | None = None
+    learning_rate: Annotated[_Number, Field(gt=0)] = _DefaultFloat(9e-4)
     layers: _Positive | None = None
-    batch_size: _Positive = 16
-    retention_batch_size: _Positive = 8
-    retention_weight: Annotated[_Number, Field(ge=0)] = 3.0
+    batch_size: _Positive = _DefaultInt(16)
+    retention_batch_size: _Positive = _DefaultInt(8)
+    retention_weight: Annotated[_Number, Field(ge=0)] = _DefaultFloat(3.0)
     retention_prompts: _Positive | None = None
     reply_tokens: _Positive = 24
     seed: _Index = 0
 
-    anchors: _Positive = 16
-    check_every: _Positive = 4
-    retention_bound: Annotated[_Number, Field(ge=-1, le=0)] = -0.2
-    drift_bound: Annotated[_Number, Field(gt=0)] = 15.0
+    anchors: _Positive = _DefaultInt(16)
+    check_every: _Positive = _DefaultInt(4)
+    retention_bound: Annotated[_Number, Field(ge=-1, le=0)] = _DefaultFloat(-0.2)
+    drift_bound: Annotated[_Number, Field(gt=0)] = _DefaultFloat(15.0)
 
     phi_layer: _Index | None = None
     router_rank: _Positive | None = None
     router_margin: Annotated[_Number, Field(ge=0)] | None = None
     false_accept_bound: Annotated[_Number, Field(gt=0, lt=1)] = 0.02
-    metric: Literal["auto", "exact_match", "loss"] = "auto"
+    metric: Literal["auto", "labels", "exact_match", "json", "chrf", "loss"] = "auto"
+    min_score: _Number | None = None
+    allow_worse: StrictBool = False
     identity_tokens: Annotated[StrictInt, Field(ge=4)] = 4
 
     def __post_init__(self) -> None:
         for name, adapter in _adapters().items():
-            value = getattr(self, name)
+            if isinstance(value := getattr(self, name), _Default):
+                continue
             try:
                 checked = adapter.validate_python(str(value) if isinstance(value, Path) else value)
             except ValidationError as error:
                 rule = error.errors()[0]["msg"].replace("Input should", "must")
+                rule = rule.replace("greater than or equal to", "at least")
                 raise InputError(f"{name} {rule}, not {value!r}") from None
             object.__setattr__(self, name, checked)
         if not _ID.fullmatch(self.id) or self.id in _RESERVED_IDS:
@@ -82,6 +103,13 @@ class TeachConfig:
                 f"the id {self.id!r} cannot be used: give up to 64 letters, digits, '_' or '-', "
                 f"and none of {', '.join(_RESERVED_IDS)}"
             )
+        if self.steps and self.epochs:
+            raise InputError("give steps or epochs, not both")
+
+    def _with_defaults(self, **defaults: Any) -> "TeachConfig":
+        """With `defaults` in place of the numbers that the user left alone."""
+        unset = {k: v for k, v in defaults.items() if isinstance(getattr(self, k), _Default)}
+        return dataclasses.replace(self, **unset)
 
     @property
     def columns(self) -> Columns:

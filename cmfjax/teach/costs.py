@@ -13,11 +13,12 @@ from cmfjax.cmf import decode
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.model import ModelConfig
 from cmfjax.model.decode import paths
-from cmfjax.skills.ffn.training import Recipe
+from cmfjax.skills.tuning.training import Recipe
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import AGREEMENT_PROMPTS
 from cmfjax.teach.inputs import ROUTER_PROMPTS
 from cmfjax.teach.learning import reply_count
+from cmfjax.teach.planning import CALIBRATION_ROWS
 
 # The share of the measured product rate that each kind of work reaches.
 PREFILL_EFFICIENCY, DECODE_EFFICIENCY, TRAINING_EFFICIENCY = 0.8, 0.35, 0.7
@@ -30,8 +31,8 @@ STARTUP_SECONDS = 8
 
 # Python, JAX and the compiled programs.
 RUNTIME_BYTES = 0.9e9
-# Parameters, two moments, the accepted snapshot of all three, gradients and the candidate.
-SKILL_COPIES = 10
+# Parameters and two moments, a snapshot and a candidate of all three, gradients, and the best.
+SKILL_COPIES = 11
 # Kept for the backward pass, per token and trained layer, in units of the named width.
 HIDDEN_COPIES, FFN_COPIES, SCORE_COPIES = 10, 5, 3
 LOGIT_COPIES, CACHE_COPIES = 4, 2
@@ -132,6 +133,11 @@ class Workload:
     def _skill_bytes(self) -> float:
         if self.recipe is None:
             return self.adapter_bytes
+        if rank := self.recipe.rank:
+            model = self.model
+            attention = 4 * model.hidden + 2 * (model.heads + model.kv_heads) * model.head_dim
+            sides = attention + 3 * (model.hidden + self._ffn_width[1])
+            return _FLOAT * len(self.recipe.layers) * rank * sides
         return _FLOAT * len(self.recipe.layers) * 3 * self.model.hidden * self._ffn_width[0]
 
     @property
@@ -159,16 +165,21 @@ class Workload:
     def _routing(self, name: str, rows: int | None = None) -> float:
         if (lengths := self.sets.get(name)) is None:
             return 0
-        layers = self.recipe.layers.start if self.recipe else 0.8 * self.model.layers
+        layers = (
+            self.recipe.layers.start
+            if self.recipe and not self.recipe.rank
+            else 0.8 * self.model.layers
+        )
         return self._prefill(rows or lengths.rows, lengths.last_message, layers)
 
     def _step(self, recipe: Recipe) -> tuple[float, float, float]:
         """The tokens of one step, the labels among them, and the length of its packed rows."""
-        task, general = self.sets["train"], recipe.retention_batch_size
+        task = self.sets["train"]
+        general = recipe.retention_batch_size if recipe.retention_weight else 0
         window = max(task.longest, 2 * self._retained_length)
         tokens = (recipe.batch_size * (task.prompt + task.reply), general * self._retained_length)
         labels = recipe.batch_size * task.reply + general * self.config.reply_tokens
-        return sum(max(part, window) for part in tokens), labels, window
+        return sum(max(part, window) for part in tokens if part), labels, window
 
     def _frozen_tokens(self, recipe: Recipe) -> float:
         task, general = self.sets["train"], self.sets["general"]
@@ -182,11 +193,22 @@ class Workload:
         check = self.config.anchors * (
             self._retained_length * top + self.config.reply_tokens * self._head
         )
-        # A backward pass costs twice its forward.
-        step = 3 * (tokens * top + labels * self._head) + check / recipe.check_every
+        # A backward pass costs twice its forward, or as much where the matrices stay frozen.
+        step = (2.2 if recipe.rank else 3) * (
+            tokens * top + labels * self._head
+        ) + check / recipe.check_every
         update = UPDATE_OPERATIONS * self._skill_bytes / _FLOAT
         frozen = self._frozen_tokens(recipe) * recipe.layers.start * self._layer(window)
-        return recipe.steps * (step / TRAINING_EFFICIENCY + update) + frozen / PREFILL_EFFICIENCY
+        scorings = math.ceil(recipe.steps / (recipe.score_every or recipe.steps))
+        scored = (
+            min(self.sets["calibration"].rows, CALIBRATION_ROWS)
+            if "calibration" in self.sets
+            else 0
+        )
+        task = self.sets["train"]
+        scoring = scorings * scored * ((task.prompt + task.reply) * top + task.reply * self._head)
+        forward = (frozen + scoring) / PREFILL_EFFICIENCY
+        return recipe.steps * (step / TRAINING_EFFICIENCY + update) + forward
 
     def _fitting(self) -> float:
         rows = {

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cmfjax.files import Json
 from cmfjax.gates import route_eval
+from cmfjax.gates.checks.scorers import choose_scorer
 from cmfjax.gates.gate import Metric, Sample, Trial, gate_lanes
 from cmfjax.gates.lifecycle.regate import measure_recalls
 from cmfjax.gates.table import QUALITY, RECALL, required
@@ -38,8 +39,11 @@ def run_gates(
         reference=reference,
         false_accept_bound=config.false_accept_bound,
         identity_tokens=config.identity_tokens,
-        metric=metric or config.metric,
+        metric=metric or _metric_name(config, inputs),
         previous=config.replace,
+        allow_worse=config.allow_worse,
+        min_score=config.min_score,
+        train_rows=inputs.train,
     )
     reports = {gate.name: gate.measure(trial) for gate in required(candidate.file.skill(config.id))}
 
@@ -57,6 +61,13 @@ def run_gates(
         "near_misses": _near_misses(config, inputs, candidate, progress),
         "replacement": _against_previous(config, inputs, reference, reports, progress),
     }
+
+
+def _metric_name(config: TeachConfig, inputs: Inputs) -> str:
+    """All the examples show their kind better than the few in the gate do."""
+    if config.metric != "auto":
+        return config.metric
+    return choose_scorer("auto", [*inputs.train, *inputs.gate]).name
 
 
 def _near_misses(

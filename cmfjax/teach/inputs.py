@@ -8,9 +8,11 @@ from pathlib import Path
 from cmfjax.data import Row, builtin, read_examples, read_prompts
 from cmfjax.data.conversations import earlier_messages, features, with_system
 from cmfjax.data.rows import distinct, repeats
+from cmfjax.data.similarity import near_copies
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
 from cmfjax.files import Json, sha256_file, sha256_json
+from cmfjax.gates.checks.route_eval import MIN_OWN_PROMPTS
 from cmfjax.gates.uses import set_digest
 from cmfjax.routing.descriptors import BACKBONE_CLASS
 from cmfjax.routing.evidence import Evidence
@@ -23,15 +25,14 @@ from cmfjax.teach.config import TeachConfig
 _SHARES = {"gate": 0.15, "calibration": 0.10}
 NEAR_MISS_SHARES = {"gate": 0.4}
 ROUTER_PROMPTS = 1600
-# Six is the fewest examples on which a paired test can show a skill to be better.
-_MIN_TRAIN, _MIN_GATE, _MIN_GENERAL = 10, 6, 50
+_MIN_TRAIN, _MIN_GENERAL = 10, 50
 
 
 @dataclass(frozen=True)
 class Inputs:
     train: list[Row]
     calibration: list[Row]
-    """Skill prompts that only the router sees."""
+    """Examples that fit the router and choose the state to keep, but get no gradient."""
     gate: list[Row]
     general: list[Row]
     general_gate: list[Row]
@@ -123,7 +124,9 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
         for name, path in given.items()
     )
     _require(config.examples, "to train on", train, _MIN_TRAIN, "add examples")
-    _require(given["gate"] or config.examples, "for the gate", gate, _MIN_GATE, "add examples")
+    _require(
+        given["gate"] or config.examples, "for the gate", gate, MIN_OWN_PROMPTS, "add examples"
+    )
     _refuse_unlearned(train, gate)
 
     own = [*examples, *calibration, *gate]
@@ -131,8 +134,9 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
     general, general_gate, excluded = _general_sets(config, earlier, own, near)
     _require(config.general, "general", general, _MIN_GENERAL, "add some, or use the built-in set")
     remedy = "add some" if config.general_gate else "exclude fewer, or pass --general-gate"
-    _require(config.general_gate, "general, for G3", general_gate, MIN_GENERAL_PROMPTS, remedy)
-    best_possible = upper95(0, len(distinct(general_gate)))
+    trials = [general_gate[first] for first, *_ in near_copies(general_gate)]
+    _require(config.general_gate, "general, for G3", trials, MIN_GENERAL_PROMPTS, remedy)
+    best_possible = upper95(0, len(trials))
     if best_possible > config.false_accept_bound:
         raise InputError(
             f"{len(general_gate)} general gate prompts cannot show a bound below "

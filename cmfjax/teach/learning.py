@@ -1,9 +1,8 @@
-"""The training stages of `teach`: the recipe, the replies to retain, and the examples."""
+"""The training stages of `teach`: the replies to retain, and the examples."""
 
 import math
 from collections.abc import Sequence
 
-from cmfjax import cmf
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
@@ -11,47 +10,19 @@ from cmfjax.files import Json
 from cmfjax.model import Model, generate
 from cmfjax.packing import Example
 from cmfjax.progress import Progress
-from cmfjax.routing.descriptors import scored_classes
-from cmfjax.routing.fitting.fit import last_fifth
-from cmfjax.skills.ffn.training import Recipe
+from cmfjax.routing import Lanes
+from cmfjax.skills.tuning.training import Recipe
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
-from cmfjax.training import Bounds
 
 MAX_EXAMPLE_TOKENS = 2048
-_MIN_STEPS, _MAX_STEPS = 60, 450
 _RETENTION_EPOCHS, _MAX_RETENTION_PROMPTS = 4, 448
-
-
-def make_recipe(config: TeachConfig, inputs: Inputs, base: cmf.CmfFile) -> Recipe:
-    depth = base.header["arch"]["num_layers"]
-    # φ comes from below every skill, so that routing never depends on one.
-    routed_at = (
-        base.header["router"]["phi"]["layer"] if scored_classes(base.header) else config.phi_layer
-    )
-    available = depth - 1 - (routed_at or 0)
-    count = config.layers or min(len(last_fifth(depth)), available)
-    if not 1 <= count <= available:
-        raise InputError(
-            f"a skill can train at most {max(available, 0)} of this model's {depth} layers, since "
-            f"the router reads layer {routed_at or 0}; lower `layers` or `phi_layer`"
-        )
-    one_epoch = math.ceil(len(inputs.train) / config.batch_size)
-    return Recipe(
-        layers=range(depth - count, depth),
-        steps=config.steps or min(max(one_epoch, _MIN_STEPS), _MAX_STEPS),
-        learning_rate=config.learning_rate,
-        batch_size=config.batch_size,
-        retention_batch_size=config.retention_batch_size,
-        retention_weight=config.retention_weight,
-        bounds=Bounds(config.retention_bound, config.drift_bound),
-        check_every=config.check_every,
-        seed=config.seed,
-    )
 
 
 def reply_count(config: TeachConfig, recipe: Recipe) -> int:
     """How many of the backbone's replies training needs, the anchors included."""
+    if not recipe.retention_weight:
+        return config.anchors + 1
     enough = math.ceil(recipe.steps * recipe.retention_batch_size / _RETENTION_EPOCHS)
     return config.anchors + (config.retention_prompts or min(enough, _MAX_RETENTION_PROMPTS))
 
@@ -88,7 +59,7 @@ def collect_replies(
     return {"anchors": pairs[:anchors], "retention": pairs[anchors:]}
 
 
-def task_examples(rows: Sequence[Row], backbone: Model) -> list[Example]:
+def task_examples(rows: Sequence[Row], backbone: Model | Lanes) -> list[Example]:
     frame = backbone.frame
     return [
         Example(frame.encode_prompt(r.request), frame.encode_reply(r.response or "")) for r in rows

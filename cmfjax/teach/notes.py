@@ -2,12 +2,14 @@
 
 from cmfjax.cmf.status import Status
 from cmfjax.files import Json
-from cmfjax.gates.checks.quality import interval, metric_label
+from cmfjax.gates.checks.quality_words import interval, metric_label
+from cmfjax.gates.table import read_all
 from cmfjax.teach.preflight import few_examples, repeated_examples
 
 
 def notes(report: Json) -> list[Json]:
     texts = {
+        "Overrides": _overrides(report["gates"]),
         "Near misses": _near_misses(report["near_misses"]),
         "Replacement": report["replacement"] and _replacement(report),
         "Few examples": few_examples(report["gates"]["g3_recall"]["n"]),
@@ -15,6 +17,14 @@ def notes(report: Json) -> list[Json]:
         "Gate reuse": _reuse(report["gate_uses"]),
     }
     return [{"topic": topic, "text": text} for topic, text in texts.items() if text]
+
+
+def _overrides(gates: Json) -> str | None:
+    results = read_all(gates).values()
+    found = [f"{k} = {v}" for r in results for k, v in r.gate.overrides(r.report).items()]
+    if not found:
+        return None
+    return f"The gates were easier than by default: {', '.join(found)}. The file records that."
 
 
 def _near_misses(measured: Json | None) -> str:

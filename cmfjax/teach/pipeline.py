@@ -11,7 +11,7 @@ from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.errors import InputError
 from cmfjax.files import Json, refuse_existing, sha256_json
-from cmfjax.gates.checks.quality import apply_metric, metric_name
+from cmfjax.gates.checks.scorers import Custom
 from cmfjax.gates.dumps import refuse_masks
 from cmfjax.gates.gate import Metric
 from cmfjax.gates.leakage import require_gate_rows
@@ -27,6 +27,7 @@ from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs, read_inputs
 from cmfjax.teach.machine import peak_memory
 from cmfjax.teach.notes import notes
+from cmfjax.teach.planning import choose_method
 from cmfjax.teach.provenance import gate_uses, model_hashes
 from cmfjax.teach.report import report_paths, write_report
 from cmfjax.teach.stages import Stages
@@ -62,9 +63,12 @@ def teach(
     adapter = Adapter.read(config.adapter) if config.adapter else None
     inputs = _read_inputs(config, base)
     if metric:  # so that a faulty one fails now, and not after training
-        apply_metric(metric, inputs.train[0].response or "", inputs.train[0])
+        Custom(metric).score(inputs.train[0].response or "", inputs.train[0])
+    config, why = (config, None) if adapter else choose_method(config, inputs.train)
+    if why:
+        notify(why)
     settings = {key: str(v) if isinstance(v, Path) else v for key, v in asdict(config).items()}
-    settings["metric"] = metric_name(metric) if metric else config.metric
+    settings["metric"] = Custom(metric).name if metric else config.metric
     hashes = model_hashes(config.model, base)
     sources = [inputs.digest(), hashes, adapter and adapter.sha256]
     running = Settings.for_gates(config.packed).to_json()
@@ -77,6 +81,7 @@ def teach(
             "version": _REPORT_VERSION,
             "skill": config.id,
             "config": settings,
+            "method": {"name": "adapter" if adapter else config.method, "why": why},
             "data": inputs.describe(),
             "model": done["convert"] | {"sha256": hashes},
         }

@@ -58,6 +58,21 @@ def training_figure(training: Json) -> str:
 
 
 @rc_context(_STYLE)  # type: ignore[arg-type]
+def calibration_figure(training: Json) -> str:
+    steps, scores, losses = zip(
+        *((p["step"], p["score"], p["loss"]) for p in training["calibration"]), strict=True
+    )
+    figure = Figure(figsize=(10, 2.4), layout="constrained")
+    titles = "Calibration examples answered exactly", "Calibration loss (nats a token)"
+    for axes, values, title in zip(figure.subplots(1, 2), (scores, losses), titles, strict=True):
+        axes.plot(steps, values, "o-", color=_ORANGE, linewidth=1)
+        axes.axvline(training["kept_step"], color=_BLUE, linestyle="--", linewidth=1, label="kept")
+        axes.set(title=title, xlabel="step", xlim=(0, None))
+        axes.legend()
+    return _svg(figure)
+
+
+@rc_context(_STYLE)  # type: ignore[arg-type]
 def router_figure(general: Json, in_scope: Json) -> str:
     scores = [
         [row["score"] for row in report["rows"] if row["score"] is not None]

@@ -14,7 +14,7 @@ from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.files import Json
 from cmfjax.routing import Lanes
 from cmfjax.routing.fitting.thresholds import MIN_RECALL
-from cmfjax.skills.ffn.training import Recipe
+from cmfjax.skills.tuning.training import Recipe
 from cmfjax.stats import lower95, upper95
 from cmfjax.teach import machine
 from cmfjax.teach.config import TeachConfig

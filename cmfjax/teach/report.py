@@ -1,8 +1,12 @@
 """The report of a run: JSON, and one HTML page that needs nothing else."""
 
+import difflib
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from cmfjax.files import Json, publish, write_json
+from cmfjax.gates.checks import quality_words
 
 _ANSWERS_SHOWN = 10
 
@@ -26,6 +30,8 @@ def render(report: Json) -> str:
     figures, answers = {}, []
     if training := report["training"]:
         figures["training"] = plots.training_figure(training)
+        if training.get("calibration"):
+            figures["calibration"] = plots.calibration_figure(training)
     if gates := report.get("gates"):
         figures["router"] = plots.router_figure(gates["g3_false_accepts"], gates["g3_recall"])
         answers = gates["quality"]["rows"]
@@ -39,5 +45,19 @@ def render(report: Json) -> str:
         report=report,
         figures=figures,
         answers=answers[:: max(len(answers) // _ANSWERS_SHOWN, 1)][:_ANSWERS_SHOWN],
-        mistakes=[row for row in answers if row["after"] != row["expected"]],
+        mistakes=sorted(
+            (r for r in answers if r["score_routed"] < 1), key=lambda r: r["score_routed"]
+        ),
+        difference=difference,
+        words=quality_words,
     )
+
+
+def difference(expected: str, answer: str) -> Iterator[tuple[str, str]]:
+    """Pieces of text, each `same`, `missing` from the answer or `extra` in it."""
+    wanted, given = (re.findall(r"\w+|\W", text) for text in (expected, answer))
+    for change, a, b, c, d in difflib.SequenceMatcher(None, wanted, given, False).get_opcodes():
+        if change == "equal":
+            yield "same", "".join(wanted[a:b])
+        else:
+            yield from (("missing", "".join(wanted[a:b])), ("extra", "".join(given[c:d])))

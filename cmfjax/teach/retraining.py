@@ -15,7 +15,7 @@ from cmfjax.packing import Example
 from cmfjax.progress import Progress, silent
 from cmfjax.replay.loop import Verdict
 from cmfjax.routing import Lanes
-from cmfjax.skills.ffn.training import TAPE, Recipe, replay_ffn_training
+from cmfjax.skills.tuning.training import TAPE, Recipe, replay_skill_training
 from cmfjax.teach.learning import general_examples
 from cmfjax.teach.workspace import JOURNAL
 from cmfjax.training import Bounds
@@ -61,7 +61,7 @@ def replay_training(work: StrPath, from_step: int = 0, progress: Progress = sile
     typed = {"layers": range(*settings["layers"]), "bounds": Bounds(**bounds)}
     running = Settings.for_gates(recorded["packed"])
     running = replace(running, precision=recorded.get("precision", running.precision))
-    return replay_ffn_training(
+    return replay_skill_training(
         Loader(folder / recorded["backbone"], running).load(),
         [Example(*pair) for pair in read_json(folder / _TASK)],
         *general_examples(done["replies"]),

@@ -1,5 +1,6 @@
 """The plan of `teach`, and the work of each node. Any of them may be killed and run again."""
 
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from cmfjax.gates.lifecycle.regate import reactivate
 from cmfjax.gates.lifecycle.versions import append_version
 from cmfjax.gates.table import FALSE_ACCEPTS, RECALL, read_all
 from cmfjax.model import convert
+from cmfjax.packing import Example
 from cmfjax.progress import Progress
 from cmfjax.replay import Plan
 from cmfjax.routing import Lanes
@@ -28,13 +30,13 @@ from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
 from cmfjax.routing.fitting.search import Fixed
 from cmfjax.routing.fitting.thresholds import Goal
-from cmfjax.skills.ffn.record import append_ffn_skill
-from cmfjax.skills.ffn.training import Recipe, train_ffn_skill
 from cmfjax.skills.lora.adapter import Adapter, append_adapter
+from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.teach import learning
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import run_gates
 from cmfjax.teach.inputs import ROUTER_PROMPTS, Inputs
+from cmfjax.teach.planning import CALIBRATION_ROWS, make_recipe
 from cmfjax.teach.preflight import preflight
 from cmfjax.teach.retraining import CHECKPOINTS, describe_training
 from cmfjax.teach.verdicts import is_unchanged, verdicts
@@ -88,8 +90,12 @@ class Stages:
         return gate_lanes(self._sealed, packed=self.config.packed)
 
     @cached_property
+    def _task(self) -> list[Example]:
+        return learning.task_examples(self.inputs.train, self._reference)
+
+    @cached_property
     def _recipe(self) -> Recipe:
-        return learning.make_recipe(self.config, self.inputs, self._reference.file)
+        return make_recipe(self.config, self.inputs.train, self._task, self._reference.file)
 
     def convert(self, done: Json) -> Json:
         config, base, sealed = self.config, self.base, self._sealed
@@ -119,9 +125,9 @@ class Stages:
         return learning.collect_replies(self.config, self.inputs, recipe, backbone, self.progress)
 
     def train(self, done: Json) -> Json:
-        reference, recipe = self._reference, self._recipe
-        task = learning.task_examples(self.inputs.train, reference.lane())
-        trained = train_ffn_skill(
+        reference, recipe, task = self._reference, self._recipe, self._task
+        held_out = shuffled(self.inputs.calibration)[:CALIBRATION_ROWS]
+        trained = train_skill(
             reference.lane(),
             task,
             *learning.general_examples(done["replies"]),
@@ -129,12 +135,14 @@ class Stages:
             self.folder / CHECKPOINTS,
             self.progress,
             replayable=self.replayable,
+            calibration=learning.task_examples(held_out, reference),
+            max_seconds=60 * (self.config.max_minutes or math.inf),
         )
         if not trained.log["failure"]:
             contract, origin = self._start_candidate()
             origin |= {key: getattr(recipe, key) for key in ("steps", "learning_rate", "seed")}
-            append_ffn_skill(self.candidate, self.config.id, trained.params, contract, origin)
-        result = {"log": trained.log | {"layers": list(recipe.layers)}}
+            recipe.method.append(self.candidate, self.config.id, trained.params, contract, origin)
+        result = {"log": trained.log | {"layers": list(recipe.layers), "rank": recipe.rank}}
         if self.replayable:
             result["replay"] = describe_training(self.folder, reference, recipe, task)
         return result

@@ -19,8 +19,8 @@ from cmfjax.packing import Example
 from cmfjax.routing.decision import Router, decide
 from cmfjax.routing.descriptors import Descriptor
 from cmfjax.skills.ffn.record import initial_params
-from cmfjax.skills.ffn.step import train_step
-from cmfjax.skills.ffn.training import Recipe, prepare, train_ffn_skill
+from cmfjax.skills.tuning.step import train_step
+from cmfjax.skills.tuning.training import Recipe, prepare, train_skill
 from cmfjax.training import Bounds
 from tests.support import tiny
 from tests.support.hopper import kernels_in, lowered_for_cuda
@@ -120,7 +120,7 @@ def test_bf16_logits_are_float32_and_near_the_exact_ones(genome):
 def test_a_skill_is_learned_and_run_in_bf16(genome):
     with bf16_compute():
         model = load(genome)
-    losses = train_ffn_skill(model, EXAMPLES, OTHERS, OTHERS, RECIPE).log["curves"]["task_loss"]
+    losses = train_skill(model, EXAMPLES, OTHERS, OTHERS, RECIPE).log["curves"]["task_loss"]
     assert losses[-1] < losses[0] / 10
     prompts = [example.prompt for example in EXAMPLES + OTHERS]
     assert generate(model, prompts, 3)[-1:] == generate(model, prompts[-1:], 3)

@@ -9,10 +9,10 @@ from cmfjax.model import convert, generate, load
 from cmfjax.model.decode.generation import greedy_logits
 from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example, pack
-from cmfjax.skills.ffn import training as ffn_training
 from cmfjax.skills.ffn.record import append_ffn_skill, as_loaded, initial_params, overlay
-from cmfjax.skills.ffn.step import train_step
-from cmfjax.skills.ffn.training import Recipe, prepare, train_ffn_skill
+from cmfjax.skills.tuning import training
+from cmfjax.skills.tuning.step import train_step
+from cmfjax.skills.tuning.training import Recipe, prepare, train_skill
 from cmfjax.training import Bounds
 from tests.support import reference, tiny
 
@@ -45,7 +45,7 @@ def test_training_every_tensor_of_a_skill_leaves_the_backbone_bit_identical(
     )
     model = load(path)
     before, recipe = logit_bytes(model), replace(RECIPE, layers=range(1, model.config.layers))
-    params = train_ffn_skill(model, *lesson_for(model), recipe).params
+    params = train_skill(model, *lesson_for(model), recipe).params
     start = as_loaded(initial_params(model.config, model.weights, recipe.layers))
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: bool((a != b).any()), params, start)))
     append_ffn_skill(path, "ok", params, model.frame.contract, {})
@@ -59,7 +59,7 @@ def test_the_closing_token_is_learned_though_it_is_also_the_pad_token(genome):
     model = load(genome)
     task, general, anchors = lesson_for(model)
     assert (pack(task, 128).labels == tiny.CONFIG["eos_token_id"]).sum() == len(task)
-    params = train_ffn_skill(model, task, general, anchors, replace(RECIPE, steps=40)).params
+    params = train_skill(model, task, general, anchors, replace(RECIPE, steps=40)).params
     skill = replace(model, weights=overlay(model.weights, params))
     assert generate(skill, [task[0].prompt], 20) == [task[0].reply]
 
@@ -81,7 +81,7 @@ def test_packed_losses_match_float64_one_example_at_a_time(genome):
 
 def test_a_retention_term_without_weight_is_not_computed(genome):
     model = load(genome)
-    log = train_ffn_skill(model, *lesson_for(model), replace(RECIPE, retention_weight=0)).log
+    log = train_skill(model, *lesson_for(model), replace(RECIPE, retention_weight=0)).log
     assert log["failure"] is None
     assert np.isfinite(log["curves"]["task_loss"]).all()
     assert np.isnan(log["curves"]["retention_loss"]).all()
@@ -108,7 +108,7 @@ def test_steps_compile_once_and_never_touch_the_host(genome):
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(genome, tmp_path, monkeypatch):
-    monkeypatch.setattr(ffn_training, "_CHECKPOINT_EVERY", 4)
+    monkeypatch.setattr(training, "_CHECKPOINT_EVERY", 4)
     model, recipe, reported = load(genome), replace(RECIPE, steps=12), []
 
     def interrupt(task, done, total):
@@ -118,9 +118,9 @@ def test_an_interrupted_run_resumes_to_the_same_weights(genome, tmp_path, monkey
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train_ffn_skill(model, *lesson_for(model), recipe, tmp_path, interrupt)
-    resumed = train_ffn_skill(model, *lesson_for(model), recipe, tmp_path, interrupt)
-    straight = train_ffn_skill(model, *lesson_for(model), recipe)
+        train_skill(model, *lesson_for(model), recipe, tmp_path, interrupt)
+    resumed = train_skill(model, *lesson_for(model), recipe, tmp_path, interrupt)
+    straight = train_skill(model, *lesson_for(model), recipe)
     assert reported == [4, 8, 12]
     np.testing.assert_equal(resumed.log, straight.log)
     jax.tree.map(np.testing.assert_array_equal, resumed.params, straight.params)

@@ -23,8 +23,8 @@ from cmfjax.model.decode.paths import batches, describe_path
 from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example
 from cmfjax.routing import Lanes
-from cmfjax.skills.ffn.step import placed
-from cmfjax.skills.ffn.training import Recipe, train_ffn_skill
+from cmfjax.skills.tuning.step import placed
+from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.training import Bounds, Guard, ModelAnchors
 from cmfjax.training.losses import token_nll
 from tests.support import tiny
@@ -74,7 +74,7 @@ def train(model):
     general = [Example(frame.encode_prompt(text), [5, 6]) for text in ("hi", "why", "who", "how")]
     # The drift bound refuses some of these steps, and accepts others.
     recipe = Recipe(range(2, 3), 6, 3e-2, 24, 2, 0.1, Bounds(-1, 4.0), 1, 0)
-    curves = train_ffn_skill(model, task, general[:2], general[2:], recipe).log["curves"]
+    curves = train_skill(model, task, general[:2], general[2:], recipe).log["curves"]
     return {name: curves[name] for name in ("task_loss", "retention_loss", "drift", "reason")}
 
 

@@ -10,7 +10,8 @@ from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
 from cmfjax.teach import costs, teach
 from cmfjax.teach.inputs import read_inputs
-from cmfjax.teach.learning import make_recipe
+from cmfjax.teach.learning import task_examples
+from cmfjax.teach.planning import make_recipe
 from cmfjax.teach.preflight import few_examples, preflight
 from cmfjax.teach.provenance import gate_uses
 from tests.support import tiny
@@ -18,7 +19,13 @@ from tests.support import tiny
 
 def estimate(config):
     inputs, lanes = read_inputs(config, Evidence({})), Lanes(config.model)
-    return preflight(config, inputs, lanes, make_recipe(config, inputs, lanes.file), 0)
+    return preflight(
+        config,
+        inputs,
+        lanes,
+        make_recipe(config, inputs.train, task_examples(inputs.train, lanes), lanes.file),
+        0,
+    )
 
 
 def test_the_report_holds_the_estimate_and_where_everything_came_from(taught, genome):

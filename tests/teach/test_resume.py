@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cmfjax import cmf
-from cmfjax.skills.ffn import training as ffn_training
+from cmfjax.skills.tuning import training
 from cmfjax.teach import teach
 from cmfjax.teach.stages import PLAN, Stages
 from tests.support import tiny
@@ -47,7 +47,7 @@ def interrupted(genome, lesson, tmp_path_factory):
                 raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ffn_training, "_CHECKPOINT_EVERY", 28)
+        patch.setattr(training, "_CHECKPOINT_EVERY", 28)
         for name in PLAN.nodes:
             patch.setattr(Stages, name, stop_once_after(name, getattr(Stages, name)))
         config = tiny.teach_config(genome, lesson, out)
@@ -80,11 +80,11 @@ def test_the_journal_and_the_training_replay(interrupted, cli):
 
 
 def test_a_changed_training_step_is_named_with_its_leaf(interrupted, cli, monkeypatch):
-    def faulty(lesson, guard, state, step=ffn_training.train_step):
+    def faulty(lesson, guard, state, step=training.train_step):
         state, log = step(lesson, guard, state)
         return (replace(state, scale=state.scale * 0.5) if state.step == 31 else state), log
 
-    monkeypatch.setattr(ffn_training, "train_step", faulty)
+    monkeypatch.setattr(training, "train_step", faulty)
     outcome = cli("replay", "training", interrupted.work, "--from-step", 28, "--json")
     assert outcome.code == 1
     assert outcome.json == {"status": "diverged", "step": 31, "leaves": ["scale"], "leaf": "scale"}

@@ -56,7 +56,7 @@ def test_the_report_is_one_page_that_states_the_claim(taught):
     page = Path(taught.report["reports"][0]).read_text("utf-8")
     diverted = taught.report["gates"]["g3_false_accepts"]["errors"]
     assert f"bit-identical logits, and {diverted} of 520 general prompts were diverted" in page
-    assert page.count("<svg") == 2
+    assert page.count("<svg") == 3
     assert not re.search(r'<script|<link|src=|href="[^#]', page)
 
 

@@ -24,7 +24,7 @@ from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import IGNORED
 from cmfjax.routing.fitting.fit import last_fifth
 from cmfjax.skills.ffn.record import overlay
-from cmfjax.skills.ffn.training import Recipe, train_ffn_skill
+from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.teach.config import TeachConfig as Defaults
 from cmfjax.teach.learning import task_examples
 from cmfjax.training import Bounds
@@ -64,7 +64,7 @@ def _ours(model, train, held_out, steps):
         seed=0,
     )
     start = time.perf_counter()
-    params = train_ffn_skill(model, train, train[:1], train[:1], recipe).params
+    params = train_skill(model, train, train[:1], train[:1], recipe).params
     seconds = time.perf_counter() - start
     scores = score_replies(replace(model, weights=overlay(model.weights, params)), held_out)
     return seconds, (scores.predicted == scores.tokens).mean()

@@ -1,98 +1,49 @@
-"""The quality gate: on held-out examples, the skill beats the backbone by more than chance."""
+"""The quality gate: a user's answers are right, and beat those that need no learning."""
 
-import math
-import numbers
-import statistics
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from cmfjax.cmf.kinds import kind_of
-from cmfjax.data import Row
+from cmfjax.data import Row, responses
 from cmfjax.data.conversations import earlier_messages
 from cmfjax.data.rows import distinct_requests
+from cmfjax.data.similarity import nearest
 from cmfjax.errors import InputError
 from cmfjax.files import Json
+from cmfjax.gates.checks import quality_words
+from cmfjax.gates.checks.answers import Answer, answer_all, losses
+from cmfjax.gates.checks.scorers import Chrf, Scorer, choose_scorer
 from cmfjax.gates.fingerprint import fingerprint
-from cmfjax.gates.gate import Gate, Metric, Trial
+from cmfjax.gates.gate import Gate, Metric, Sample, Trial
 from cmfjax.gates.leakage import refuse_leaks
-from cmfjax.model import Model, generate
-from cmfjax.model.inspect.teacher_forcing import score_replies
-from cmfjax.packing import Example
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Lanes
 from cmfjax.stats import lower95, mean_interval, proportion
 
-METRICS = ("auto", "exact_match", "loss")
-_SHOWN_FOR_FREE_TEXT, _FREE_TEXT_TOKENS = 8, 64
+_LOSS_MARGIN, _MOST_UNFINISHED = 0.1, 0.1
 
 
 class Quality(Gate):
     name, title, command, needs_responses = "quality", "Quality", "quality-eval", True
 
     def measure(self, trial: Trial) -> Json:
-        own = trial.own
-        report = quality_eval(
-            own.lanes,
-            own.rows,
-            trial.skill,
-            metric=trial.metric,
-            previous=trial.previous,
-            progress=own.progress,
-        )
-        if report["metric"] == "exact_match":
-            lane_of = dict(zip(own.rows, own.decisions, strict=True))
-            right = (
-                listed["score_after" if lane_of[row].skill == trial.skill else "score_before"]
-                for row, listed in zip(distinct_requests(own.rows), report["rows"], strict=True)
-            )
-            report["routed_exact_match"] = sum(right) / report["n"]
-        return report
+        return _measure(trial)
 
     def wrote(self, report: Json) -> bool:
         return "quality_of" in report
 
     def describe(self, report: Json) -> str:
-        skill, backbone = interval(report["skill"]), interval(report["backbone"])
-        return f"{metric_label(report)} {skill}; backbone {backbone}"
+        return quality_words.describe(report)
 
     def advise(self, report: Json) -> str:
-        return (
-            "Train for more --steps or add examples. If answers can be right in several wordings, "
-            "pass --metric loss."
-        )
+        return quality_words.advise(report)
 
-
-def metric_label(quality: Json) -> str:
-    return quality["metric"].replace("exact_match", "exact match").removeprefix("custom:")
-
-
-def interval(score: Json) -> str:
-    key = "rate" if "rate" in score else "mean"
-    if score["lower95"] is None:
-        return f"{score[key]}"
-    return f"{score[key]:.3f} ({score['lower95']:.3f} to {score['upper95']:.3f})"
-
-
-def choose_metric(rows: Sequence[Row]) -> str:
-    """Exact match for labels and short structured answers; loss for free text."""
-    responses = [row.response or "" for row in rows]
-    if len(set(responses)) <= len(responses) / 2:
-        return "exact_match"
-    sentences = sum(text.endswith((".", "!", "?", "。", "！", "？")) for text in responses)
-    short = statistics.median(map(len, responses)) <= 80
-    return "exact_match" if short and sentences < len(responses) / 2 else "loss"
-
-
-def metric_name(metric: Metric) -> str:
-    return f"custom:{getattr(metric, '__name__', type(metric).__name__)}"
-
-
-def apply_metric(metric: Metric, answer: str, row: Row) -> float:
-    score = metric(answer, row)
-    if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
-        raise InputError(f"{row.place}: the metric returned {score!r:.40}, not a finite number")
-    return float(score)
+    def overrides(self, report: Json) -> Json:
+        found = report.get("overrides")
+        return found if isinstance(found, dict) else {}
 
 
 def quality_eval(
@@ -102,115 +53,175 @@ def quality_eval(
     *,
     metric: str | Metric = "auto",
     previous: str | None = None,
+    min_score: float | None = None,
+    train_rows: Sequence[Row] = (),
     progress: Progress = silent,
 ) -> Json:
-    """Score the skill and the backbone, each pinned, on `rows`. The verdict is `gate.pass`.
+    """Generate answers to `rows`, with the router choosing the lane. The verdict is `gate.pass`.
 
-    The skill passes when the 95% interval of its advantage, paired by example, lies above zero.
+    They must clearly beat the backbone's answers and the commonest answer. A skill in quarantine
+    is routed as it would be once active; one that the router does not rank yet is pinned.
 
     Args:
-        metric: `auto`, `exact_match`, `loss`, or a function `(answer, row)` whose higher scores
-            are better.
-        previous: Another skill to score. `worse` then lists the examples on which it did better.
+        metric: `auto`, `labels`, `exact_match`, `json`, `chrf`, `loss`, or a function
+            `(answer, row)` whose higher scores are better.
+        previous: An earlier version. The skill must not be clearly worse, and `worse` lists the
+            examples on which it is.
+        min_score: The least routed score. By default 0.5 where answers are right or wrong.
+        train_rows: The training examples, to show what copying the nearest one scores.
     """
-    if not callable(metric) and metric not in METRICS:
-        raise InputError(f"unknown metric {metric!r}; choose one of {', '.join(METRICS)}")
-    if not rows or not all(row.response for row in rows):
+    if skill_id not in lanes.policy.candidates:
+        lanes = Lanes(lanes._loader, include_quarantine=True)
+    own = Sample(lanes, rows, progress=progress)
+    trial = Trial(own, own, skill_id, lanes, metric=metric, previous=previous)
+    return _measure(replace(trial, min_score=min_score, train_rows=train_rows))
+
+
+def _measure(trial: Trial) -> Json:
+    lanes, skill, given = trial.candidate, trial.skill, trial.own.rows
+    if not given or not all(row.response for row in given):
         raise InputError("the quality gate needs examples, each with a response")
-    if Quality.name not in kind_of(lanes.file.skill(skill_id)).gates:
-        raise InputError(f"{skill_id!r} is a table or grown experts, which have no quality gate")
-    checked = refuse_leaks(lanes.file, rows, None)
-    rows = distinct_requests(rows)
-    metric = choose_metric(rows) if metric == "auto" else metric
-    name = metric_name(metric) if callable(metric) else metric
-    models = {"backbone": lanes.lane(), "skill": lanes.lane(skill_id)}
-    models |= {"previous": lanes.lane(previous)} if previous else {}
-    scores, answers = _score(models, rows, metric, progress)
-    summary, passed = _summarise(scores, name)
+    if Quality.name not in kind_of(lanes.file.skill(skill)).gates:
+        raise InputError(f"{skill!r} is a table or grown experts, which have no quality gate")
+    rows = distinct_requests(given)
+    scorer = choose_scorer(trial.metric, rows)
+    checked = trial.trust_sidecar and refuse_leaks(lanes.file, rows, None)
+    answers, targets = _all_answers(trial, rows, scorer)
+    scores = {
+        side: np.array([scorer.score(a.text, row) for a, row in zip(found, rows, strict=True)])
+        for side, found in answers.items()
+    }
+    figures = {side: _estimate(values, scorer.binary) for side, values in scores.items()}
+    report: Json = {
+        side: figures[side]
+        for side in ("routed", "skill", "backbone", "previous")
+        if side in figures
+    }
+    report["baselines"] = {
+        side: figures[side] for side in quality_words.BASELINES if side in figures
+    }
+    report |= scorer.details([answer.text for answer in answers["routed"]], rows)
+    report |= _paired(scores["skill"] - scores["backbone"], scorer.binary)
+    if scorer.binary:
+        report["routed_exact_match"] = figures["routed"]["rate"]
+
+    least = scorer.min_score if trial.min_score is None else trial.min_score
+    failures = list(_shortfalls(scores, scorer, least))
+    overrides: Json = {"min_score": least} if (least or 0) < (scorer.min_score or 0) else {}
+    if isinstance(scorer, Chrf):
+        unfinished = sum(answer.loops or not answer.stopped for answer in answers["skill"])
+        report["unfinished"] = proportion(unfinished, len(rows))
+        failures += ["unfinished"] * (unfinished > _MOST_UNFINISHED * len(rows))
+    if isinstance(scorer, Chrf) or trial.metric == "loss":
+        sides = {"backbone": None, "skill": skill} | (
+            {"previous": trial.previous} if trial.previous else {}
+        )
+        by_side = {side: losses(lanes.lane(name), rows) for side, name in sides.items()}
+        report["loss"] = {side: mean_interval(values) for side, values in by_side.items()}
+        gains = by_side["backbone"] - by_side["skill"]
+        lower = (
+            _is_clear(gains, False) and gains.mean() >= _LOSS_MARGIN * by_side["backbone"].mean()
+        )
+        failures += ["loss"] * (not lower)
+        if trial.metric == "loss":
+            report |= report["loss"] | {"improvement": mean_interval(gains)}
 
     def listed(index: int, before: str) -> Json:
-        row, shown = rows[index], index < len(answers["skill"])
+        row = rows[index]
         return {
             "line": row.line,
             "earlier": [message._asdict() for message in earlier_messages(row.request)],
             "prompt": row.prompt,
             "expected": row.response,
-            "before": answers[before][index] if shown else None,
-            "after": answers["skill"][index] if shown else None,
+            "before": answers[before][index].text,
+            "after": answers["skill"][index].text,
             "score_before": float(scores[before][index]),
             "score_after": float(scores["skill"][index]),
+            "target": targets[index],
+            "score_routed": float(scores["routed"][index]),
         }
 
-    if previous:
-        gains = _gains(scores, name, "previous")
-        summary["worse"] = [listed(i, "previous") for i in np.argsort(gains) if gains[i] < 0]
-        summary["better"] = int((gains > 0).sum())
-    return summary | {
+    if trial.previous:
+        gains = scores["skill"] - scores["previous"]
+        report["worse"] = [listed(i, "previous") for i in np.argsort(gains) if gains[i] < 0]
+        report["better"] = int((gains > 0).sum())
+        if _is_clear(-gains, scorer.binary):
+            failures += ["previous"] * (not trial.allow_worse)
+            overrides |= {"allow_worse": True} if trial.allow_worse else {}
+    name = "loss" if trial.metric == "loss" else scorer.name
+    return report | {
         "status": "measured",
-        "quality_of": skill_id,
+        "quality_of": skill,
+        "kind": kind_of(lanes.file.skill(skill)).name,
         "metric": name,
+        "answer_metric": scorer.name,
         "n": len(rows),
-        "gate": {"metric": name, "pass": passed},
+        "router_chose": skill in lanes.policy.candidates,
+        "min_score": least,
+        "overrides": overrides,
+        "failures": failures,
+        "gate": {"metric": name, "pass": not failures},
         "reuse_checked": checked,
         "fingerprint": fingerprint(lanes.file),
-        "rows": [listed(index, "backbone") for index in range(len(answers["skill"]))],
+        "rows": [listed(index, "backbone") for index in range(len(rows))],
     }
 
 
-def _score(
-    models: dict[str, Model], rows: Sequence[Row], metric: str | Metric, progress: Progress
-) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
-    """By model: a score for each row, and the answers, which a loss needs only a few of."""
-    frame = models["backbone"].frame
-    examples = [
-        Example(frame.encode_prompt(r.request), frame.encode_reply(r.response or "")) for r in rows
-    ]
-    if metric == "loss":
-        losses = {name: score_replies(model, examples).loss for name, model in models.items()}
-        shown = examples[:_SHOWN_FOR_FREE_TEXT]
-        return losses, _answers(models, shown, _FREE_TEXT_TOKENS, progress)
-    longest = max(len(example.reply) for example in examples)
-    # An exact match gets one token more than it needs, so that running on counts as wrong.
-    tokens = max(2 * longest, _FREE_TEXT_TOKENS) if callable(metric) else longest + 1
-    answers = _answers(models, examples, tokens, progress)
-    judge = metric if callable(metric) else _matches_exactly
-    scores = {
-        name: np.array([apply_metric(judge, *pair) for pair in zip(texts, rows, strict=True)])
-        for name, texts in answers.items()
-    }
-    return scores, answers
+def _all_answers(
+    trial: Trial, rows: Sequence[Row], scorer: Scorer
+) -> tuple[dict[str, list[Answer]], list[str]]:
+    """The answers of each side, and the lane that the router picks for each row."""
+    lanes = trial.candidate
 
-
-def _matches_exactly(answer: str, row: Row) -> bool:
-    return answer == (row.response or "").strip()
-
-
-def _gains(scores: dict[str, np.ndarray], metric: str, other: str) -> np.ndarray:
-    """For each example, by how much the skill beats `other`."""
-    return (scores["skill"] - scores[other]) * (-1 if metric == "loss" else 1)
-
-
-def _summarise(scores: dict[str, np.ndarray], metric: str) -> tuple[Json, bool]:
-    gains = _gains(scores, metric, "backbone")
-    if metric == "exact_match":
-        gained, lost = int((gains > 0).sum()), int((gains < 0).sum())
-        rates = {name: proportion(int(hits.sum()), len(hits)) for name, hits in scores.items()}
-        return {**rates, "gained": gained, "lost": lost}, lower95(gained, gained + lost) > 0.5
-    means = {name: mean_interval(values) for name, values in scores.items()}
-    means["improvement"] = mean_interval(gains)
-    return means, means["improvement"]["lower95"] > 0
-
-
-def _answers(
-    models: dict[str, Model], examples: Sequence[Example], tokens: int, progress: Progress
-) -> dict[str, list[str]]:
-    def of(name: str, model: Model) -> list[str]:
+    def of(lane: str | None, asked: Sequence[Row] = rows) -> list[Answer]:
         def report(_: str, done: int, total: int) -> None:
-            progress(f"Quality: the {name}'s answers", done, total)
+            trial.own.progress(f"Quality: the answers of {lane or 'the backbone'}", done, total)
 
-        prompts = [example.prompt for example in examples]
-        room = model.config.max_positions - max(map(len, prompts))
-        replies = generate(model, prompts, min(tokens, room), progress=report)
-        return [model.frame.decode(reply).strip() for reply in replies]
+        return answer_all(lanes.lane(lane), asked, scorer, report, give_up=lane is None)
 
-    return {name: of(name, model) for name, model in models.items()}
+    answers = {"backbone": of(None), "skill": of(trial.skill)}
+    picks: list[str | None] = [trial.skill] * len(rows)
+    if trial.skill in lanes.policy.candidates:
+        decided = dict(zip(trial.own.rows, trial.own.decisions, strict=True))
+        picks = [decided[row].skill for row in rows]
+    by_lane = {None: answers["backbone"], trial.skill: answers["skill"]}
+    # Another skill's answer is not this one's doing, and earns it nothing.
+    answers["routed"] = [by_lane[p][i] if p in by_lane else Answer("") for i, p in enumerate(picks)]
+    expected = responses.answers(rows)
+    answers["expected"] = [Answer(text) for text in expected]
+    answers["commonest"] = [Answer(Counter(expected).most_common(1)[0][0])] * len(rows)
+    if trial.train_rows:
+        answers["nearest_example"] = [
+            *map(Answer, responses.answers(nearest(trial.train_rows, rows)))
+        ]
+    if trial.previous:
+        answers["previous"] = of(trial.previous)
+    return answers, [pick or "backbone" for pick in picks]
+
+
+def _estimate(scores: np.ndarray, binary: bool) -> Json:
+    return proportion(int(scores.sum()), len(scores)) if binary else mean_interval(scores)
+
+
+def _paired(gains: np.ndarray, binary: bool) -> Json:
+    if binary:
+        return {"gained": int((gains > 0).sum()), "lost": int((gains < 0).sum())}
+    return {"improvement": mean_interval(gains)}
+
+
+def _is_clear(gains: np.ndarray, binary: bool) -> bool:
+    """Whether the 95% interval of an advantage, paired by example, lies above zero."""
+    if binary:
+        return lower95(int((gains > 0).sum()), int((gains != 0).sum())) > 0.5
+    return mean_interval(gains)["lower95"] > 0
+
+
+def _shortfalls(
+    scores: Mapping[str, np.ndarray], scorer: Scorer, least: float | None
+) -> Iterator[str]:
+    if least is not None and scores["routed"].mean() < least:
+        yield "min_score"
+    for baseline in ("backbone", "commonest"):
+        gains, room = scores["routed"] - scores[baseline], scores["expected"] - scores[baseline]
+        if not _is_clear(gains, scorer.binary) or gains.mean() < scorer.margin * room.mean():
+            yield baseline

@@ -7,6 +7,7 @@ import jax
 
 from cmfjax.cmf.kinds.lookup import is_key_first
 from cmfjax.data import Row
+from cmfjax.data.similarity import near_copies
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.gates.fingerprint import fingerprint
@@ -21,6 +22,8 @@ from cmfjax.routing.lookup.step import key_first_records
 from cmfjax.stats import lower95, upper95
 
 _NEAR_THRESHOLD = 5
+MIN_OWN_PROMPTS = 6
+"""The fewest on which a paired test can show a skill to be better."""
 
 
 class _Routing(Gate):
@@ -46,6 +49,11 @@ class FalseAccepts(_Routing):
     def wrote(self, report: Json) -> bool:
         return report.get("expect") == "backbone"
 
+    def overrides(self, report: Json) -> Json:
+        bound = report["gate"].get("threshold") if isinstance(report.get("gate"), dict) else None
+        loose = isinstance(bound, int | float) and bound > FALSE_ACCEPT_BOUND
+        return {"false_accept_bound": bound} if loose else {}
+
     def describe(self, report: Json) -> str:
         few = "" if report["gate"]["n_ok"] else f"; needs {MIN_GENERAL_PROMPTS} different prompts"
         return (
@@ -69,6 +77,11 @@ class Recall(_Routing):
 
     def wrote(self, report: Json) -> bool:
         return report.get("expect", "backbone") != "backbone"
+
+    def flaw(self, report: Json, record: Json) -> str | None:
+        few = isinstance(report.get("n"), int) and report["n"] < MIN_OWN_PROMPTS
+        too_few = f"was measured on fewer than {MIN_OWN_PROMPTS} prompts" if few else None
+        return super().flaw(report, record) or too_few
 
     def describe(self, report: Json) -> str:
         low, high = report["in_scope_recall_interval"]
@@ -96,7 +109,8 @@ def route_eval(
 ) -> Json:
     """Route `rows`, which should all go to `expect`: `backbone` or a skill's id.
 
-    The verdict is `gate.pass`. A prompt that repeats is listed each time and counted once.
+    The verdict is `gate.pass`. A prompt that repeats is listed each time and counted once,
+    and so are near copies among general prompts.
     `router_only` leaves out the `key_first` step, and is then no gate for such a table.
     """
     sample = Sample(lanes, rows, prompts_sha256, progress, key_first=not router_only)
@@ -159,8 +173,10 @@ def summarise(
     spellings = defaultdict(list)
     for index, row in enumerate(rows):
         spellings[row.digest].append(index)
+    # Near copies are not independent trials, and would make the bound look tighter than it is.
+    groups = near_copies(rows) if general else list(spellings.values())
     # Of a prompt's spellings, one that went wrong is the one that counts.
-    counted = [min(indices, key=right.__getitem__) for indices in spellings.values()]
+    counted = [min(indices, key=right.__getitem__) for indices in groups]
 
     def tally(indices: Sequence[int]) -> Json:
         n, accepted = len(indices), sum(right[index] for index in indices)
@@ -184,7 +200,9 @@ def summarise(
         }
         gate |= {"min_n": MIN_GENERAL_PROMPTS, "n_ok": enough}
     else:
-        gate = {"metric": "in_scope_recall", "threshold": MIN_RECALL, "pass": rate >= MIN_RECALL}
+        enough = n >= MIN_OWN_PROMPTS
+        gate = {"metric": "in_scope_recall", "threshold": MIN_RECALL, "min_n": MIN_OWN_PROMPTS}
+        gate |= {"n_ok": enough, "pass": enough and rate >= MIN_RECALL}
     gate |= {"vacuous": bool(vacuous), "reason": vacuous, "pass": gate["pass"] and not vacuous}
     listed = [
         decision.to_json()

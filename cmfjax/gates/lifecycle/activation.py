@@ -16,7 +16,16 @@ from cmfjax.gates.uses import uses_in
 from cmfjax.routing.descriptors import covers_key_first, is_routable, skills_hash
 
 # These hold users' prompts, which stay out of the model file.
-_PRIVATE_KEYS = ("rows", "misrouted", "near_threshold", "key_first_keys", "worse")
+_PRIVATE_KEYS = (
+    "rows",
+    "misrouted",
+    "near_threshold",
+    "key_first_keys",
+    "worse",
+    "by_label",
+    "by_field",
+    "confusions",
+)
 
 
 class GateError(CmfjaxError):
@@ -75,6 +84,8 @@ def set_status(
         "gate_sha256": sha256_json(gate),
         "gate_sets": uses_in([*(result.report for result in results), *foreign]),
     } | problems
+    if status == Status.ACTIVE:
+        detail |= _caveats(merged)
 
     def edit(header: Json) -> None:
         if header != file.header:
@@ -105,6 +116,14 @@ def _worst_of_each(results: Sequence[Result]) -> dict[str, Result]:
         if result.gate.name not in kept or kept[result.gate.name].passed:
             kept[result.gate.name] = result
     return kept
+
+
+def _caveats(results: Mapping[str, Result]) -> Json:
+    """What the lineage must say about an activation on these results."""
+    overrides = {k: v for r in results.values() for k, v in r.gate.overrides(r.report).items()}
+    unchecked = [name for name, r in results.items() if r.report.get("reuse_checked") is False]
+    found = {"overrides": overrides, "reuse_unchecked": unchecked}
+    return {key: value for key, value in found.items() if value}
 
 
 def _public(report: Json) -> Json:

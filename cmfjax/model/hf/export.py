@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from cmfjax import cmf
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
+from cmfjax.cmf.kinds.kind import Overlay
 from cmfjax.data import builtin
 from cmfjax.data.rows import shuffled
 from cmfjax.errors import InputError, UnsupportedError
@@ -42,7 +43,7 @@ def export(
 ) -> Json:
     """Write a new `folder` that transformers loads. No stored value is rounded.
 
-    With `skill`, its tensors replace the backbone's for every request, as there is no router.
+    With `skill`, it is merged into the backbone for every request, as there is no router.
     The result and the model card then give its agreement with the backbone on `general` prompts,
     by default some of the built-in gate prompts.
     """
@@ -55,10 +56,10 @@ def export(
             f"{model} runs under the mask {loader.mask.name!r}, which transformers cannot"
         )
     sources = {name: name for name in file.tensors if is_trunk(name) and not layout.is_unused(name)}
-    if loader.overlay(skill).adapted:
-        raise InputError(f"skill {skill!r} is an adapter, which replaces no weights")
-    sources |= loader.overlay(skill).replaced
+    overlay = loader.overlay(skill)
+    sources |= overlay.replaced
     stored = {file.tensors[name].dtype for name in sources.values()}
+    stored |= {"f32"} if overlay.adapted else set()
     dtype = stored.pop() if len(stored) == 1 and stored <= dtypes.FLOATS.keys() else "f32"
     tokens = _special_tokens(file, loader.frame)
     config = config_from_file(file) | tokens | {"dtype": _TORCH_DTYPES[dtype]}
@@ -69,7 +70,7 @@ def export(
         summary |= _measure(loader, skill, general)
     with staging(folder) as staged:
         staged.mkdir()
-        _write_weights(file, sources, dtype, staged)
+        _write_weights(file, sources, overlay, dtype, staged)
         _write_tokenizer(file, loader.frame, skill is not None, tokens, staged)
         write_json(staged / "config.json", config)
         write_json(staged / "generation_config.json", tokens)
@@ -102,8 +103,15 @@ def _special_tokens(file: cmf.CmfFile, frame: Frame) -> Json:
     return ids | {"eos_token_id": list(frame.stop_ids) or None}
 
 
-def _write_weights(file: cmf.CmfFile, sources: dict[str, str], dtype: str, folder: Path) -> None:
+def _write_weights(
+    file: cmf.CmfFile, sources: dict[str, str], overlay: Overlay, dtype: str, folder: Path
+) -> None:
     def values(name: str) -> np.ndarray:
+        if name in overlay.adapted:
+            a, b, scale = overlay.adapted[name]
+            return file.dequantize(name) + np.float32(scale) * file.dequantize(b) @ file.dequantize(
+                a
+            )
         if dtype == "f32":
             return file.dequantize(name)
         return file.raw(name).view(dtypes.FLOATS[dtype]).reshape(file.tensors[name].shape)

@@ -44,7 +44,7 @@ def score_replies(model: Model, examples: Sequence[Example]) -> ReplyScores:
         hidden = run_layers(model.config, model.weights, embedded, positions, mask).hidden
         labelled = jnp.take_along_axis(hidden, packed.slots[rows][..., None], axis=1)
         logits = readout(model.config, model.weights, labelled)
-        return model.config.layout.fetch(_score(logits, packed.labels[rows]))
+        return model.config.layout.fetch(score_tokens(logits, packed.labels[rows]))
 
     scored = overlapped(score, row_batches(model.config, *packed.tokens.shape))
     nll, hit = (np.concatenate(parts)[: len(packed)] for parts in zip(*scored, strict=True))
@@ -58,6 +58,6 @@ def score_replies(model: Model, examples: Sequence[Example]) -> ReplyScores:
 
 
 @jax.jit
-def _score(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+def score_tokens(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], axis=-1)[..., 0]
     return jax.nn.logsumexp(logits, axis=-1) - chosen, logits.argmax(-1) == labels

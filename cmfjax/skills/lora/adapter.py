@@ -15,6 +15,7 @@ from cmfjax import cmf
 from cmfjax.cmf.kinds import lora
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.files import Json, StrPath, read_json_object, sha256_file
+from cmfjax.skills.lora.record import Module, append_lora_skill
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -28,13 +29,6 @@ _UNDERSTOOD = {
 }  # fmt: skip
 # The others, such as PiSSA, OLoRA and LoftQ, also change the backbone's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-
-
-@dataclass(frozen=True)
-class Module:
-    a: np.ndarray
-    b: np.ndarray
-    scale: float
 
 
 @dataclass(frozen=True)
@@ -143,23 +137,6 @@ def append_adapter(
     path: StrPath, skill_id: str, adapter: Adapter, contract: str, origin: Mapping[str, object]
 ) -> None:
     """Append `adapter` to a genome as a skill in quarantine."""
-    file = cmf.open(path)
-    adapter.check_fits(file)
-    modules = [
-        {"name": name, "rank": len(module.a), "scale": module.scale}
-        for name, module in adapter.modules.items()
-    ]
-    record = lora.LORA.new_record(
-        file.header,
-        skill_id,
-        lora.first_layer(modules),
-        lora={"version": lora.VERSION, "modules": modules},
-        prompt_contract=contract,
-        origin={**origin, "adapter_sha256": adapter.sha256},
-    )
-    tensors = [
-        cmf.Tensor(f"skill.{skill_id}.{leaf}", "f32", values)
-        for name, module in adapter.modules.items()
-        for leaf, values in zip(lora.factor_names(name), (module.a, module.b), strict=True)
-    ]
-    cmf.append_skill(path, record, tensors)
+    adapter.check_fits(cmf.open(path))
+    origin = {**origin, "adapter_sha256": adapter.sha256}
+    append_lora_skill(path, skill_id, adapter.modules, contract, origin)

@@ -1,7 +1,8 @@
-"""Training an `ffn_replace` skill under the guard."""
+"""Training a skill under the guard."""
 
 import math
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,12 @@ from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.model import Model
 from cmfjax.packing import Example, window_for
-from cmfjax.progress import Progress, silent
+from cmfjax.progress import Progress, Task, silent
 from cmfjax.replay import loop
 from cmfjax.skills.activations import Frozen, backbone_output, freeze
-from cmfjax.skills.ffn.record import SkillParams, as_loaded, initial_params
-from cmfjax.skills.ffn.step import Lesson, StepLog, make_anchors, placed, train_step
+from cmfjax.skills.tuning.calibration import Watch, has_stalled
+from cmfjax.skills.tuning.methods import FfnMethod, LoraMethod, Method, Params
+from cmfjax.skills.tuning.step import Lesson, StepLog, make_anchors, placed, train_step
 from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_checkpoint
 
 TAPE = "digests.json"
@@ -38,17 +40,27 @@ class Recipe:
     bounds: Bounds
     check_every: int
     seed: int
+    rank: int | None = None
+    """Of a LoRA skill. None trains whole FFNs."""
+    score_every: int = 0
+    """Steps between scores on the calibration rows; 0 for only at the end."""
+    by_loss: bool = False
+    stop_early: bool = False
+
+    @property
+    def method(self) -> Method:
+        return FfnMethod() if self.rank is None else LoraMethod(self.rank)
 
 
 @dataclass(frozen=True)
 class Trained:
-    params: SkillParams
-    """The last state that the canaries accepted."""
+    params: Params
+    """Of the states that the canaries accepted: the best on the calibration rows, or the last."""
     log: Json
     """Curves by step, the count of refusals, and `failure`: why the run stopped early, or None."""
 
 
-def train_ffn_skill(
+def train_skill(
     backbone: Model,
     task: Sequence[Example],
     general: Sequence[Example],
@@ -58,11 +70,14 @@ def train_ffn_skill(
     progress: Progress = silent,
     *,
     replayable: bool = False,
+    calibration: Sequence[Example] = (),
+    max_seconds: float = math.inf,
 ) -> Trained:
     """Learn `task` while staying close to the backbone on `general`; `anchors` judge the result.
 
     With `checkpoints`, a run that was interrupted continues from its newest checkpoint.
     `replayable` keeps every checkpoint there, with digests of the state after each step.
+    `calibration` chooses the state to keep. `max_seconds` counts from this call's first step.
     """
     lesson, guard = prepare(backbone, task, general, anchors, recipe, progress)
     saved = _saved_steps(checkpoints) if checkpoints else []
@@ -74,7 +89,12 @@ def train_ffn_skill(
         tape.parent.mkdir(exist_ok=True)
         recorder.add(state)
 
-    while step < recipe.steps and not state.halted:
+    watch = Watch(backbone, recipe.method, recipe.layers.start, calibration, recipe.by_loss)
+    if checkpoints and step:
+        watch.restore(checkpoints / f"best-{step:08}", state.params)
+    deadline, stopped = time.monotonic() + max_seconds, None
+
+    while step < recipe.steps and not (state.halted or stopped):
         # The host looks only after a check, and steps in between are queued without waiting.
         end = min(step + recipe.check_every - step % recipe.check_every, recipe.steps)
         logs = []
@@ -84,19 +104,26 @@ def train_ffn_skill(
             if tape:
                 recorder.add(state)
         curves[step:end] = [_curve_values(log) for log in jax.device_get(logs)]
-        if checkpoints and step // _CHECKPOINT_EVERY < end // _CHECKPOINT_EVERY:
+        if end < recipe.steps and time.monotonic() > deadline:
+            stopped = "the time was spent"
+        if stopped or end == recipe.steps or (recipe.score_every and end % recipe.score_every == 0):
+            watch.score(end, state.accepted.params)
+        if end < recipe.steps and recipe.stop_early and has_stalled(watch.points, recipe.by_loss):
+            stopped = "the calibration score no longer improved"
+        if checkpoints and not stopped and step // _CHECKPOINT_EVERY < end // _CHECKPOINT_EVERY:
             if tape:  # first, so that it reaches at least as far as any checkpoint
                 recorder.tape().save(tape)
-            _save(checkpoints, end, (state, curves), keep_older=replayable)
-        step = end
-        progress("Training", step, recipe.steps)
+            _save(checkpoints, end, (state, curves), watch, keep_older=replayable)
+        loss, step = np.mean(curves[step:end, 0]), end
+        progress(Task("Training", f"loss {loss:.3f}{watch.describe()}"), step, recipe.steps)
     if tape:
         recorder.tape().save(tape)
-    params = as_loaded(backbone.config.layout.whole(state.accepted.params))
-    return Trained(params, _summarise(guard, state, curves[:step]))
+    kept = backbone.config.layout.whole(watch.params or state.accepted.params)
+    log = _summarise(guard, state, curves[:step]) | watch.summarise(step) | {"stopped": stopped}
+    return Trained(recipe.method.as_loaded(kept), log)
 
 
-def replay_ffn_training(
+def replay_skill_training(
     backbone: Model,
     task: Sequence[Example],
     general: Sequence[Example],
@@ -146,6 +173,7 @@ def prepare(
     weights = layout.place(backbone.weights)
     lesson = Lesson(
         config=backbone.config,
+        method=recipe.method,
         task_rows=rows_holding(recipe.batch_size, len(seen), task_rows),
         general_rows=rows_holding(recipe.retention_batch_size, len(general), general_rows),
         weights=weights,
@@ -157,7 +185,7 @@ def prepare(
         key=jax.random.key(recipe.seed),
     )
     anchor_rows = freeze(backbone, anchors, window_for(anchors), first)
-    held_out = make_anchors(backbone.config, weights, layout.whole(anchor_rows))
+    held_out = make_anchors(backbone.config, recipe.method, weights, layout.whole(anchor_rows))
     return lesson, Guard(_optimizer(recipe), held_out, recipe.bounds, recipe.check_every)
 
 
@@ -182,7 +210,7 @@ def _saved_steps(folder: Path) -> list[int]:
 def _state_at(
     step: int, backbone: Model, guard: Guard, recipe: Recipe, checkpoints: Path | None
 ) -> tuple[GuardState, np.ndarray]:
-    params = initial_params(backbone.config, backbone.weights, recipe.layers)
+    params = recipe.method.initial(backbone.config, backbone.weights, recipe.layers, recipe.seed)
     state = jax.jit(Guard.init)(guard, params)
     curves = np.full((recipe.steps, len(_CURVES)), np.nan, np.float32)
     if checkpoints and step:
@@ -190,8 +218,12 @@ def _state_at(
     return placed(backbone.config.layout, state), np.array(curves)
 
 
-def _save(folder: Path, step: int, saved: tuple[GuardState, np.ndarray], keep_older: bool) -> None:
+def _save(
+    folder: Path, step: int, saved: tuple[GuardState, np.ndarray], watch: Watch, keep_older: bool
+) -> None:
     older = [] if keep_older else list(folder.glob("step-*"))
+    older += [path for path in folder.glob("best-*") if path.name != f"best-{step:08}"]
+    watch.save(folder / f"best-{step:08}")  # first, so that no checkpoint is ever without it
     save_checkpoint(folder / f"step-{step:08}", saved)
     for path in older:
         shutil.rmtree(path, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""One jitted step of training an FFN skill: select, differentiate, update, judge."""
+"""One jitted step of training a skill: select, differentiate, update, judge."""
 
 from dataclasses import field, replace
 from functools import partial
@@ -14,7 +14,7 @@ from cmfjax.model.nn.forward import readout
 from cmfjax.model.nn.weights import Weights
 from cmfjax.pytrees import STATIC, pytree
 from cmfjax.skills.activations import Frozen, Inputs, top_layers
-from cmfjax.skills.ffn.record import SkillParams, overlay
+from cmfjax.skills.tuning.methods import Method, Params
 from cmfjax.training import Anchors, Guard, GuardState, StepReport
 from cmfjax.training.losses import labelled_mean, token_kl, token_nll
 from cmfjax.training.selection import mixed_rows
@@ -25,6 +25,7 @@ class Lesson:
     """Everything that stays the same from step to step."""
 
     config: ModelConfig = field(metadata=STATIC)
+    method: Method = field(metadata=STATIC)
     task_rows: int = field(metadata=STATIC)
     general_rows: int = field(metadata=STATIC)
     retention_weight: float = field(metadata=STATIC)
@@ -46,18 +47,26 @@ class StepLog:
 
 
 def _anchor_features(
-    config: ModelConfig, weights: Weights, rows: Inputs, slots: jax.Array, params: SkillParams
+    config: ModelConfig,
+    method: Method,
+    weights: Weights,
+    rows: Inputs,
+    slots: jax.Array,
+    params: Params,
 ) -> jax.Array:
-    return top_layers(config, min(params), overlay(weights, params), rows, slots)
+    return top_layers(config, min(params), method.overlay(weights, params), rows, slots)
 
 
-def make_anchors(config: ModelConfig, weights: Weights, rows: Frozen) -> Anchors:
+def make_anchors(config: ModelConfig, method: Method, weights: Weights, rows: Frozen) -> Anchors:
     labels = np.asarray(rows.labels).reshape(-1)
     labelled = np.flatnonzero(labels >= 0).astype(np.int32)
     places = rows.at_labels(jnp.stack([rows.inputs.examples, rows.inputs.positions], -1))
     return Anchors(
         features=Partial(
-            partial(_anchor_features, config), weights, rows.inputs, rows.flat_slots[labelled]
+            partial(_anchor_features, config, method),
+            weights,
+            rows.inputs,
+            rows.flat_slots[labelled],
         ),
         readout=Partial(partial(readout, config), weights),
         labels=jnp.asarray(labels[labelled]),
@@ -66,7 +75,7 @@ def make_anchors(config: ModelConfig, weights: Weights, rows: Frozen) -> Anchors
 
 
 def lesson_losses(
-    params: SkillParams, lesson: Lesson, step: jax.Array
+    params: Params, lesson: Lesson, step: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     config, weights = lesson.config, lesson.weights
     sizes, batch = (len(lesson.task), len(lesson.general)), (lesson.task_rows, lesson.general_rows)
@@ -75,7 +84,7 @@ def lesson_losses(
 
     # One forward for each set, so that XLA can run the two side by side.
     def logits(rows: Frozen) -> jax.Array:
-        taught = overlay(weights, params)
+        taught = lesson.method.overlay(weights, params)
         hidden = top_layers(config, min(params), taught, rows.inputs, rows.flat_slots)
         return readout(config, weights, hidden.reshape(*rows.labels.shape, -1))
 

@@ -1,0 +1,45 @@
+"""What kind of answers a set of examples has. The method and the metric follow from it."""
+
+import json
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+
+from cmfjax.data.rows import Row
+
+_SENTENCE_ENDS = (".", "!", "?", "。", "！", "？")
+# The share of responses seen only once estimates how often a new request needs a new one.
+_MOST_UNSEEN = 0.03
+
+
+def answers(rows: Sequence[Row]) -> list[str]:
+    return [(row.response or "").strip() for row in rows]
+
+
+def is_closed_set(rows: Sequence[Row]) -> bool:
+    counts = Counter(answers(rows))
+    return sum(count == 1 for count in counts.values()) <= _MOST_UNSEEN * len(rows)
+
+
+def repeats_often(rows: Sequence[Row]) -> bool:
+    """A looser test than `is_closed_set`, for a small sample in which labels may come once."""
+    return len(set(answers(rows))) <= len(rows) / 2
+
+
+def is_json(rows: Sequence[Row]) -> bool:
+    return sum(map(_is_container, answers(rows))) >= 0.9 * len(rows)
+
+
+def is_free_text(rows: Sequence[Row]) -> bool:
+    if repeats_often(rows) or is_json(rows):
+        return False
+    texts = answers(rows)
+    sentences = sum(text.endswith(_SENTENCE_ENDS) for text in texts)
+    return statistics.median(map(len, texts)) > 80 or sentences >= len(texts) / 2
+
+
+def _is_container(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict | list)
+    except (ValueError, RecursionError):
+        return False

@@ -1,0 +1,76 @@
+"""A quality report in plain words."""
+
+from cmfjax.files import Json
+
+BASELINES = {
+    "backbone": "the backbone",
+    "commonest": "the commonest answer",
+    "nearest_example": "the nearest example",
+}
+_METRICS = {
+    "exact_match": "exact match",
+    "labels": "accuracy",
+    "json": "JSON match",
+    "chrf": "chrF",
+}
+_FAILURES = {
+    "min_score": "it is below the least score of {min_score}",
+    "backbone": "it does not clearly beat the backbone",
+    "commonest": "it does not clearly beat always giving the commonest answer",
+    "unfinished": "more than a tenth of its answers loop or never stop",
+    "loss": "its loss is not clearly a tenth below the backbone's",
+    "previous": "it is clearly worse than the version that it replaces",
+}
+_FEW_ROWS = 30
+
+
+def metric_label(report: Json, key: str = "metric") -> str:
+    return _METRICS.get(report[key], report[key].removeprefix("custom:"))
+
+
+def central(score: Json) -> float:
+    return score["rate" if "rate" in score else "mean"]
+
+
+def interval(score: Json) -> str:
+    if score["lower95"] is None:
+        return f"{central(score)}"
+    return f"{central(score):.3f} ({score['lower95']:.3f} to {score['upper95']:.3f})"
+
+
+def describe(report: Json) -> str:
+    chooser = "with the router choosing" if report["router_chose"] else "with the skill pinned"
+    others = (
+        f"{BASELINES[name]} {central(score):.3f}" for name, score in report["baselines"].items()
+    )
+    score = f"{metric_label(report, 'answer_metric')} {interval(report['routed'])}"
+    text = f"{score} {chooser}; {', '.join(others)}"
+    if "valid_json" in report:
+        text += f"; {report['valid_json']['rate']:.3f} is valid JSON"
+    if loss := report.get("loss"):
+        text += f"; loss {loss['skill']['mean']:.3f} against {loss['backbone']['mean']:.3f}"
+    reasons = "; ".join(_FAILURES[failure].format(**report) for failure in report["failures"])
+    return f"{text}. It fails because {reasons}" if reasons else text
+
+
+def advise(report: Json) -> str:
+    failures, advice = set(report["failures"]), []
+    if failures - {"previous"}:
+        if report["kind"] == "ffn_replace" and "by_label" not in report:
+            advice.append(
+                "Pass --method auto, or more --layers: copying from a prompt takes depth."
+            )
+        advice.append("Train for more --steps or --epochs, or add examples like the wrong ones.")
+    if "commonest" in failures and "by_label" in report:
+        advice.append(
+            "Check that the prompts tell the labels apart, and add rare labels' examples."
+        )
+    if "min_score" in failures:
+        if report["answer_metric"] == "exact_match" and "by_label" not in report:
+            advice.append("If answers can be right in several wordings, pass --metric chrf.")
+        advice.append("If this score is enough for you, lower --min-score.")
+    if report["n"] < _FEW_ROWS and failures & {"backbone", "commonest"}:
+        advice.append(f"{report['n']} examples can show little; give more with --gate-examples.")
+    if "previous" in failures:
+        advice.append("Read the examples that got worse. To swap anyway, pass --allow-worse.")
+    return " ".join(advice)

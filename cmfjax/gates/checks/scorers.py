@@ -1,0 +1,198 @@
+"""How an answer is judged, for each kind of response."""
+
+import json
+import math
+import numbers
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from cmfjax.data import Row, responses
+from cmfjax.errors import InputError
+from cmfjax.files import Json
+from cmfjax.gates.gate import Metric
+from cmfjax.stats import proportion
+
+METRICS = ("auto", "labels", "exact_match", "json", "chrf", "loss")
+_CONFUSIONS_SHOWN = 10
+
+
+class ExactMatch:
+    name = "exact_match"
+    binary = True
+    min_score: float | None = 0.5
+    margin = 0.1
+    """The share of a baseline's distance from perfect answers that a skill must make up."""
+
+    def score(self, answer: str, row: Row) -> float:
+        return float(answer == (row.response or "").strip())
+
+    def room(self, longest: int) -> int:
+        """Tokens to allow. One more than an answer needs, so that running on counts as wrong."""
+        return longest + 1
+
+    def is_lost(self, beginning: str, row: Row) -> bool:
+        """Whether an answer that begins so scores 0 however it goes on."""
+        return not (row.response or "").strip().startswith(beginning.rstrip("\ufffd").strip())
+
+    def details(self, answers: Sequence[str], rows: Sequence[Row]) -> Json:
+        return _by_label(answers, rows) if responses.repeats_often(rows) else {}
+
+
+class Labels(ExactMatch):
+    name = "labels"
+
+    def details(self, answers: Sequence[str], rows: Sequence[Row]) -> Json:
+        return _by_label(answers, rows)
+
+
+class JsonMatch(ExactMatch):
+    """Parsed values are compared, so spacing and the order of keys are free."""
+
+    name = "json"
+
+    def score(self, answer: str, row: Row) -> float:
+        expected = _fields(row.response or "")
+        return (
+            super().score(answer, row) if expected is None else float(_fields(answer) == expected)
+        )
+
+    def room(self, longest: int) -> int:
+        return longest * 5 // 4 + 8
+
+    def is_lost(self, beginning: str, row: Row) -> bool:
+        return super().is_lost(beginning[:1], row)
+
+    def details(self, answers: Sequence[str], rows: Sequence[Row]) -> Json:
+        given = [_fields(answer) for answer in answers]
+        expected = [_fields(row.response or "") or set() for row in rows]
+        pairs = [(found or set(), wanted) for found, wanted in zip(given, expected, strict=True)]
+
+        def count(sets: Iterator[set]) -> Counter[str]:
+            return Counter(_field_name(path) for fields in sets for path, _ in fields)
+
+        counts = (
+            count(f & w for f, w in pairs),
+            count(f for f, _ in pairs),
+            count(w for _, w in pairs),
+        )
+        right, found, wanted = (sum(each.values()) for each in counts)
+        return {
+            "valid_json": proportion(sum(fields is not None for fields in given), len(rows)),
+            "field_f1": 2 * right / max(found + wanted, 1),
+            "by_field": _table(*counts),
+        }
+
+
+class Chrf(ExactMatch):
+    """Overlap of letter n-grams with the expected text, from 0 to 1."""
+
+    name, binary, min_score, margin = "chrf", False, None, 0.05
+
+    def __init__(self) -> None:
+        from sacrebleu.metrics import CHRF  # slow to import
+
+        self._chrf = CHRF()
+
+    def score(self, answer: str, row: Row) -> float:
+        return self._chrf.sentence_score(answer, [row.response or ""]).score / 100
+
+    def room(self, longest: int) -> int:
+        return max(longest * 3 // 2, 32)
+
+    def is_lost(self, beginning: str, row: Row) -> bool:
+        return False
+
+
+class Custom(ExactMatch):
+    binary, min_score = False, None
+
+    def __init__(self, metric: Metric) -> None:
+        self.name = f"custom:{getattr(metric, '__name__', type(metric).__name__)}"
+        self._metric = metric
+
+    def score(self, answer: str, row: Row) -> float:
+        score = self._metric(answer, row)
+        if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
+            raise InputError(f"{row.place}: the metric returned {score!r:.40}, not a finite number")
+        return float(score)
+
+    def room(self, longest: int) -> int:
+        return max(2 * longest, 64)
+
+    def is_lost(self, beginning: str, row: Row) -> bool:
+        return False
+
+
+Scorer = ExactMatch
+
+
+def choose_scorer(metric: str | Metric, rows: Sequence[Row]) -> Scorer:
+    """A loss does not judge answers, so under `loss` they still get a scorer of their own."""
+    if callable(metric):
+        return Custom(metric)
+    if metric not in METRICS:
+        raise InputError(f"unknown metric {metric!r}; choose one of {', '.join(METRICS)}")
+    for scorer in (Labels, ExactMatch, JsonMatch, Chrf):
+        if metric == scorer.name:
+            return scorer()
+    if responses.is_json(rows):
+        return JsonMatch()
+    worded = responses.is_free_text(rows) or (
+        metric == "loss" and not responses.repeats_often(rows)
+    )
+    return Chrf() if worded else ExactMatch()
+
+
+def _fields(text: str) -> set[tuple[tuple, Any]] | None:
+    """Each value in a JSON text, with its path. None if the text is not JSON."""
+
+    def walk(path: tuple, value: Any) -> Iterator[tuple[tuple, Any]]:
+        if value and isinstance(value, dict | list):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from walk((*path, key), item)
+        else:
+            # As text, true differs from 1; as decimals, 1.0 equals 1.
+            yield path, value if isinstance(value, Decimal) else json.dumps(value)
+
+    try:
+        return set(walk((), json.loads(text, parse_int=Decimal, parse_float=Decimal)))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _field_name(path: tuple) -> str:
+    return "".join("[]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
+
+
+def _table(right: Counter[str], found: Counter[str], wanted: Counter[str]) -> list[Json]:
+    """Precision, recall and F1 of everything that was expected or given, commonest first."""
+    return [
+        {
+            "name": name,
+            "expected": wanted[name],
+            "precision": right[name] / found[name] if found[name] else None,
+            "recall": right[name] / wanted[name] if wanted[name] else None,
+            "f1": 2 * right[name] / (found[name] + wanted[name]),
+        }
+        for name in sorted(found | wanted, key=lambda name: (-wanted[name], name))
+    ]
+
+
+def _by_label(answers: Sequence[str], rows: Sequence[Row]) -> Json:
+    pairs = list(zip(responses.answers(rows), answers, strict=True))
+    wanted = Counter(expected for expected, _ in pairs)
+    found = Counter(answer for answer in answers if answer in wanted)
+    table = _table(Counter(a for expected, a in pairs if a == expected), found, wanted)
+    confused = Counter(pair for pair in pairs if pair[0] != pair[1] and pair[1] in wanted)
+    return {
+        "macro_f1": sum(label["f1"] for label in table) / len(table),
+        "by_label": table,
+        "confusions": [
+            {"expected": expected, "answer": answer, "count": count}
+            for (expected, answer), count in confused.most_common(_CONFUSIONS_SHOWN)
+        ],
+    }

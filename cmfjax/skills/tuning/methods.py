@@ -1,0 +1,74 @@
+"""The ways to shape a skill's weights. Parameters are a dictionary by layer in each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from cmfjax.files import StrPath
+from cmfjax.model import ModelConfig
+from cmfjax.model.nn.weights import Weights
+from cmfjax.skills.ffn import record as ffn
+from cmfjax.skills.lora import factors
+from cmfjax.skills.lora.record import Module, append_lora_skill
+
+Params = dict[int, Any]
+
+
+class Method(Protocol):
+    def initial(self, config: ModelConfig, weights: Weights, layers: range, seed: int) -> Params:
+        """Parameters under which the skill is the backbone."""
+
+    def overlay(self, weights: Weights, params: Params) -> Weights: ...
+
+    def as_loaded(self, params: Params) -> Params:
+        """Laid out as they are after loading, so that they give the stored skill's bits."""
+
+    def append(
+        self,
+        path: StrPath,
+        skill_id: str,
+        params: Params,
+        contract: str,
+        origin: Mapping[str, object],
+    ) -> None: ...
+
+
+@dataclass(frozen=True)
+class FfnMethod:
+    overlay = staticmethod(ffn.overlay)
+    as_loaded = staticmethod(ffn.as_loaded)
+    append = staticmethod(ffn.append_ffn_skill)
+
+    def initial(self, config: ModelConfig, weights: Weights, layers: range, seed: int) -> Params:
+        return ffn.initial_params(config, weights, layers)
+
+
+@dataclass(frozen=True)
+class LoraMethod:
+    rank: int
+    overlay = staticmethod(factors.with_factors)
+
+    def initial(self, config: ModelConfig, weights: Weights, layers: range, seed: int) -> Params:
+        return factors.initial_factors(weights, layers, self.rank, seed)
+
+    def as_loaded(self, params: Params) -> Params:
+        return params
+
+    def append(
+        self,
+        path: StrPath,
+        skill_id: str,
+        params: Params,
+        contract: str,
+        origin: Mapping[str, object],
+    ) -> None:
+        modules = {
+            f"model.layers.{layer}.{name}": Module(
+                np.asarray(f.a).T, np.asarray(f.b).T, factors.SCALE
+            )
+            for layer, matrices in sorted(params.items())
+            for name, f in matrices.items()
+        }
+        append_lora_skill(path, skill_id, modules, contract, origin)

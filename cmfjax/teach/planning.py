@@ -1,0 +1,114 @@
+"""Choosing how to learn from the data: the method, its depth and its length."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from cmfjax import cmf
+from cmfjax.data import Row, responses
+from cmfjax.errors import InputError
+from cmfjax.integers import ceil_div
+from cmfjax.packing import Example
+from cmfjax.routing.descriptors import scored_classes
+from cmfjax.routing.fitting.fit import last_fifth
+from cmfjax.skills.tuning.training import Recipe
+from cmfjax.teach.config import TeachConfig
+from cmfjax.training import Bounds
+
+CALIBRATION_ROWS = 128
+_MIN_STEPS, _MAX_EXAMPLES = 60, 7200
+# Learning to write takes about this many tokens, however few examples hold them.
+_TOKENS_TO_WRITE, _MAX_EPOCHS = 110_000, 6
+_SCORES_A_RUN = 4
+_RANK = 16
+# Copying from a prompt needs the middle layers too. The router reads below them.
+_FFN_SHARE_TO_WRITE = 0.6
+_DEEP_FFN = {"learning_rate": 3e-4, "retention_batch_size": 4, "check_every": 8}
+_LORA = {
+    "learning_rate": 1.5e-3,
+    "batch_size": 8,
+    "retention_batch_size": 2,
+    "retention_weight": 0.0,
+    "anchors": 8,
+    "check_every": 8,
+}
+
+
+def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[TeachConfig, str | None]:
+    """`config` with its method and that method's defaults; and why, if it was left to cmfjax."""
+    closed, method, why = responses.is_closed_set(train), config.method, None
+    if method == "auto":
+        count = len(set(responses.answers(train)))
+        method = "ffn" if closed and not config.rank else "lora"
+        found = "form a closed set" if closed else "must be written and not chosen"
+        counts = f"{count} different responses of {len(train)} examples"
+        why = f"Method: {method}, as the {counts} {found}."
+    if config.rank and method != "lora":
+        raise InputError(f"rank belongs to LoRA, and the method is {method}; pass --method lora")
+    config = replace(config, method=method)
+    if method == "lora":
+        config = config._with_defaults(**_LORA)
+        # With no retention term nothing holds the anchors' tokens, so only drift is bounded.
+        config = config if config.retention_weight else config._with_defaults(retention_bound=-1.0)
+    elif not closed:
+        config = config._with_defaults(**_DEEP_FFN)
+    return config, why
+
+
+def make_recipe(
+    config: TeachConfig, train: Sequence[Row], task: Sequence[Example], base: cmf.CmfFile
+) -> Recipe:
+    """`task` is `train` as token ids."""
+    writes = not responses.is_closed_set(train)
+    steps = config.steps or _steps(config, task, writes)
+    # At least once an epoch, but never so often that scoring costs as much as training.
+    between = min(steps // _SCORES_A_RUN, len(task) // config.batch_size)
+    between = max(between, 2 * CALIBRATION_ROWS // config.batch_size)
+    return Recipe(
+        layers=_layers(config, base, writes),
+        steps=steps,
+        learning_rate=config.learning_rate,
+        batch_size=config.batch_size,
+        retention_batch_size=config.retention_batch_size,
+        retention_weight=config.retention_weight,
+        bounds=Bounds(config.retention_bound, config.drift_bound),
+        check_every=config.check_every,
+        seed=config.seed,
+        rank=(config.rank or _RANK) if config.method == "lora" else None,
+        score_every=ceil_div(max(between, 1), config.check_every) * config.check_every,
+        by_loss=responses.is_free_text(train),
+        stop_early=config.steps is None,
+    )
+
+
+def _steps(config: TeachConfig, task: Sequence[Example], writes: bool) -> int:
+    if config.epochs:
+        return math.ceil(config.epochs * len(task) / config.batch_size)
+    examples: float = len(task)
+    if writes:
+        enough = _TOKENS_TO_WRITE / fmean(len(example.inputs) for example in task)
+        examples = max(examples, min(enough, _MAX_EPOCHS * len(task)))
+    return max(math.ceil(min(examples, _MAX_EXAMPLES) / config.batch_size), _MIN_STEPS)
+
+
+def _layers(config: TeachConfig, base: cmf.CmfFile, writes: bool) -> range:
+    depth = base.header["arch"]["num_layers"]
+    if config.method == "lora":
+        if (count := config.layers or depth) > depth:
+            raise InputError(f"this model has only {depth} layers; lower `layers`")
+        return range(depth - count, depth)
+    # cortiq's rule: φ comes from below every FFN skill.
+    routed_at = (
+        base.header["router"]["phi"]["layer"] if scored_classes(base.header) else config.phi_layer
+    )
+    available = depth - 1 - (routed_at or 0)
+    suited = math.ceil(_FFN_SHARE_TO_WRITE * depth) if writes else len(last_fifth(depth))
+    count = config.layers or min(suited, available)
+    if not 1 <= count <= available:
+        raise InputError(
+            f"a skill can train at most {max(available, 0)} of this model's {depth} layers, since "
+            f"the router reads layer {routed_at or 0}; lower `layers` or `phi_layer`, "
+            "or pass --method lora"
+        )
+    return range(depth - count, depth)
