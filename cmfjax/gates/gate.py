@@ -150,6 +150,6 @@ class Gate(ABC):
             return None
         if report.get("status") != "measured":
             return f"has the status {report.get('status')}, not measured"
-        if report.get("quality_of", report.get("expect")) not in (record["id"], "backbone"):
+        if report.get("quality_of", report.get("expect")) not in (record["id"], "backbone", None):
             return "measured another skill"
         return None
