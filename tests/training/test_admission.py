@@ -2,6 +2,7 @@ import hashlib
 import struct
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from cmfjax.errors import CmfjaxError, InputError
@@ -11,9 +12,12 @@ from cmfjax.training.strict import (
     Row,
     Transition,
     admit,
+    build_roster,
     build_view,
+    coordinates,
     frozen_coefficients,
     parse_view,
+    select,
 )
 from tools.examples.strict_roster import BRANCHES, DOMAIN, HISTORY, OBJECTIVE, ROWS, TASK, named
 
@@ -211,3 +215,87 @@ def test_identities_equal_those_from_the_admission_code_of_xlog():
     assert DOMAIN.identity.hex().startswith("6ed2c0842bf834f4872f8d7710cd5ba1")
     objective_identity = admit(rows, OBJECTIVE, DOMAIN, TASK).identity
     assert objective_identity.hex().startswith("c4c4026f20e9d0bbc7de8eba9a69529b")
+
+
+def edited(index, column, slot, value):
+    view = parse_view(ROWS[index].data)
+    getattr(view.columns, column)[slot] = value
+    data = view.to_bytes()
+    return changed(ROWS, index, data=data, bytes_identity=hashlib.sha256(data).digest())
+
+
+@pytest.mark.parametrize(
+    ("column", "slot", "value"),
+    [
+        ("token_ids", 0, -5),
+        ("mask_labels", 0, 9),
+        ("mask_weights", 0, 2.0),
+        ("ar_labels", 0, -1),
+        ("retention_labels", 0, 9),
+        ("branch_labels", 0, 9),
+        ("branch_ids", 0, 7),
+        ("source_slots", 1, 0),
+        ("logical_positions", 1, 9),
+        ("kinds", 0, 1),
+        ("parents", 2, 0),
+    ],
+)
+def test_unchecked_columns_are_admitted_as_xlog_admits_them(column, slot, value):
+    rows = edited(1, column, slot, value)
+    with pytest.raises(CmfjaxError, match="row 1"):
+        admit(rows, OBJECTIVE, DOMAIN, TASK)
+    roster = admit(rows, OBJECTIVE, DOMAIN, TASK, check_columns=False)
+    assert getattr(roster.columns, column)[1, slot] == value
+
+
+def test_what_is_refused_even_with_unchecked_columns():
+    for rows, fault in [
+        (edited(1, "token_ids", 20, 9), "lacks pad_id or mask_id at index"),
+        (edited(1, "parents", 0, 2**40), "parents beyond int32"),
+    ]:
+        with pytest.raises(CmfjaxError, match=fault):
+            admit(rows, OBJECTIVE, DOMAIN, TASK, check_columns=False)
+    unanswered = with_rows(anchor(5, answer_start=2)) | group(6, rows=[1, 3], denominator=2)
+    assert len(admit(**unanswered, domain=DOMAIN, task=TASK, check_columns=False)) == 4
+
+
+def test_a_replay_must_be_exactly_a_frozen_member():
+    second = Row.of(build_view(DOMAIN, [7, 8, 9], 1, masked=[0]), DOMAIN, origin=HISTORY)
+    groups = changed(OBJECTIVE.groups, 7, rows=[0, 3], denominator=2)
+    roster = admit([*ROWS, second], replace(OBJECTIVE, groups=groups), DOMAIN, TASK)
+    assert (roster.actor_member(0, ROWS[0]), roster.actor_member(3, second)) == (0, 1)
+    assert (roster.edit_member(0, ROWS[0]), roster.edit_member(3, second)) == (0, None)
+    for ordinal, replay in [
+        (0, second),
+        (1, ROWS[1]),
+        (9, second),
+        (3, replace(second, origin=replace(HISTORY, proposal=6))),
+        (3, replace(second, content_identity=OTHER)),
+        (3, Row.of(build_view(DOMAIN, [7, 8, 9], 1, masked=[1]), DOMAIN, origin=HISTORY)),
+    ]:
+        assert roster.edit_member(ordinal, replay) is None
+        with pytest.raises(InputError, match="frozen actor group"):
+            roster.actor_member(ordinal, replay)
+    with pytest.raises(InputError, match="training_seed is not"):
+        roster.edit_member(0, replace(ROWS[0], training_seed="8"))
+
+
+def test_examples_and_anchors_become_a_roster_that_selects():
+    examples = [([5, 6], [7]), ([5], [6, 7]), ([5, 6], [7]), (np.array([8]), [9])]
+    anchors = [([1, 2], [3, 4]), ([4], [2, 2, 9, 1])]
+    roster = build_roster(examples, anchors, drift=3.0)
+    assert (len(roster), roster.canary_rows, roster.rules[2].upper) == (5, (4, 3, 3, 4, 0), 3.0)
+    assert (roster.actor_rows, roster.answers.tolist()) == ((0, 1, 2), [2, 2, 9])
+    ports = select(roster, coordinates(1))
+    assert ports.status == 0
+    assert ports.retention_labels[:2, :3].tolist() == [[-100, 7, -100], [6, 7, -100]]
+    assert build_roster(examples[:2], anchors, drift=3.0).identity != roster.identity
+    for fault, arguments in {
+        "at least one example": ([], anchors),
+        "two different anchors": (examples, anchors[1:] * 2),
+        "reply of 3 tokens": (examples, anchors[::-1]),
+        r"examples\[0\] has an empty": ([([1], [])], anchors),
+        "token ids": ([("a prompt", "a reply")], anchors),
+    }.items():
+        with pytest.raises(InputError, match=fault):
+            build_roster(*arguments)

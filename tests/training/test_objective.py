@@ -13,6 +13,7 @@ from cmfjax.training.strict import (
     admit,
     build_view,
     coordinates,
+    critic_terms,
     objective_loss,
     parse_view,
     select,
@@ -88,3 +89,19 @@ def test_the_actor_holds_its_baseline_constant_and_the_critic_has_no_importance_
 
 def test_a_failed_selection_gives_no_loss_and_no_gradient():
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(evaluate(coordinates(4))))
+
+
+def test_each_member_has_its_own_critic_term():
+    policy = Policy(
+        log_probabilities=LOG_P,
+        baselines=BASELINES,
+        free=FREE,
+        edits=EDITS,
+        returns=RETURNS,
+        costs=COSTS,
+        importance=WEIGHTS,
+    )
+    terms, total = critic_terms(ROSTER, jax.tree.map(jax.numpy.asarray, policy))
+    wanted = [((BASELINES[row] - RETURNS[row])[FREE[row]] ** 2).sum() / 2 for row in (0, 3)]
+    np.testing.assert_allclose(terms, wanted, rtol=1e-6)
+    assert total == np.float32(terms[0]) + np.float32(terms[1])

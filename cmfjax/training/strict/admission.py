@@ -42,7 +42,7 @@ def _increasing(values: Sequence[int]) -> bool:
     return all(a < b for a, b in pairwise(values))
 
 
-def admit_rows(rows: Sequence[Row], domain: Domain, task: Task) -> list[View]:
+def admit_rows(rows: Sequence[Row], domain: Domain, task: Task, check_columns: bool) -> list[View]:
     require(rows, "a roster needs at least one row")
     episodes, limit = sum(row.basis == Basis.EPISODE for row in rows), domain.record_limit
     for name, count in (("episodes", episodes), ("anchors", len(rows) - episodes)):
@@ -52,7 +52,8 @@ def admit_rows(rows: Sequence[Row], domain: Domain, task: Task) -> list[View]:
         with _about(f"row {ordinal}"):
             first = first_with.setdefault(row.content_identity, ordinal)
             require(first == ordinal, f"it repeats the content of row {first}")
-            views.append(admit_row(row, domain, task.content))
+            views.append(admit_row(row, domain, check_columns))
+            require(row.task_content in (None, task.content), "its task_content is not the task's")
     return views
 
 

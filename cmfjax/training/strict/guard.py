@@ -19,7 +19,13 @@ from cmfjax.training.metrics import Reason, Sight
 from cmfjax.training.strict import words
 from cmfjax.training.strict.attention import Forward, view_logits
 from cmfjax.training.strict.fields import require, require_words
-from cmfjax.training.strict.ports import Ports, Status, advance, coordinates
+from cmfjax.training.strict.ports import (
+    Ports,
+    advance,
+    coordinates,
+    were_gathered_from,
+    were_selected_at,
+)
 from cmfjax.training.strict.records import CANARY
 from cmfjax.training.strict.resources import Budget, judge_exactly
 from cmfjax.training.strict.roster import Roster
@@ -73,31 +79,37 @@ class StrictGuard:
         """Publish the candidate if the verdict's reason is 0, and otherwise change nothing.
 
         Args:
-            generation: The `state.generation` that gave `grads`, if they may be stale.
+            generation: The `state.generation` that gave `grads`. By default they count as stale
+                unless `ports` were selected at `state.coordinates`, which every update moves on.
             work: The model's work as a 64-bit word, if it was counted. By default, as declared.
         """
-        one = jnp.float32(1)
+        roster, one = self.roster, jnp.float32(1)
+        shapes = ports.kinds.shape, roster.columns.kinds.shape
+        require(
+            shapes[0] == shapes[1], "the ports are {}, and the guard's roster {}".format(*shapes)
+        )
         candidate, finite = propose(
             self.optimizer, state.current, grads, loss, one, None, extra_args
         )
         declared = jnp.asarray(words.to_words(self.model_work))
         work = declared if work is None else work
+        if generation is None:
+            is_fresh = were_selected_at(ports, state.coordinates)
+        else:
+            is_fresh = (generation == state.generation).all()
         blocked = metrics.first_reason(
-            ((ports.status != Status.OK) | words.is_zero(work), Reason.INCOMPLETE_OPERANDS),
-            (
-                generation is not None and (generation != state.generation).any(),
-                Reason.GENERATION_MISMATCH,
-            ),
+            (~were_gathered_from(ports, roster) | words.is_zero(work), Reason.INCOMPLETE_OPERANDS),
+            (~jnp.asarray(is_fresh), Reason.GENERATION_MISMATCH),
         )
         tensors = len(jax.tree.leaves(state.params))
         receipts = words.to_words((32 * tensors + 464) * (2 + 2 * tensors))
         tally, carried = words.add(work, jnp.asarray(receipts))
         tally = jnp.where(carried, ~jnp.uint32(0), tally)
 
-        roster, window = self.roster, ports.kinds.shape[1]
+        window = ports.kinds.shape[1]
         memory = tree_bytes((state, candidate, grads, roster, ports))
         limits = tabulate(roster.rules, window)
-        rows = CANARY.small(roster.canaries, "row_ordinal")
+        rows = roster.canary_rows
         utility, retention, drift, goal = self._look(state.params, candidate.params, ports, rows)
         labels = ports.retention_labels[rows[1]]
 
@@ -124,23 +136,29 @@ class StrictGuard:
 
     def explain(self, verdict: Verdict, decode: Callable[[int], str] | None = None) -> str:
         """Why `verdict` refused. Reads from the device."""
-        rows = CANARY.small(self.roster.canaries, "row_ordinal").tolist()
+        rows = self.roster.canary_rows
+        if verdict.reason == Reason.INCOMPLETE_OPERANDS and not verdict.findings.availability.any():
+            return (
+                "no canary could run: the selection failed, the ports are another roster's, "
+                "or the model's work is missing"
+            )
 
         def place(canary: Canary, position: int) -> str:
             return f"row {rows[canary - 1]}, position {position}"
 
         return explain(verdict, self.roster.rules, place, decode)
 
-    def _look(self, old: Any, new: Any, ports: Ports, rows: jax.Array) -> list[Sight]:
-        """The rows of the four canaries that read logits, one row at a time."""
+    def _look(self, old: Any, new: Any, ports: Ports, rows: tuple[int, ...]) -> list[Sight]:
+        """The rows of the four canaries that read logits, one at a time and each only once."""
 
         def at(row: jax.Array) -> Sight:
             columns = jax.tree.map(lambda column: column[row][None], ports.columns)
             both = (view_logits(self.forward, params, columns)[0] for params in (old, new))
             return metrics.compare_logits(*both)
 
-        seen = lax.map(at, rows[:4])
+        distinct = sorted(set(rows[:4]))
+        seen = lax.map(at, jnp.array(distinct))
         return [
             Sight(seen.baseline[i], seen.candidate[i], seen.drift[i], seen.vocabulary)
-            for i in range(4)
+            for i in map(distinct.index, rows[:4])
         ]

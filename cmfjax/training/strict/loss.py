@@ -13,6 +13,7 @@ from cmfjax.training.strict import words
 from cmfjax.training.strict.objective import GroupKind
 from cmfjax.training.strict.ports import Ports, Status
 from cmfjax.training.strict.records import GROUP, OBJECTIVE, ORIGIN, ROSTER_ROW
+from cmfjax.training.strict.roster import Roster
 from cmfjax.training.strict.rows import Transition
 
 
@@ -64,6 +65,19 @@ def _group_mean(ports: Ports, kind: GroupKind, by_row: jax.Array) -> jax.Array:
     return jnp.where(inside, by_row, 0).sum() / denominator
 
 
+def _squared_errors(policy: Policy) -> jax.Array:
+    error = lax.stop_gradient(policy.returns)[:, None] - policy.baselines
+    return (jnp.where(policy.free, error, 0) ** 2).sum(1)
+
+
+def critic_terms(roster: Roster, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """Each actor group member's share of the critic's loss, and their sum in that order."""
+    chex.assert_shape([policy.baselines, policy.free], (len(roster), None))
+    members = jax.tree.map(lambda rows: rows[jnp.array(roster.actor_rows)], policy)
+    terms = _squared_errors(members).astype(jnp.float32) / len(roster.actor_rows)
+    return terms, lax.scan(lambda total, term: (total + term, None), jnp.float32(0), terms)[0]
+
+
 def _policy_terms(ports: Ports, policy: Policy) -> tuple[jax.Array, ...]:
     """Edit, actor, critic and cost."""
     per_component = [policy.log_probabilities, policy.baselines, policy.free, policy.edits]
@@ -80,7 +94,7 @@ def _policy_terms(ports: Ports, policy: Policy) -> tuple[jax.Array, ...]:
     )
     by_row = (
         -weight * (lax.stop_gradient(advantage) * log_p).sum(1),
-        (jnp.where(policy.free, advantage, 0) ** 2).sum(1),
+        _squared_errors(policy),
         weight * spent * log_p.sum(1),
     )
     edit = _group_mean(ports, GroupKind.EDIT, -jnp.where(policy.edits, log_p, 0).sum(1))

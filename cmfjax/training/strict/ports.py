@@ -133,6 +133,7 @@ def select(
     Args:
         published: uint8 bytes that must equal the cursor's row. None skips that test.
         candidates: From `pack_origins`. An episode at the cursor must match exactly one.
+            A roster from `build_roster` brings its own.
     """
     chex.assert_shape(coordinates, (5, 2))
     count, window = roster.columns.kinds.shape
@@ -141,6 +142,8 @@ def select(
     same = ROSTER_ROW.small(roster.rows[cursor], "ordinal") == cursor
     if published is not None:
         same &= jnp.array_equal(published, roster.views[cursor])
+    if candidates is None:
+        candidates = roster.candidates
     if candidates is None:
         candidates = jnp.zeros((0, ORIGIN.words, 2), jnp.uint32)
     at_cursor = jnp.arange(count) == cursor
@@ -163,3 +166,18 @@ def select(
         *(roster.objective, roster.groups, roster.group_members, roster.canaries),
         *_gather(roster.columns, status == Status.OK),
     )
+
+
+def were_gathered_from(ports: Ports, roster: Roster) -> jax.Array:
+    """Whether a selection succeeded, and on this roster. The identity alone covers no masks."""
+    own = (roster.objective, roster.groups, roster.group_members, roster.canaries, *roster.columns)
+    # Compared as bits, since columns that were admitted unchecked may hold NaN.
+    same = [
+        jnp.array_equal(given.view(jnp.uint32), held.view(jnp.uint32))
+        for given, held in zip(ports[2:], own, strict=True)
+    ]
+    return (ports.status == Status.OK) & jnp.stack(same).all()
+
+
+def were_selected_at(ports: Ports, coordinates: jax.Array) -> jax.Array:
+    return (SELECTION.take(ports.selection, "ordinal training_rng") == coordinates).all()

@@ -2,26 +2,28 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax.errors import InputError
 from cmfjax.pytrees import STATIC, pytree
 from cmfjax.training.strict import records
 from cmfjax.training.strict.admission import admit_objective, admit_rows
-from cmfjax.training.strict.domain import Domain
+from cmfjax.training.strict.domain import Domain, Manifest
 from cmfjax.training.strict.fields import encode
 from cmfjax.training.strict.objective import (
     EVALUATOR_ABI,
+    GroupKind,
     Objective,
     Task,
     canary_identity,
     objective_identity,
 )
-from cmfjax.training.strict.rows import Origin, Row
+from cmfjax.training.strict.rows import Origin, Row, admit_row
 from cmfjax.training.strict.views import Columns, View
 from cmfjax.training.strict.words import to_words
 from cmfjax.training.thresholds import U64_MAX, Rule
@@ -44,9 +46,35 @@ class Roster:
     """The truth token of each of the task's queries."""
     protected: jax.Array
     witnessed: jax.Array
+    domain: Domain | None = field(default=None, metadata=STATIC)
+    canary_rows: tuple[int, ...] = field(default=(), metadata=STATIC)
+    actor_rows: tuple[int, ...] = field(default=(), metadata=STATIC)
+    """The members of the actor, critic and cost group."""
+    edit_rows: tuple[int, ...] = field(default=(), metadata=STATIC)
+    candidates: jax.Array | None = None
+    """What `select` uses when it is given none."""
 
     def __len__(self) -> int:
         return len(self.views)
+
+    def actor_member(self, ordinal: int, row: Row) -> int:
+        """The place of a replayed episode in the actor group. It must be exactly that member."""
+        index = self._member(self.actor_rows, ordinal, row)
+        if index is None:
+            raise InputError(f"the replay is not row {ordinal} of the frozen actor group")
+        return index
+
+    def edit_member(self, ordinal: int, row: Row) -> int | None:
+        """Its place in the edit group, or None unless it is exactly that member."""
+        return self._member(self.edit_rows, ordinal, row)
+
+    def _member(self, members: tuple[int, ...], ordinal: int, row: Row) -> int | None:
+        assert self.domain is not None
+        view = admit_row(row, self.domain, check_columns=False)
+        if ordinal not in members or np.asarray(self.views[ordinal]).tobytes() != row.data:
+            return None
+        same = np.array_equal(self.rows[ordinal], _row_record(ordinal, row, view))
+        return members.index(ordinal) if same else None
 
 
 def pack_origins(origins: Sequence[Origin]) -> jax.Array:
@@ -76,9 +104,21 @@ def _canary_records(objective: Objective, rows: Sequence[Row], task: Task) -> li
     ]
 
 
-def admit(rows: Sequence[Row], objective: Objective, domain: Domain, task: Task) -> Roster:
-    """Check every admission rule, then put the rows and the objective on the device."""
-    views = admit_rows(rows, domain, task)
+def admit(
+    rows: Sequence[Row],
+    objective: Objective,
+    domain: Domain,
+    task: Task,
+    *,
+    check_columns: bool = True,
+) -> Roster:
+    """Check every admission rule, then put the rows and the objective on the device.
+
+    Args:
+        check_columns: False leaves out the rules that xlog applies only when it imports rows:
+            that their columns agree with one another, and that an anchor has an answer.
+    """
+    views = admit_rows(rows, domain, task, check_columns)
     admit_objective(objective, rows, views, domain, task)
     identity, groups = objective_identity(objective, rows, task), objective.groups
     members = [ordinal for group in groups for ordinal in group.rows]
@@ -97,6 +137,8 @@ def admit(rows: Sequence[Row], objective: Objective, domain: Domain, task: Task)
     ]
     stacked = map(np.stack, zip(*(view.columns for view in views), strict=True))
     row_records = list(map(_row_record, range(len(rows)), rows, views))
+    by_kind = {group.kind: tuple(map(int, group.rows)) for group in groups}
+    hashable = tuple(Manifest(entry.identity, tuple(entry.caps)) for entry in domain.manifests)
     return Roster(
         identity=identity,
         rules=tuple(canary.rule for canary in objective.canaries),
@@ -110,4 +152,8 @@ def admit(rows: Sequence[Row], objective: Objective, domain: Domain, task: Task)
         answers=jnp.asarray([objective.truth_tokens[truth] for truth in task.truths], jnp.int32),
         protected=jnp.asarray(np.isin(np.arange(domain.window), protected)),
         witnessed=jnp.asarray(all(any(encode(part)) for part in task.goal_witness)),
+        domain=replace(domain, manifests=hashable),
+        canary_rows=tuple(int(canary.row) for canary in objective.canaries),
+        actor_rows=by_kind[GroupKind.ACTOR_CRITIC_COST],
+        edit_rows=by_kind[GroupKind.EDIT],
     )

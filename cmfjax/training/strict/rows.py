@@ -12,7 +12,7 @@ from cmfjax.training.strict.fields import (
     require_digests,
     require_words,
 )
-from cmfjax.training.strict.topology import validate_view
+from cmfjax.training.strict.topology import validate_natively, validate_view
 from cmfjax.training.strict.views import View, parse_view
 
 
@@ -117,9 +117,10 @@ class Row:
         )
 
 
-def admit_row(row: Row, domain: Domain, task_content: TaskContent) -> View:
+def admit_row(row: Row, domain: Domain, check_columns: bool) -> View:
     view = parse_view(row.data)
-    validate_view(view, domain)
+    (validate_view if check_columns else validate_natively)(view, domain)
+    answered = view.answer_start < view.source_length
     episode, symbolic = row.basis == Basis.EPISODE, row.basis == Basis.SYMBOLIC_ANCHOR
     manifests = [manifest.identity for manifest in domain.manifests]
     rules = {
@@ -130,12 +131,11 @@ def admit_row(row: Row, domain: Domain, task_content: TaskContent) -> View:
         "an anchor cannot have an origin": episode or not row.origin,
         "a symbolic anchor needs task_content": row.task_content or not symbolic,
         "only a symbolic anchor has task_content": symbolic or not row.task_content,
-        "its task_content is not the task's": row.task_content in (None, task_content),
         "its identity is not the one in its bytes": row.identity == view.identity,
         "its bytes do not hash to bytes_identity": digest(row.data) == row.bytes_identity,
         "its source identity is zero": view.source_identity != NO_DIGEST,
         "its content_identity is zero": row.content_identity != NO_DIGEST,
-        "an anchor needs an answer": episode or view.answer_start < view.source_length,
+        "an anchor needs an answer": episode or answered or not check_columns,
     }
     for fault, holds in rules.items():
         require(holds, fault)

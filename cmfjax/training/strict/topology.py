@@ -160,12 +160,34 @@ def _expect_everywhere(holds: np.ndarray, fault: str) -> None:
     expect(holds.all(), f"{fault} at index {holds.argmin()}")
 
 
-def validate_view(view: View, domain: Domain) -> None:
-    """Check that `view` belongs to `domain`, and that its columns agree with one another."""
-    columns, length, window = view.columns, view.source_length, view.window
+def _check_geometry(view: View, domain: Domain) -> None:
+    length, window = view.source_length, view.window
     expect(window == domain.window, f"has a window of {window}, and the domain {domain.window}")
     expect(view.block_size == domain.block_size, "has another block_size than the domain")
     expect(2 * length <= window, f"has no room for two copies of its {length} source tokens")
+
+
+def validate_natively(view: View, domain: Domain) -> None:
+    """Only the rules of xlog's native admission, and that every value fits the device's int32."""
+    _check_geometry(view, domain)
+    columns = view.columns
+    for name, column in columns._asdict().items():
+        if column.dtype.kind == "i":
+            _expect_everywhere(column == column.astype(np.int32), f"has {name} beyond int32")
+
+    def are_marked(tokens: np.ndarray) -> np.ndarray:
+        padded = (columns.kinds != NodeKind.PADDING) | (tokens == domain.pad_id)
+        return padded & ((columns.kinds != NodeKind.MASK) | (tokens == domain.mask_id))
+
+    # xlog reads tokens in slot order. The rows that it builds need node order.
+    if not are_marked(columns.token_ids.take(columns.source_slots, mode="clip")).all():
+        _expect_everywhere(are_marked(columns.token_ids), "lacks pad_id or mask_id")
+
+
+def validate_view(view: View, domain: Domain) -> None:
+    """Check that `view` belongs to `domain`, and that its columns agree with one another."""
+    _check_geometry(view, domain)
+    columns, length, window = view.columns, view.source_length, view.window
     tokens = columns.token_ids
     _expect_everywhere((tokens >= 0) & (tokens < 2**31), "has a token id out of range")
     in_range = (columns.ar_labels >= 0) & (columns.ar_labels < 2**31)
