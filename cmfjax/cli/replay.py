@@ -1,5 +1,6 @@
 """The `replay` commands."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -53,16 +54,19 @@ def verify(
 @_replay.command()
 def shadow(
     runs: Runs,
-    plan: Annotated[Path, typer.Option(help="The candidate plan, as JSON.")],
+    plan: Annotated[Path, typer.Option(help="The candidate: a JSON file, or a stored hash.")],
     last: Last = None,
     of_plan: OfPlan = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rehearse runs under a candidate plan, executing nothing. Exits 1 if any ends worse."""
+    """Rehearse runs under a candidate plan, executing nothing.
+
+    Exits 1 if any ends worse, or if none could be scored.
+    """
     from cmfjax import replay
 
     recording = replay.load(runs).newest(last, of_plan)
-    report = replay.shadow(recording, _read_plan(plan, recording))
+    report = replay.shadow(recording, str(plan) if _is_hash(plan) else _read_plan(plan, recording))
     totals = report["totals"]
     if as_json:
         say_json(report)
@@ -79,12 +83,14 @@ def shadow(
             say("{} spent {} tokens and ${}".format(side, *_spend(totals[f"{side}_spent"])))
     if totals["worse"]:
         fail(f"{totals['worse']} of {totals['runs']} runs end worse under {plan}")
+    if not report["no_worse"]:
+        fail(f"no run could be scored: all {totals['runs']} are out of support under {plan}")
 
 
 @_replay.command()
 def sweep(
     runs: Runs,
-    plans: Annotated[list[Path], typer.Argument(help="Candidate plans, as JSON.")],
+    plans: Annotated[list[Path], typer.Argument(help="Candidates: JSON files, or stored hashes.")],
     last: Last = None,
     of_plan: OfPlan = None,
     as_json: JsonFlag = False,
@@ -119,6 +125,7 @@ def import_(
     of_plan: OfPlan = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
+    namespace: Annotated[str | None, typer.Option(help="Only runs of this namespace.")] = None,
 ) -> None:
     """Copy the newest runs of a plan out of an areev store. Needs cmfjax[areev]."""
     from cmfjax.replay.areev_store import import_runs
@@ -127,7 +134,7 @@ def import_(
         raise InputError(f"{out} is the store itself; choose another --out")
     refuse_existing(out, force)
     with progress_bars() as progress:
-        body = import_runs(store, of_plan, last, progress)
+        body = import_runs(store, of_plan, last, progress, namespace=namespace)
     write_json(out, body)
     run_ids = [run["run_id"] for run in body["runs"]]
     (note if as_json else say)(f"Wrote {len(run_ids)} runs of plan {body['plan_hash']} to {out}")
@@ -154,9 +161,15 @@ def training(
     (note if as_json else say)(str(verdict))
 
 
+def _is_hash(path: Path) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{64}", str(path))) and not path.exists()
+
+
 def _read_plan(path: Path, recording: "Recording") -> "Plan":
     from cmfjax.replay import Plan, PlanError
 
+    if _is_hash(path):
+        return recording.catalog.plan_at(str(path))
     try:
         plan = Plan.from_json(read_json(path))
         recording.catalog.pin(plan)

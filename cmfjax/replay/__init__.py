@@ -8,10 +8,10 @@ from cmfjax.replay.catalog import Executor
 from cmfjax.replay.messages import Completed
 from cmfjax.replay.plan import Plan, PlanError
 from cmfjax.replay.rehearsal import shadow
-from cmfjax.replay.runner import Ask, Runner
+from cmfjax.replay.runner import Ask, Runner, StrictTool
 from cmfjax.replay.runs import Recording
 from cmfjax.replay.scheduler import step
-from cmfjax.replay.state import Budgets, Env, State
+from cmfjax.replay.state import Budgets, Env, ModelLimits, State
 from cmfjax.replay.store import load
 from cmfjax.replay.verification import verify
 
@@ -21,11 +21,13 @@ __all__ = [
     "Completed",
     "Env",
     "Executor",
+    "ModelLimits",
     "Plan",
     "PlanError",
     "Recording",
     "Runner",
     "State",
+    "StrictTool",
     "load",
     "shadow",
     "step",

@@ -13,15 +13,22 @@ from cmfjax.replay.runs import VERSION, Recording
 _HARNESS = "agent:harness"
 _SCAN, _PAGE = 100_000, 1000  # the most records that areev will search, and return
 _CHILD_SUFFIX = re.compile(r"~[0-9a-f]{16}$")
-_PLAN_FIELDS = ("nodes", "edges", "bindings", "retries", "reducers", "reads")
+_PLAN_FIELDS = ("nodes", "edges", "bindings", "retries", "reducers", "reads", "llm")
+_ARGUMENT_FIELDS = ("strict", "input_schema", "locked_params")
 
 
 def import_runs(
-    path: StrPath, plan_hash: str | None = None, limit: int = 20, progress: Progress = silent
+    path: StrPath,
+    plan_hash: str | None = None,
+    limit: int = 20,
+    progress: Progress = silent,
+    *,
+    namespace: str | None = None,
 ) -> Json:
     """The newest `limit` runs of one plan, oldest first, in the layout that `load` reads.
 
-    The default plan is that of the newest run that is not a subgraph's.
+    The default plan is that of the newest run that is not a subgraph's. With `namespace`,
+    runs journaled in any other are passed over.
     """
     if limit < 1:
         raise InputError(f"the number of runs must be at least 1, not {limit}")
@@ -36,7 +43,7 @@ def import_runs(
     try:
         db = areev.Areev(str(path), telemetry="off", read_only=True)
         db.set_max_limit(_SCAN)
-        body = _export(db, plan_hash, limit, progress)
+        body = _export(db, plan_hash, limit, progress, namespace)
     except InputError:
         raise
     except (ValueError, RuntimeError, OSError) as error:
@@ -49,7 +56,9 @@ def _recall(db: Any, query: str) -> list[Json]:
     return json.loads(db.cal(f"RECALL {query} LIMIT {_PAGE}"))["grains"]
 
 
-def _export(db: Any, plan_hash: str | None, limit: int, progress: Progress) -> Json:
+def _export(
+    db: Any, plan_hash: str | None, limit: int, progress: Progress, only: str | None
+) -> Json:
     states = f'states WHERE namespace = "{_HARNESS}"'
     newest = {grain["hash"]: [grain] for grain in _recall(db, states)}
     runs: list[Json] = []
@@ -57,6 +66,8 @@ def _export(db: Any, plan_hash: str | None, limit: int, progress: Progress) -> J
     seen: dict[str, None] = {}
     for run_id in json.loads(db.run_list(_SCAN)):
         link = json.loads(db.latest(f"run:{run_id}", "mg:harness", ns=_HARNESS) or "null")
+        if only is not None and (not link or link["fields"]["run_ns"] != only):
+            continue
         address = link["fields"]["object"] if link else ""
         found = newest.get(address) or _recall(db, f"{states} AND hash = {json.dumps(address)}")
         if not found:
@@ -73,7 +84,9 @@ def _export(db: Any, plan_hash: str | None, limit: int, progress: Progress) -> J
                 break
     if not runs:
         known = ", ".join(seen) or "none"
-        raise InputError(f"there is no run of the plan {plan_hash}; plans with runs: {known}")
+        wanted = f" of the plan {plan_hash}" if plan_hash else ""
+        wanted += "" if only is None else f" in the namespace '{only}'"
+        raise InputError(f"there is no run{wanted}; plans with runs: {known}")
 
     tools, workflows = [], {}
     for namespace in sorted(namespaces):
@@ -88,6 +101,7 @@ def _export(db: Any, plan_hash: str | None, limit: int, progress: Progress) -> J
             "tool_name": grain["fields"]["tool_name"],
             "executor_kind": grain["fields"].get("executor_kind", "host"),
         }
+        | {name: grain["fields"][name] for name in _ARGUMENT_FIELDS if name in grain["fields"]}
         for grain in sorted(tools, key=lambda grain: grain["fields"]["created_at"])
     }
     if plan_hash not in workflows:

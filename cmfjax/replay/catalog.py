@@ -51,6 +51,14 @@ class Catalog:
                 return address
         return None
 
+    def plan_at(self, address: str) -> Plan:
+        if address not in self.workflows:
+            known = ", ".join(list(self.workflows)[:8]) or "none"
+            raise PlanError(
+                f"no stored plan has the hash {address}; some that do: {known}", "RUN-E004"
+            )
+        return Plan.from_json(self.workflows[address])
+
     def subplan(self, executor: Executor) -> Plan:
         address = self.tools.get(executor.address, {}).get("plan", executor.address)
         return Plan.from_json(self.workflows[address])

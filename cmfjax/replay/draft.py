@@ -3,21 +3,31 @@
 from typing import Any
 
 from cmfjax.files import Json
+from cmfjax.replay.frozen import FrozenDict
 from cmfjax.replay.messages import Command, Failed, Key
 from cmfjax.replay.state import Env, PendingAsk, Record, State, Task
 
 _LISTS = ("node_state", "node_gen", "attempt", "attempt_base", "in_res", "edge_fired")
-_DICTS = ("spent", "results", "send_results", "send_tasks", "spawn_counter", "pending_asks")
+_DICTS = (
+    "spent",
+    "results",
+    "send_results",
+    "send_tasks",
+    "spawn_counter",
+    "pending_asks",
+    "abstract_flows",
+)
 
 
 class Draft:
+    """Its lists and dicts can change at their top level. Store only frozen values in them."""
+
     run_id: str
     node_state: list[str]
     node_gen: list[int]
     attempt: list[int]
     attempt_base: list[int]
     in_res: list[dict[str, str]]
-    """The entries, like `context`, are shared with the state: replace them, never edit them."""
     edge_fired: list[int]
     spent: dict[str, int]
     context: Json
@@ -39,31 +49,34 @@ class Draft:
     cancel: tuple[str, str] | None
     failed: tuple[int, str] | None
     outcome: str | Json | None
+    abstract_flows: dict[str, Json]
+    exhausted: str | None
+    folds: int
 
     def __init__(self, env: Env, state: State) -> None:
-        self.__dict__ = _copy(vars(state), list, set)
+        self.__dict__ = _copy(vars(state), list, dict, set)
         self.env, self.plan = env, env.plan
         self.commands: list[Command] = []
 
     def freeze(self) -> State:
-        values = _copy(vars(self), tuple, frozenset)
+        values = _copy(vars(self), tuple, FrozenDict, frozenset)
         del values["env"], values["plan"], values["commands"]
         # As copy.copy does it: a frozen dataclass's __init__ would cost more than the superstep.
         state = object.__new__(State)
         object.__setattr__(state, "__dict__", values)
         return state
 
-    def fail(self, node: int, failure: Failed, task_path: str = "") -> None:
+    def fail(self, node: int, failure: Failed | str, task_path: str = "") -> None:
         self.node_state[node] = "DoneFailed"
         if self.failed is None or node < self.failed[0]:
             self.failed = (node, f"{failure} (task {task_path})" if task_path else str(failure))
 
 
-def _copy(source: Json, sequence: type, collection: type) -> Json:
+def _copy(source: Json, sequence: type, mapping: type, collection: type) -> Json:
     values = source.copy()
     for name in _LISTS:
         values[name] = sequence(values[name])
     for name in _DICTS:
-        values[name] = {**values[name]}
+        values[name] = mapping(values[name])
     values["outstanding"] = collection(values["outstanding"])
     return values

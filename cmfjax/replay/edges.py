@@ -3,6 +3,7 @@
 from typing import Any
 
 from cmfjax.replay.draft import Draft
+from cmfjax.replay.frozen import FrozenDict
 
 _SETTLED = ("DoneOk", "DoneFailed", "Dead")
 
@@ -33,16 +34,16 @@ def _reenter(run: Draft, node: int) -> None:
     run.node_gen[node] += 1
     run.node_state[node] = "Waiting"
     run.attempt_base[node] = run.attempt[node]
-    run.in_res[node] = {
-        str(number): "Dead"
+    run.in_res[node] = FrozenDict(
+        (str(number), "Dead")
         for number in run.plan.in_edges[node]
         if run.node_state[run.plan.edges[number].src] in _SETTLED
-    }
+    )
 
 
 def _deliver(run: Draft, number: int, mark: str) -> None:
     node = run.plan.edges[number].dst
-    marks = run.in_res[node] = run.in_res[node] | {str(number): mark}
+    marks = run.in_res[node] = FrozenDict(run.in_res[node] | {str(number): mark})
     if run.node_state[node] != "Waiting":
         return
     optional = () if run.node_gen[node] else run.plan.back_edges

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cmfjax.replay.draft import Draft
+from cmfjax.replay.frozen import frozen
 from cmfjax.replay.messages import Completed, Failed, Outcome
 from cmfjax.replay.state import Task
 
@@ -31,7 +32,7 @@ def spawn_tasks(run: Draft) -> list[list[Any]]:
             ordinal = counters.get(parent, 0)
             counters[parent] = ordinal + 1
             target = run.plan.index[entry["node"]]
-            tasks[f"{parent}/{ordinal:04}"] = Task(target, entry.get("input", {}))
+            tasks[f"{parent}/{ordinal:04}"] = Task(target, frozen(entry.get("input", {})))
     run.spawn_counter = counters
     run.send_tasks |= tasks
     for task in tasks.values():

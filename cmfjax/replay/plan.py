@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,14 @@ from cmfjax.replay.values import is_count, preview
 
 MAX_NODES, MAX_EDGES = 4096, 16384
 _MAX_NAME_BYTES = 256
+_MODEL_SETTINGS: dict[str, Any] = {
+    "instruction": str,
+    "tools": list,
+    "max_tokens": int,
+    "system": str,
+    "temperature": int | float | str,
+    "parallel_tool_calls": bool,
+}
 
 
 class PlanError(InputError):
@@ -41,6 +49,8 @@ class Plan:
     bindings: Mapping[str, str]
     retries: tuple[int, ...]
     reducers: Mapping[str, str]
+    llm: Mapping[str, Json] = field(default_factory=dict)
+    """Settings of model-driven nodes, by name."""
 
     @classmethod
     def from_json(cls, body: Any) -> "Plan":
@@ -58,7 +68,10 @@ class Plan:
             if not isinstance(address, str):
                 raise PlanError(f"bindings of '{node}': {preview(address)} is not an address")
         reducers = dict(_section(body, "reducers", dict))
-        plan = cls(tuple(index), edges, bindings, tuple(retries.get(n, 0) for n in index), reducers)
+        counts, llm = tuple(retries.get(n, 0) for n in index), _by_node(body, "llm", index)
+        for node, settings in llm.items():
+            _check_model_settings(f"llm of '{node}'", settings)
+        plan = cls(tuple(index), edges, bindings, counts, reducers, llm)
         _check_graph(plan)
         check_reducers(reducers)
         if body.get("reads"):
@@ -78,7 +91,15 @@ class Plan:
             "bindings": dict(self.bindings),
             "retries": {node: n for node, n in zip(self.nodes, self.retries, strict=True) if n},
             "reducers": dict(self.reducers),
-        }
+        } | ({"llm": dict(self.llm)} if self.llm else {})
+
+    @cached_property
+    def unsupported(self) -> str | None:
+        """Why the scheduler cannot follow a valid plan."""
+        for node, settings in self.llm.items():
+            for name in sorted(settings.keys() - _MODEL_SETTINGS):
+                return f"the model setting '{name}' of '{node}' is not supported"
+        return None
 
     @cached_property
     def address(self) -> str:
@@ -111,6 +132,15 @@ def check_reducers(reducers: Json) -> None:
     for key, name in reducers.items():
         if name not in REDUCERS:
             raise PlanError(f"reducers of '{key}': {name!r} is not one of {', '.join(REDUCERS)}")
+
+
+def _check_model_settings(place: str, settings: Any) -> None:
+    if not isinstance(settings, dict):
+        raise PlanError(f"{place} must be an object")
+    for name, value in settings.items():
+        if not isinstance(value, _MODEL_SETTINGS.get(name, object)):
+            raise PlanError(f"{place}: {name} cannot be {preview(value)}")
+    _check_count(f"{place}: max_tokens", settings.get("max_tokens", 0))
 
 
 def _section(body: Json, name: str, kind: type) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cmfjax.files import Json
+from cmfjax.replay.frozen import FrozenDict, frozen
 
 _NUMERIC: dict[str, Callable[[float, float], float]] = {"sum": operator.add, "max": max, "min": min}
 REDUCERS = ("lww", "append", *_NUMERIC)
@@ -19,10 +20,11 @@ def writes(node: str, result: Any) -> Json:
 
 
 def merge(context: Json, written: Json, reducers: Mapping[str, str]) -> Json:
+    """Both are frozen below their top level."""
     merged = context | written
     for key in reducers.keys() & written.keys():
-        merged[key] = _reduce(reducers[key], context.get(key), written[key])
-    return merged
+        merged[key] = frozen(_reduce(reducers[key], context.get(key), written[key]))
+    return FrozenDict(merged)
 
 
 def _reduce(name: str, old: Any, new: Any) -> Any:

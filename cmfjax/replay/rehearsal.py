@@ -6,6 +6,7 @@ Nothing here can execute a tool or reach a store: it is given parsed runs, and n
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from cmfjax.errors import UnsupportedError
 from cmfjax.files import Json
 from cmfjax.replay import messages as m
 from cmfjax.replay.catalog import Catalog, Executor
@@ -13,7 +14,7 @@ from cmfjax.replay.plan import Plan
 from cmfjax.replay.runs import Recording, Run
 from cmfjax.replay.scheduler import step
 from cmfjax.replay.state import SPENDING, State
-from cmfjax.replay.verification import refuse_model_driven, verify
+from cmfjax.replay.verification import verify
 
 OUT_OF_SUPPORT = "out_of_support"
 VERDICTS = ("same", "better", "worse", OUT_OF_SUPPORT)
@@ -26,14 +27,18 @@ class Candidate:
 
     @classmethod
     def pinned(cls, plan: Plan, catalog: Catalog) -> "Candidate":
+        if plan.unsupported:
+            raise UnsupportedError(plan.unsupported)
         return cls(plan, catalog.pin(plan))
 
     def is_plan_of(self, run: Run) -> bool:
         return self.executors == run.env.executors and self.plan == run.env.plan
 
 
-def shadow(recording: Recording, plan: Plan) -> Json:
-    """How each run would have ended under `plan`, in areev's report format."""
+def shadow(recording: Recording, plan: Plan | str) -> Json:
+    """How each run would have ended under a plan, or a stored plan's hash. In areev's format."""
+    stored = plan if isinstance(plan, str) else recording.catalog.address_of(plan)
+    plan = recording.catalog.plan_at(plan) if isinstance(plan, str) else plan
     candidate = Candidate.pinned(plan, recording.catalog)
     rows = [rehearse(run, candidate) for run in recording.runs]
     verdicts = Counter(row["verdict"] for row in rows)
@@ -43,7 +48,6 @@ def shadow(recording: Recording, plan: Plan) -> Json:
         totals[f"{side}_spent"] = {
             name: sum(row[f"{side}_spent"][name] for row in rows) for name in SPENDING
         }
-    stored = recording.catalog.address_of(plan)
     return {
         "candidate_plan": stored or plan.address,
         "candidate_is_draft": stored is None,
@@ -64,10 +68,10 @@ def summarise(totals: Json) -> Json:
 
 def rehearse(run: Run, candidate: Candidate) -> Json:
     """One row of the report."""
-    refuse_model_driven(run)
     replay = _Rehearsal(run, candidate)
-    note = replay.drive() if run.checkpoints else "no checkpoints — nothing to rehearse"
-    outcome = OUT_OF_SUPPORT if replay.missing else replay.state.status
+    note = run.unsupported if run.checkpoints else "no checkpoints — nothing to rehearse"
+    note = note or replay.drive()
+    outcome = OUT_OF_SUPPORT if replay.missing or run.unsupported else replay.state.status
     gain = (outcome == "completed") - (run.status == "completed")
     done = [used for used in replay.used if isinstance(used, m.Completed)]
     row = {
@@ -111,7 +115,7 @@ class _Rehearsal:
                 if isinstance(command, m.WriteCheckpoint):
                     self.position += 1
                 elif command.executor.kind != "client":
-                    if (outcome := self._use(command.key)) is None:
+                    if (outcome := self._use(command.key, command.executor)) is None:
                         self.missing = command.key
                         return (
                             f"effect {command.key} has no journaled result under the candidate "
@@ -146,13 +150,15 @@ class _Rehearsal:
         early = self.own_plan and 2 * len(self.used) < point.count("spent", "journal_grains")
         return [] if early else [point.cancel]
 
-    def _supports(self, key: m.Key) -> bool:
+    def _supports(self, key: m.Key, executor: Executor) -> bool:
         """A result answers only for the tool that produced it."""
-        executor = self.env.executors[self.env.plan.index[key.node]]
-        return key in self.run.effects and self.run.executors.get(key.node) == executor
+        recorded = self.run.executors.get(key.node)
+        if recorded and recorded.kind == "abstract" and key.kind == "tool":
+            recorded = self.run.env.offered(key.node).get(executor.tool_name)
+        return key in self.run.effects and recorded == executor
 
-    def _use(self, key: m.Key) -> m.Outcome | None:
-        outcome = self.run.effects[key] if self._supports(key) else None
+    def _use(self, key: m.Key, executor: Executor) -> m.Outcome | None:
+        outcome = self.run.effects[key] if self._supports(key, executor) else None
         if outcome is not None:
             self.used.append(outcome)
         return outcome
@@ -161,9 +167,10 @@ class _Rehearsal:
         answers: list[m.Event] = []
         unanswered = None
         for call_id, (key, node, _) in sorted(self.state.pending_asks.items()):
-            if self.env.executors[node].kind == "subgraph" and self._supports(key):
+            executor = self.env.executors[node]
+            if executor.kind == "subgraph" and self._supports(key, executor):
                 answers.append(m.AskForwarded(call_id))
-            elif outcome := self._use(key):
+            elif outcome := self._use(key, executor):
                 answers.append(m.ResponseSettled(call_id, outcome))
             else:
                 unanswered = key

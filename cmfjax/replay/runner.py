@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,10 +13,11 @@ from cmfjax.errors import FormatError, InputError, UnsupportedError
 from cmfjax.files import Json, StrPath, exclusive, explain_os_errors, sha256_json
 from cmfjax.replay import messages as m
 from cmfjax.replay.catalog import Catalog
+from cmfjax.replay.outcomes import as_json, completed, completed_turn, failed
 from cmfjax.replay.plan import Plan, PlanError
 from cmfjax.replay.runs import outcome_fields, read_outcome
 from cmfjax.replay.scheduler import PARKED_ASKS, step
-from cmfjax.replay.state import SPENDING, Budgets, Env, State
+from cmfjax.replay.state import MANIFEST_LIMITS, SPENDING, Budgets, Env, ModelLimits, State
 from cmfjax.replay.store import Store, open_store
 from cmfjax.replay.values import canonical, first_difference, is_count
 from cmfjax.replay.verification import verify
@@ -28,6 +28,22 @@ _MAX_DEPTH = 16
 @dataclass(frozen=True)
 class Ask:
     """In place of a callable: the run parks at this node until `Runner.respond` answers."""
+
+
+@dataclass(frozen=True)
+class StrictTool:
+    """A callable whose arguments, when a model gives them, must fit a JSON Schema."""
+
+    call: Callable[[Any], Any]
+    input_schema: Json
+    description: str = ""
+
+    def __post_init__(self) -> None:
+        if not callable(self.call) or not isinstance(self.input_schema, dict):
+            raise InputError("a StrictTool takes a callable, and a JSON Schema as a dict")
+
+    def __call__(self, arguments: Any) -> Any:
+        return self.call(arguments)
 
 
 Tool: TypeAlias = Callable[[Any], Any] | Ask | Plan
@@ -43,6 +59,9 @@ class Runner:
     `tools` maps a node's name to a callable from the context to a JSON result, an `Ask`, or the
     `Plan` of a subgraph. An exception in `failures` is journaled as a failed attempt. Any other
     passes through as a crash would, and the effect runs again on resume.
+
+    `model` drives the nodes that have no tool. It gets a turn, `{"messages", "tools",
+    "max_tokens"}`, and returns text, or `{"text", "tool_calls": [{"id", "name", "arguments"}]}`.
     """
 
     def __init__(
@@ -52,9 +71,10 @@ class Runner:
         *,
         failures: tuple[type[Exception], ...] = (Exception,),
         clock: Callable[[], int] = _now_ms,
+        model: Callable[[Json], Any] | None = None,
     ) -> None:
         self._path, self._tools = Path(path), dict(tools)
-        self._failures, self._clock = failures, clock
+        self._failures, self._clock, self._model = failures, clock, model
 
     def run(
         self,
@@ -64,28 +84,30 @@ class Runner:
         *,
         budgets: Budgets | None = None,
         ask_ttl_sec: int | None = None,
+        model_limits: ModelLimits | None = None,
     ) -> State:
         """Start the run, or resume it, and return when it has finished or is parked on asks."""
         if ask_ttl_sec is not None and not is_count(ask_ttl_sec):
             raise InputError(f"ask_ttl_sec must be a whole number from 0 up, not {ask_ttl_sec!r}")
         try:
-            value = _as_json({} if input is None else input)
+            value = as_json({} if input is None else input)
         except ValueError as error:
             raise InputError(f"the input of run '{run_id}' is {error}") from None
         catalog = self._catalog(plan)
         self._check_runnable(plan, catalog, 0)
-        env = Env(plan, catalog.pin(plan), budgets or Budgets(), ask_ttl_sec)
+        limits = budgets or Budgets(), ask_ttl_sec, model_limits or ModelLimits()
+        env = Env(plan, catalog.pin(plan), *limits, catalog.tools)
         with self._locked(), open_store(self._path, writable=True) as store:
             return _Live(self, store, catalog, env, (run_id,)).drive(value)
 
     def respond(self, ask: Json, answer: Any, *, refuse: bool = False) -> None:
         """Answer one of `State.asks`. The next `run` goes on from it."""
         try:
-            outcome: m.Outcome = _completed(answer)
+            outcome: m.Outcome = completed(answer)
         except ValueError as error:
             raise InputError(f"the answer to {ask['node']} is {error}") from None
         if refuse:
-            outcome = _failed("user_aborted", canonical(_as_json(answer)))
+            outcome = failed("user_aborted", canonical(as_json(answer)))
         if _expired(ask, self._clock()):
             raise InputError(f"the ask of {ask['node']} has expired; resume the run")
         with open_store(self._path, writable=True) as store:
@@ -105,23 +127,28 @@ class Runner:
     def _catalog(self, plan: Plan) -> Catalog:
         tools, workflows = {}, {plan.address: plan.to_json()}
         for name, tool in self._tools.items():
-            definition = {"tool_name": name, "executor_kind": "host"}
+            definition: Json = {"tool_name": name, "executor_kind": "host"}
             if isinstance(tool, Plan):
                 definition |= {"executor_kind": "subgraph", "plan": tool.address}
                 workflows[tool.address] = tool.to_json()
             elif isinstance(tool, Ask):
                 definition["executor_kind"] = "client"
+            elif isinstance(tool, StrictTool):
+                definition |= {"strict": True, "input_schema": tool.input_schema}
+                definition["tool_description"] = tool.description
             elif not callable(tool):
                 raise InputError(f"the tool '{name}' must be a callable, an Ask() or a Plan")
             tools[sha256_json(definition)] = definition
         return Catalog(tools, workflows)
 
     def _check_runnable(self, plan: Plan, catalog: Catalog, depth: int) -> None:
+        if plan.unsupported:
+            raise UnsupportedError(plan.unsupported)
         for node, executor in zip(plan.nodes, catalog.pin(plan), strict=True):
-            if executor.kind == "abstract":
+            if executor.kind == "abstract" and self._model is None:
                 raise UnsupportedError(
-                    f"RUN-E006: node '{node}' has no tool, and model-driven nodes are not "
-                    "supported; give the runner a tool of that name"
+                    f"RUN-E006: node '{node}' has no tool; give the runner a tool of that name, "
+                    "or a model to drive it"
                 )
             if executor.kind == "subgraph":
                 if depth == _MAX_DEPTH:
@@ -193,8 +220,13 @@ class _Live:
         return checked.state
 
     def _manifest(self, value: Any) -> Json:
-        plan = self.env.plan
-        return {
+        plan, limits = self.env.plan, self.env.model_limits
+        changed = {
+            theirs: getattr(limits, ours)
+            for theirs, ours in MANIFEST_LIMITS.items()
+            if getattr(limits, ours) != getattr(ModelLimits, ours)
+        }
+        return changed | {
             "run_id": self.run_id,
             "plan_hash": plan.address,
             "input": value,
@@ -222,7 +254,7 @@ class _Live:
                     forwarded.append(m.AskForwarded(call_id))
                 continue
             if expired:
-                self._resolve(key, _failed("timeout", "client ask expired"))
+                self._resolve(key, failed("timeout", "client ask expired"))
             if outcome := self._result(call_id):
                 settled.append(m.ResponseSettled(call_id, outcome))
         return settled + forwarded
@@ -245,17 +277,33 @@ class _Live:
         return outcome
 
     def _call(self, effect: m.Effect) -> m.Outcome:
-        tool = self.runner._tools[effect.executor.tool_name]
+        is_turn = effect.key.kind == "llm"
+        tool = self.runner._model if is_turn else self.runner._tools[effect.executor.tool_name]
         assert callable(tool)
+        given = copy.deepcopy(self._turn(effect) if is_turn else effect.input)
         try:
-            returned = tool(copy.deepcopy(effect.input))
+            returned = tool(given)
         except self.runner._failures as error:
             cause = "timeout" if isinstance(error, TimeoutError) else "executor_error"
-            return _failed(cause, f"{type(error).__name__}: {error}")
+            return failed(cause, f"{type(error).__name__}: {error}")
         try:
-            return _completed(returned)
+            return (completed_turn if is_turn else completed)(returned)
         except ValueError as error:
-            return _failed("executor_error", f"the result is {error}")
+            # A turn that failed in passing is repeated, and this one would only fail again.
+            return failed("unknown" if is_turn else "executor_error", f"the result is {error}")
+
+    def _turn(self, effect: m.Effect) -> Json:
+        node, tools = effect.key.node, []
+        for name, executor in () if "fold" in effect.input else self.env.offered(node).items():
+            known = self.env.tools[executor.address]
+            schema = known.get("input_schema", {"type": "object"})
+            description = known.get("tool_description", "")
+            tools.append({"name": name, "description": description, "input_schema": schema})
+        settings = {
+            "max_tokens": self.env.model_limits.max_tokens,
+            **self.env.plan.llm.get(node, {}),
+        }
+        return settings | {"messages": effect.input["messages"], "tools": tools}
 
     def _run_child(self, effect: m.Effect) -> m.Outcome:
         plan, key = self.catalog.subplan(effect.executor), effect.key
@@ -264,10 +312,10 @@ class _Live:
         env = replace(self.env, plan=plan, executors=self.catalog.pin(plan))
         child = replace(self, env=env, lineage=(child_id, *self.lineage)).drive(effect.input)
         if child.outcome is None:
-            return _completed({PARKED_ASKS: child.asks})
+            return completed({PARKED_ASKS: child.asks})
         if child.status != "completed":
-            return _failed("unknown", f"subgraph {child_id} ended as {canonical(child.outcome)}")
-        return _completed(m.Completed(child.context, 0, *(child.spent[n] for n in SPENDING)))
+            return failed("unknown", f"subgraph {child_id} ended as {canonical(child.outcome)}")
+        return completed(m.Completed(child.context, 0, *(child.spent[n] for n in SPENDING)))
 
     def _record(self, command: m.Command, state: State) -> Json:
         common = {"run_id": self.run_id, "created_at": state.clock_ms}
@@ -297,27 +345,3 @@ def _expired(ask: Json, now_ms: int) -> bool:
 def _result_record(intent: Json, outcome: m.Outcome, now_ms: int) -> Json:
     kept = {name: value for name, value in intent.items() if name != "input"}
     return kept | outcome_fields(outcome) | {"created_at": now_ms}
-
-
-def _as_json(value: Any) -> Any:
-    """The value as the journal will give it back, so that a live run and a replay see the same."""
-    try:
-        return json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"not JSON: {error}") from None
-
-
-def _size(text: str) -> int:
-    return len(text.encode(errors="replace"))
-
-
-def _completed(returned: Any) -> m.Completed:
-    outcome = returned if isinstance(returned, m.Completed) else m.Completed(returned)
-    if not all(is_count(getattr(outcome, name)) for name in SPENDING):
-        raise ValueError("not usable: tokens and usd_micros must be whole numbers from 0 up")
-    result = _as_json(outcome.result)
-    return replace(outcome, result=result, journal_bytes=_size(canonical(result)))
-
-
-def _failed(cause: str, detail: str) -> m.Failed:
-    return m.Failed(cause, detail, _size(detail))

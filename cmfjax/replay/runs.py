@@ -11,7 +11,7 @@ from cmfjax.files import Json
 from cmfjax.replay.catalog import Catalog, Executor
 from cmfjax.replay.messages import CancelSeen, Completed, Failed, Key, Outcome
 from cmfjax.replay.plan import Plan, PlanError, check_reducers
-from cmfjax.replay.state import SPENDING, Budgets, Env, outcome_label
+from cmfjax.replay.state import MANIFEST_LIMITS, SPENDING, Budgets, Env, ModelLimits, outcome_label
 from cmfjax.replay.values import is_count, preview
 
 VERSION = 1
@@ -58,6 +58,8 @@ class Run:
     checkpoints: tuple[Checkpoint, ...]
     inbox: tuple[Any, ...]
     paused_after: frozenset[int]
+    unsupported: str | None = None
+    """Why the scheduler cannot follow this run."""
 
     @property
     def status(self) -> str:
@@ -120,10 +122,10 @@ class _Malformed(Exception):
 
 
 def _get(record: Any, name: str, kind: type, default: Any = _REQUIRED) -> Any:
-    if type(record) is not dict:
+    if not isinstance(record, dict):
         raise _Malformed(f"expected an object with {name}, and found {preview(record)}")
     value = record.get(name)
-    if type(value) is kind and not (isinstance(value, int) and value < 0):
+    if isinstance(value, kind) and (kind is not int or (type(value) is int and value >= 0)):
         return value
     if value is not None:
         raise _Malformed(f"{name} must be {_KINDS[kind]}, not {preview(value)}")
@@ -163,17 +165,17 @@ def _read_recording(body: Any) -> Recording:
                 raise _Malformed(f"its plan {address}: {error}") from None
         return plans[address]
 
-    runs = _read_each(_get(body, "runs", list), "runs", lambda run: _read_run(run, plan_at))
+    runs = _read_each(_get(body, "runs", list), "runs", lambda run: _read_run(run, plan_at, tools))
     newest = runs[-1].plan_hash if runs else None
     return Recording(Catalog(tools, workflows), tuple(runs), plan_hash or newest)
 
 
-def _read_run(body: Any, plan_at: Any) -> Run:
+def _read_run(body: Any, plan_at: Any, tools: Json) -> Run:
     run_id = _get(body, "run_id", str)
     try:
         manifest = _get(body, "manifest", dict)
         plan_hash = _get(manifest, "plan_hash", str)
-        env = _read_env(manifest, plan_at(plan_hash))
+        env = _read_env(manifest, plan_at(plan_hash), tools)
         journal = _Journal()
         _read_each(_get(body, "journal", list), "journal", journal.add)
         checkpoints = _read_each(_get(body, "checkpoints", list), "checkpoints", _read_checkpoint)
@@ -188,10 +190,21 @@ def _read_run(body: Any, plan_at: Any) -> Run:
         tuple(checkpoints),
         tuple(journal.inbox),
         frozenset(journal.paused_after),
+        env.plan.unsupported or _unsupported(manifest, env),
     )
 
 
-def _read_env(manifest: Json, plan: Plan) -> Env:
+def _unsupported(manifest: Json, env: Env) -> str | None:
+    if all(executor.kind != "abstract" for executor in env.executors):
+        return None
+    if manifest.get("decider"):
+        return "a decision backend is not supported"
+    if (manifest.get("budgets") or {}).get("max_tool_calls") is not None:
+        return "the budget max_tool_calls is not supported"
+    return None
+
+
+def _read_env(manifest: Json, plan: Plan, tools: Json) -> Env:
     if (epoch := _get(_get(manifest, "engine", dict, {}), "scheduler_epoch", int, 1)) != 1:
         raise UnsupportedError(f"the run has scheduler epoch {epoch}, and only 1 is supported")
     pinned = dict(_read_each(_get(manifest, "pinned", list), "pinned", _read_pin))
@@ -203,7 +216,10 @@ def _read_env(manifest: Json, plan: Plan) -> Env:
     limits = _get(manifest, "budgets", dict, {})
     budgets = Budgets(*(_get(limits, entry.name, int, None) for entry in fields(Budgets)))
     executors = tuple(pinned[node] for node in plan.nodes)
-    return Env(plan, executors, budgets, _get(manifest, "ask_ttl_sec", int, None))
+    given = {ours: _get(manifest, theirs, int, None) for theirs, ours in MANIFEST_LIMITS.items()}
+    model_limits = ModelLimits(**{name: n for name, n in given.items() if n is not None})
+    ttl = _get(manifest, "ask_ttl_sec", int, None)
+    return Env(plan, executors, budgets, ttl, model_limits, tools)
 
 
 def _read_pin(pin: Any) -> tuple[str, Executor]:

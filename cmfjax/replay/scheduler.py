@@ -8,8 +8,10 @@ from cmfjax.replay import messages as m
 from cmfjax.replay.draft import Draft
 from cmfjax.replay.edges import follow_edges
 from cmfjax.replay.fanout import resolve_task, spawn_tasks
+from cmfjax.replay.frozen import FrozenDict, frozen
 from cmfjax.replay.reducers import merge, writes
 from cmfjax.replay.state import SPENDING, Env, PendingAsk, Record, State
+from cmfjax.replay.turns import Flow, due_flows
 
 PARKED_ASKS = "$parked_asks"
 _INBOX = "$inbox"
@@ -25,14 +27,15 @@ def step(env: Env, state: State, events: Iterable[m.Event]) -> tuple[State, list
         _apply(run, event, state.clock_ms)
     if run.record is not None:
         _advance(run)
-    if run.record is None:
+    while run.record is None:
         if outcome := _ending(run):
-            run.outcome = outcome
+            run.outcome = frozen(outcome)
             final = Record(run.superstep, run.clock_ms).to_json(run.clock_ms)
             run.commands.append(m.WriteCheckpoint(run.freeze(), final))
-        elif not paused:
-            _open(run)
-            _advance(run)
+        if outcome or paused:
+            break
+        _open(run)
+        _advance(run)
     return run.freeze(), run.commands
 
 
@@ -47,7 +50,7 @@ def _apply(run: Draft, event: m.Event, previous_reading: int) -> None:
         case m.EffectResolved():
             _resolve(run, event.key, event.outcome)
         case m.Start():
-            run.context, run.node_state[0] = initial_context(event.input), "Ready"
+            run.context, run.node_state[0] = frozen(initial_context(event.input)), "Ready"
         case m.ResponseSettled() if event.call_id in run.pending_asks:
             key = run.pending_asks[event.call_id].key
             _drop_asks(run, [event.call_id])
@@ -61,7 +64,7 @@ def _apply(run: Draft, event: m.Event, previous_reading: int) -> None:
         case m.CancelSeen():
             run.cancel = run.cancel or (event.principal, event.reason)
         case m.InputSeen():
-            run.inbox, run.inputs_seen = (*run.inbox, event.message), run.inputs_seen + 1
+            run.inbox, run.inputs_seen = (*run.inbox, frozen(event.message)), run.inputs_seen + 1
         case m.Resumed() if run.record is None:
             run.paused_at = previous_reading if run.paused_at is None else run.paused_at
 
@@ -81,8 +84,12 @@ def _resolve(run: Draft, key: m.Key, outcome: m.Outcome) -> None:
     if isinstance(outcome, m.Completed):
         for name in SPENDING:
             run.spent[name] += getattr(outcome, name)
+        outcome = m.Completed(frozen(outcome.result), input_tokens=outcome.input_tokens)
     node = run.plan.index[key.node]
-    if key.task_path:
+    if run.env.executors[node].kind == "abstract":
+        if (flow := Flow(run, node, key.task_path)).is_open:  # it may have failed meanwhile
+            flow.resolve(key, outcome)
+    elif key.task_path:
         resolve_task(run, key.task_path, outcome)
     elif isinstance(outcome, m.Failed):
         tries = run.attempt[node] - run.attempt_base[node]
@@ -118,6 +125,8 @@ def _queued(run: Draft) -> list[str]:
 def _ending(run: Draft) -> str | Json | None:
     if run.cancel:
         return {"Canceled": {"by": run.cancel[0], "reason": run.cancel[1]}}
+    if run.exhausted:
+        return {"BudgetExhausted": {"axis": run.exhausted}}
     if run.failed:
         return {"Failed": {"node": run.plan.nodes[run.failed[0]], "detail": run.failed[1]}}
     if "Ready" in run.node_state or _queued(run):
@@ -141,13 +150,16 @@ def _open(run: Draft) -> None:
         run.elapsed_ms += run.clock_ms - run.paused_at
         run.record, run.paused_at = run.record._replace(resumed_at=run.clock_ms), None
     if _INBOX in run.context:
-        run.context = {key: value for key, value in run.context.items() if key != _INBOX}
+        run.context = FrozenDict(item for item in run.context.items() if item[0] != _INBOX)
     if run.inbox:
-        run.context, run.inbox = run.context | {_INBOX: list(run.inbox)}, ()
+        run.context, run.inbox = frozen(run.context | {_INBOX: list(run.inbox)}), ()
 
 
 def _advance(run: Draft) -> None:
-    if not run.cancel and ("Ready" in run.node_state or run.send_tasks):
+    if run.abstract_flows and not (run.cancel or run.exhausted):
+        for flow in due_flows(run):
+            flow.advance()
+    if not (run.cancel or run.exhausted) and ("Ready" in run.node_state or run.send_tasks):
         _dispatch(run)
     if run.outstanding.difference([pending.key for pending in run.pending_asks.values()]):
         return
@@ -179,8 +191,10 @@ def _dispatch(run: Draft) -> None:
 
 def _emit(run: Draft, node: int, path: str, attempt: int, value: Any) -> None:
     executor, ttl = run.env.executors[node], run.env.ask_ttl_sec
-    kind = "llm" if executor.kind == "abstract" else "tool"
-    key = m.Key(path, run.plan.nodes[node], attempt, 0, kind)
+    if executor.kind == "abstract":
+        Flow(run, node, path).start(value)
+        return
+    key = m.Key(path, run.plan.nodes[node], attempt)
     run.outstanding.add(key)
     run.commands.append(m.Effect(key, executor, value))
     if executor.kind == "client":
@@ -192,7 +206,7 @@ def _emit(run: Draft, node: int, path: str, attempt: int, value: Any) -> None:
             "expires_at_sec": None if ttl is None else run.clock_ms // 1000 + ttl,
             "approval": True,
         }
-        _await(run, node, key, [ask])
+        _await(run, node, key, [frozen(ask)])
 
 
 def _park(run: Draft) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.replay.catalog import Executor
+from cmfjax.replay.frozen import frozen
 from cmfjax.replay.messages import Key
 from cmfjax.replay.plan import Plan
 from cmfjax.replay.values import is_count, same_types
@@ -16,7 +17,7 @@ SPENDING = ("input_tokens", "output_tokens", "usd_micros")
 _SPENT = ("supersteps", *SPENDING, "wall_ms", "storage_bytes", "journal_grains")
 _COUNTS_AND_TEXTS = {
     *("superstep", "clock_ms", "elapsed_ms", "spent", "node_gen", "attempt", "attempt_base"),
-    *("edge_fired", "run_id", "node_state", "in_res", "announced_asks", "abstract_flows"),
+    *("edge_fired", "run_id", "node_state", "in_res", "announced_asks"),
 }
 _LABELS = {"BudgetExhausted": "budget_exhausted"}
 
@@ -54,6 +55,34 @@ class Budgets:
 
 
 @dataclass(frozen=True)
+class ModelLimits:
+    """For every node that a model drives."""
+
+    max_tokens: int = 1024
+    """Of one reply. A turn starts only while this many are left in the token budget."""
+    max_effects: int = 16
+    """Turns and tool calls, in one node or task."""
+    tool_result_chars: int | None = None
+    """The model sees only the two ends of a longer result."""
+    context_tokens: int | None = None
+    """A transcript that would outgrow this is summarised, in a turn of its own."""
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if not (is_count(limit) or limit is getattr(ModelLimits, name)):
+                raise InputError(f"{name} must be a whole number from 0 up, not {limit!r}")
+
+
+MANIFEST_LIMITS = {
+    "llm_max_tokens": "max_tokens",
+    "max_effects_per_attempt": "max_effects",
+    "llm_tool_result_chars": "tool_result_chars",
+    "llm_context_tokens": "context_tokens",
+}
+"""A manifest's name for each field of `ModelLimits`."""
+
+
+@dataclass(frozen=True)
 class Env:
     """What stays fixed during a run."""
 
@@ -61,6 +90,17 @@ class Env:
     executors: tuple[Executor, ...]
     budgets: Budgets = field(default_factory=Budgets)
     ask_ttl_sec: int | None = None
+    model_limits: ModelLimits = field(default_factory=ModelLimits)
+    tools: Mapping[str, Json] = field(default_factory=dict)
+    """Definitions by address, for the schemas of strict tools."""
+
+    def offered(self, node: str) -> dict[str, Executor]:
+        """The tools that a node's model may call, by name: those of the plan's host nodes."""
+        allowed, tools = self.plan.llm.get(node, {}).get("tools"), dict[str, Executor]()
+        for executor in self.executors:
+            if executor.kind == "host" and (allowed is None or executor.tool_name in allowed):
+                tools.setdefault(executor.tool_name, executor)
+        return tools
 
 
 class Task(NamedTuple):
@@ -102,7 +142,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class State:
-    """States share their JSON values with each other and with events, so never change one."""
+    """Immutable all the way down. `copy.deepcopy` of a value gives plain dicts and lists."""
 
     run_id: str
     node_state: tuple[str, ...]
@@ -134,6 +174,14 @@ class State:
     failed: tuple[int, str] | None = None
     outcome: str | Json | None = None
     """None until the run finishes; then `"Completed"`, or such as `{"Stalled": {"node": "a"}}`."""
+    abstract_flows: Mapping[str, Json] = field(default_factory=dict)
+    """The unfinished conversations of model-driven nodes."""
+    exhausted: str | None = None
+    """The budget that had no room for a model's next turn."""
+    folds: int = 0
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: frozen(value) for name, value in vars(self).items()})
 
     @classmethod
     def initial(cls, run_id: str, plan: Plan) -> "State":
@@ -176,9 +224,11 @@ class State:
             "wall_open": self.wall_open,
             "paused_at": self.paused_at,
             "spent": self.spent,
-            "abstract_flows": {},
-            "exhausted": None,
+            "abstract_flows": self.abstract_flows,
+            "exhausted": self.exhausted,
         }
+        if self.folds:
+            value["folds"] = self.folds
         if self.send_tasks:
             value["send_tasks"] = {path: task._asdict() for path, task in self.send_tasks.items()}
         if self.spawn_counter:

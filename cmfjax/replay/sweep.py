@@ -15,7 +15,6 @@ from cmfjax.replay.runs import Recording
 from cmfjax.replay.state import SPENDING
 from cmfjax.replay.sweep_arrays import Encoder, plan_obstacle, run_obstacle
 from cmfjax.replay.sweep_kernel import COMPLETED, OUTCOMES, UNSUPPORTED, score_all
-from cmfjax.replay.verification import refuse_model_driven
 
 __all__ = ["OUTCOMES", "VERDICTS", "Sweep", "sweep"]
 
@@ -68,8 +67,6 @@ def sweep(recording: Recording, plans: Mapping[str, Plan]) -> Sweep:
     if not plans or not recording.runs:
         raise InputError("a sweep needs at least one plan and one run")
     runs, candidates = recording.runs, [_pin(recording, *named) for named in plans.items()]
-    for run in runs:
-        refuse_model_driven(run)
     plan_obstacles, run_obstacles = [*map(plan_obstacle, candidates)], [*map(run_obstacle, runs)]
     rows = [index for index, obstacle in enumerate(plan_obstacles) if not obstacle]
     columns = [index for index, obstacle in enumerate(run_obstacles) if not obstacle]

@@ -27,6 +27,8 @@ def plan_obstacle(candidate: Candidate) -> str | None:
         return f"more than {WIDTH} nodes or edges"
     if any(executor.kind == "client" for executor in candidate.executors):
         return "an ask"
+    if any(executor.kind == "abstract" for executor in candidate.executors):
+        return "a model-driven node"
     if any(e.cond and plan.reducers.get(e.cond.path[0], "lww") != "lww" for e in plan.edges):
         return "a condition on a reduced key"
     return None
@@ -37,6 +39,8 @@ def run_obstacle(run: Run) -> str | None:
     budgets = run.env.budgets
     if not run.checkpoints:
         return "no checkpoints"
+    if run.unsupported or run.model_driven:
+        return "a model-driven node"
     if budgets.max_storage_bytes is not None:
         return "a storage budget"
     if budgets.max_wall_ms is not None and run.resumed_after:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 canonical = json.JSONEncoder(
     sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False
 ).encode
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class _Absent:
@@ -33,14 +34,11 @@ def preview(value: Any) -> str:
 
 def same_types(a: Any, b: Any) -> bool:
     """For two values that are equal under `==`, which takes 1 for 1.0 and for true."""
-    kind = type(a)
-    if kind is not type(b):
-        return False
-    if kind is not dict and kind is not list:
-        return True
-    ours, theirs = (a.values(), [*map(b.get, a)]) if kind is dict else (a, b)
+    if not isinstance(a, dict | list):
+        return type(a) is type(b)
+    ours, theirs = (a.values(), [*map(b.get, a)]) if isinstance(a, dict) else (a, b)
     kinds = [*map(type, ours)]
-    if dict in kinds or list in kinds:
+    if not _SCALARS.issuperset(kinds):
         return all(map(same_types, ours, theirs))
     return kinds == [*map(type, theirs)]
 

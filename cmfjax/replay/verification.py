@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from cmfjax.errors import UnsupportedError
 from cmfjax.files import Json
 from cmfjax.replay import messages as m
 from cmfjax.replay.runs import Checkpoint, Run
@@ -50,19 +49,12 @@ class Verification:
 
 def verify(run: Run) -> Verification:
     """Nothing is executed: every effect is answered from the journal."""
-    refuse_model_driven(run)
+    if run.unsupported:
+        return Verification(run.run_id, (), None, Mismatch(0, None, run.unsupported))
     replay = _Replay(run)
     mismatch = replay.drive()
     matched = tuple(point.superstep for point in run.checkpoints[: replay.position])
     return Verification(run.run_id, matched, replay.confirmed, mismatch)
-
-
-def refuse_model_driven(run: Run) -> None:
-    if run.model_driven:
-        raise UnsupportedError(
-            f"run '{run.run_id}' called a model for {', '.join(run.model_driven)}; "
-            "model-driven nodes cannot be replayed"
-        )
 
 
 class _Replay:

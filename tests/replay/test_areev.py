@@ -132,3 +132,15 @@ def test_import_takes_the_newest_runs_of_one_plan_and_writes_nothing(areev, tmp_
     assert second in cli(*command, "--of-plan", "0" * 64).err
     assert contents() == before
     assert cli("replay", "import", out, "--out", tmp_path / "x.json").code == 2
+
+
+def test_import_keeps_to_one_namespace(areev, tmp_path, cli):
+    store = tmp_path / "areev.db"
+    for namespace in ("ops", "test"):
+        db = areev.Areev(str(store), ns=namespace, telemetry="off")
+        db.run_start(define(db, {"nodes": ["a"]})[1], f"in-{namespace}", "{}", tool_cmd="cat")
+        del db
+    command = ["replay", "import", store, "--out", tmp_path / "runs.json", "--force", "--json"]
+    assert cli(*command).json["runs"] == ["in-test"]
+    assert cli(*command, "--namespace", "ops").json["runs"] == ["in-ops"]
+    assert "in the namespace 'other'" in cli(*command, "--namespace", "other").err

@@ -93,3 +93,17 @@ def test_two_parallel_asks_with_one_unanswered_are_out_of_support(tmp_path):
     runner.respond(next(a for a in runner.run(plan, "r").asks if a["node"] == "yes"), True)
     [row] = shadow(load(tmp_path / "runs.db"), plan)["runs"]
     assert (row["verdict"], row["out_of_support"]) == ("out_of_support", ["never@1#0/tool"])
+
+
+def test_a_shadow_that_scores_nothing_exits_1(store, cli):
+    outcome = shadow_by_cli(cli, store, {"nodes": ["spare"]}, "--json")
+    assert (outcome.code, outcome.json["no_worse"]) == (1, False)
+    assert "no run could be scored" in outcome.err
+
+
+def test_a_candidate_can_be_named_by_its_stored_hash(store, cli):
+    address = chain("a", "b").address
+    report = cli("replay", "shadow", store, "--plan", address, "--json").json
+    assert (report["candidate_plan"], report["totals"]["same"]) == (address, 2)
+    outcome = cli("replay", "shadow", store, "--plan", "0" * 64)
+    assert (outcome.code, "RUN-E004" in outcome.err, address in outcome.err) == (2, True, True)

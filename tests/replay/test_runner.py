@@ -1,13 +1,18 @@
+import copy
 import itertools
+import json
+import pickle
 import random
 import signal
 import subprocess
 import sys
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from cmfjax.errors import InputError, LockedError, UnsupportedError
-from cmfjax.replay import Ask, Budgets, Completed, Plan, Runner, load, shadow, verify
+from cmfjax.replay import Ask, Budgets, Completed, Plan, Runner, State, load, shadow, step, verify
 from tests.replay.generate import Crash, chain, random_plan, random_recording
 
 KILLED = """
@@ -162,3 +167,63 @@ def test_a_second_runner_is_locked_out(path):
     runner = Runner(path, {"a": lambda _: runner.run(chain("a"), "r")}, failures=())
     with pytest.raises(LockedError):
         runner.run(chain("a"), "r")
+
+
+def test_arrays_in_a_result_become_numbers(path):
+    result = {
+        "loss": jnp.float32(1),
+        "n": np.int64(2),
+        "ok": jnp.bool_(1),
+        "row": jnp.ones(2, "bfloat16"),
+    }
+    tools = {"a": lambda _: Completed(result, output_tokens=jnp.int32(3)), "b": lambda _: jnp.nan}
+    state = Runner(path, tools).run(chain("a", "b"), "r", {"x": np.float32(0.5)})
+    assert (
+        json.dumps(state.context)
+        == '{"x": 0.5, "loss": 1.0, "n": 2, "ok": true, "row": [1.0, 1.0]}'
+    )
+    assert (state.spent["output_tokens"], "not JSON" in state.failed[1]) == (3, True)
+
+
+def containers(value):
+    if isinstance(value, dict | list):
+        yield value
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from containers(item)
+
+
+def test_no_part_of_any_state_can_be_changed(path, monkeypatch):
+    states = []
+
+    def watched(*arguments):
+        state, commands = step(*arguments)
+        states.extend([arguments[1], state])
+        return state, commands
+
+    monkeypatch.setattr("cmfjax.replay.runner.step", watched)
+    for rng in map(random.Random, range(8, 22)):
+        random_recording(path, rng, random_plan(rng, 5), 2, unusual=True, name=str(rng.random()))
+    assert any(state.send_tasks for state in states) and any(state.asks for state in states)
+    for part in containers(tuple(tuple(vars(state).values()) for state in states)):
+        with pytest.raises(TypeError, match="cannot be changed"):
+            part.clear()
+
+
+def test_a_state_reads_as_plain_json_and_copies_to_it(path):
+    def tool(context):
+        context["x"]["y"].append(2)  # a tool gets its own copy
+        return context
+
+    state = Runner(path, {"a": tool}).run(chain("a"), "r", {"x": {"y": [1]}})
+    plain = {"x": {"y": [1, 2]}}
+    assert state.context == json.loads(json.dumps(state.context)) == state.context | {} == plain
+    assert isinstance(state.context, dict) and state.context["x"]["y"] + [3] == [1, 2, 3]
+    assert pickle.loads(pickle.dumps(state)) == state
+    copy.deepcopy(state.context)["x"]["y"].append(3)
+    for context in (state.context, State(**vars(state) | {"context": plain}).context):
+        with pytest.raises(TypeError):
+            context["x"] = 1
+        with pytest.raises(TypeError):
+            context["x"]["y"] += [3]
+        assert context == plain
