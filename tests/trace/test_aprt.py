@@ -1,8 +1,10 @@
+import io
+
 import numpy as np
 import pytest
 
 from cmfjax.errors import InputError
-from cmfjax.trace import STAGES, read_tensor, write_tensor
+from cmfjax.trace import STAGES, diff, read_tensor, write_tensor
 from cmfjax.trace.aprt import BadMagicError, BodyLengthError, ShortHeaderError
 from cmfjax.trace.stages import parse_layers, parse_stages
 
@@ -35,14 +37,38 @@ def test_nan_payloads_and_negative_zero_keep_their_bits(tmp_path):
         (b"APRT\0\0\0\0\0\0\0", ShortHeaderError),
         (b"GGUF\0\0\0\0\0\0\0\0", BadMagicError),
         (b"APRT\0\0\0\0\2\0\0\0" + bytes(7), BodyLengthError),
-        (b"APRT\0\0\0\0\1\0\0\0" + bytes(8), BodyLengthError),
         (b"APRT\0\0\0\0\xff\xff\xff\xff", BodyLengthError),
     ],
 )
 def test_each_fault_has_its_own_error(tmp_path, data, error):
     (tmp_path / "t").write_bytes(data)
-    with pytest.raises(error):
-        read_tensor(tmp_path / "t")
+    for source in (tmp_path / "t", data, io.BytesIO(data)):
+        with pytest.raises(error):
+            read_tensor(source)
+
+
+class Trickle(io.BytesIO):
+    def read(self, size):
+        return super().read(min(size, 5))
+
+
+def test_a_stream_holds_tensors_one_after_another():
+    written = io.BytesIO()
+    write_tensor(written, 3, [1.0, -2.0])
+    write_tensor(written, None, [5.0])
+    assert written.getvalue()[:20] == b"APRT\3\0\0\0\2\0\0\0\0\0\x80\x3f\0\0\0\xc0"
+    stream = Trickle(written.getvalue())
+    found = [read_tensor(source) for source in (stream, stream, written.getvalue())]
+    assert [(layer, x.tolist()) for layer, x in found] == [(3, [1, -2]), (None, [5]), (3, [1, -2])]
+
+
+def test_trailing_bytes_are_ignored(tmp_path):
+    for name, tail in (("a", b""), ("b", b"more bytes")):
+        (tmp_path / name).mkdir()
+        write_tensor(path := tmp_path / name / "lm_head.bin", None, [1.0])
+        path.write_bytes(path.read_bytes() + tail)
+    assert read_tensor(path)[1].tolist() == [1.0]
+    assert diff(tmp_path / "a", tmp_path / "b")["first_divergence"] is None
 
 
 def test_lists_of_stages_and_layers():
