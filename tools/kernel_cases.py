@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import softmax
 
 from cmfjax import kernels
 
@@ -92,8 +93,39 @@ def _kl_divergence(target, logits):
 
 
 def _expected_q(value, advantage, atoms):
-    logits = value[:, None] + advantage - advantage.mean(1, keepdims=True)
+    logits = _action_logits(value, advantage)
     return jnp.einsum("baz,bz->ba", jax.nn.softmax(logits), jnp.broadcast_to(atoms, value.shape))
+
+
+def _action_logits(value, advantage):
+    return value[:, None] + advantage - advantage.mean(1, keepdims=True)
+
+
+def _quantiles(value, advantage, atoms, levels):
+    cdf = jax.nn.softmax(_action_logits(value, advantage)).cumsum(-1)[:, :, None]
+    before = (cdf < levels[None, None, :, None]).sum(-1)
+    found = jnp.take_along_axis(jnp.broadcast_to(atoms, value.shape)[:, None], before, -1)
+    return jnp.where(jnp.isnan(cdf[..., -1]), jnp.nan, found)
+
+
+def _thompson_scores(value, advantage, atoms, noise, t):
+    index = (_action_logits(value, advantage) + noise).argmax(-1)
+    drawn = jnp.take_along_axis(jnp.broadcast_to(atoms, value.shape), index, -1)
+    return (1 - t[:, None]) * _expected_q(value, advantage, atoms) + t[:, None] * drawn
+
+
+def _advantage_moments(advantage):
+    means = advantage.mean((1, 2))
+    return means, advantage.var(1).mean(-1), advantage.mean(-1) - means[:, None]
+
+
+def _project(targets, probs, atoms):
+    def one(targets, probs, atoms):
+        shares = jax.vmap(lambda hat: jnp.interp(targets, atoms, hat))(jnp.eye(len(atoms)))
+        return shares @ probs
+
+    rows = targets, probs, jnp.broadcast_to(atoms, (len(probs), atoms.shape[-1]))
+    return jax.lax.map(lambda row: one(*row), rows, batch_size=256)
 
 
 def _reconstruction_errors(points, means, bases):
@@ -152,6 +184,35 @@ def dueling_case(samples, actions, count, awkward=False):
     return Case("expected_q", (value, advantage, atoms), _expected_q, (0, 1, 2), note)
 
 
+def agent_cases(samples, actions, count, awkward=False):
+    """Selection, the diagnostics and the projection."""
+    value, advantage, atoms = dueling_case(samples, actions, count, awkward).operands
+    rng, note = np.random.default_rng(3), "with ties and NaN" * awkward
+    noise = rng.gumbel(size=advantage.shape).astype(np.float32)
+    levels, t = np.array([0.1, 0.5, 0.9], np.float32), rng.random(samples, np.float32)
+
+    # A choice between two atoms that rounding could turn would not test the kernel.
+    logits = _action_logits(value.astype(float), advantage.astype(float))
+    cdf, leaders = softmax(logits, -1).cumsum(-1), np.sort(logits + noise)[..., -2:]
+    close = np.diff(leaders) < 1e-4
+    for level in levels:
+        close |= (np.abs(cdf - level) < 1e-5).any(-1, keepdims=True)
+    close = close.any((1, 2))
+    for x in (value, advantage, noise):
+        x[close] = x[~close][-1]
+
+    targets = (3 * _normal(4, samples, count) + 4).astype(np.float32)
+    probs = softmax(_normal(5, samples, count), -1)
+    if awkward:
+        targets[0], targets[1, 0], probs[2, -1] = atoms[0], np.inf, np.nan
+    return [
+        Case("quantiles", (value, advantage, atoms, levels), _quantiles, (), note),
+        Case("thompson_scores", (value, advantage, atoms, noise, t), _thompson_scores, (), note),
+        Case("advantage_moments", (advantage,), _advantage_moments, (), note),
+        Case("project", (targets, probs, atoms), _project, (), note),
+    ]
+
+
 def router_case(count, classes, rank, width, awkward=False):
     points, means = _normal(0, count, width), _normal(1, classes, width)
     bases = np.linalg.qr(_normal(2, classes, width, rank))[0].swapaxes(1, 2).copy()
@@ -190,6 +251,7 @@ def awkward_cases():
         dueling_case(131, 5, 11, awkward=True),
         router_case(3, 2, 5, 200, awkward=True),
         *product_cases(131, 320, awkward=True),
+        *agent_cases(131, 3, 7, awkward=True),
     ]
 
 
@@ -201,6 +263,7 @@ def tiny_cases():
         router_case(1, 1, 1, 128),
         *product_cases(128, 128),
         attention_case(1, 4, 2, 4, 8),
+        *agent_cases(2, 2, 2),
     ]
 
 
@@ -216,6 +279,7 @@ def model_cases():
         *vocabulary_cases(256, 151936, jnp.bfloat16),
         *vocabulary_cases(256, 50257),
         dueling_case(32768, 18, 51),
+        *agent_cases(8192, 18, 51),
         router_case(64, 3, 64, 576),
         router_case(64, 3, 64, 8192),
         *product_cases(49152, 576),

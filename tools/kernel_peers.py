@@ -36,6 +36,30 @@ def expected_q(value, advantage, atoms):
     return (value[:, None] + advantage - advantage.mean(1, keepdim=True)).softmax(-1) @ atoms
 
 
+def quantiles(value, advantage, atoms, levels):
+    cdf = (value[:, None] + advantage - advantage.mean(1, keepdim=True)).softmax(-1).cumsum(-1)
+    index = torch.searchsorted(cdf, levels.expand(*cdf.shape[:2], -1).contiguous())
+    return atoms[index.clamp(max=len(atoms) - 1)]
+
+
+def thompson_scores(value, advantage, atoms, noise, t):
+    logits = value[:, None] + advantage - advantage.mean(1, keepdim=True)
+    return torch.lerp(logits.softmax(-1) @ atoms, atoms[(logits + noise).argmax(-1)], t[:, None])
+
+
+def advantage_moments(advantage):
+    centered = advantage - advantage.mean(1, keepdim=True)
+    return advantage.mean((1, 2)), centered.square().mean((1, 2)), centered.mean(-1)
+
+
+def project(targets, probs, atoms):
+    targets = targets.clamp(atoms[0], atoms[-1])
+    upper = torch.searchsorted(atoms, targets).clamp(1, len(atoms) - 1)
+    raised = probs * (targets - atoms[upper - 1]) / (atoms[upper] - atoms[upper - 1])
+    sums = probs.new_zeros(len(probs), len(atoms)).scatter_add(1, upper, raised)
+    return sums.scatter_add(1, upper - 1, probs - raised)
+
+
 def reconstruction_errors(points, means, bases):
     offsets = points[:, None] - means
     return offsets.square().sum(-1) - torch.einsum("bch,crh->bcr", offsets, bases).square().sum(-1)

@@ -17,7 +17,7 @@ from cmfjax.kernels.dispatch import Impl, picks_kernel, takes
 from cmfjax.kernels.mosaic import LANES, LOWEST, floats, launch, pad_lanes, span
 
 # Each action has registers and code of its own, and the time to lower that grows as its square.
-_MOST_ACTIONS = 18
+MOST_ACTIONS = 18
 
 
 def centered(advantage: jax.Array) -> jax.Array:
@@ -42,7 +42,7 @@ def expected_q(
     chex.assert_shape(value, (*batch, count))
     dtype = jnp.promote_types(jnp.result_type(value, advantage, atoms), jnp.float32)
     value, advantage, atoms = (x.astype(dtype) for x in (value, advantage, atoms))
-    if not picks_kernel("expected_q", impl, takes(advantage) and actions <= _MOST_ACTIONS):
+    if not picks_kernel("expected_q", impl, takes(advantage) and actions <= MOST_ACTIONS):
         mass = unnormalised(value, advantage)
         return (mass * jnp.broadcast_to(atoms, value.shape)[..., None, :]).sum(-1) / mass.sum(-1)
 
@@ -52,7 +52,7 @@ def expected_q(
     return _kernel(*map(pad_lanes, by_lane))[:, :samples].T.reshape(*batch, actions)
 
 
-def _logits_at(atom: jax.Array, samples: Any, value: Any, advantage: Any) -> list[jax.Array]:
+def logits_at(atom: jax.Array, samples: Any, value: Any, advantage: Any) -> list[jax.Array]:
     each = [advantage[action, atom, samples] for action in range(advantage.shape[0])]
     mean, base = reduce(jnp.add, each) / len(each), value[atom, samples]
     return [base + (own - mean) for own in each]
@@ -65,7 +65,7 @@ def _expect_q(block: jax.Array, _: jax.Array, *refs: Any) -> None:
     def add_atom(atom: jax.Array, sums: list[Any]) -> list[Any]:
         position, updated = atoms[atom, samples], []
         for logit, (peak, total, moment) in zip(
-            _logits_at(atom, samples, value, advantage), sums, strict=True
+            logits_at(atom, samples, value, advantage), sums, strict=True
         ):
             higher = jnp.maximum(peak, logit)
             kept, mass = jnp.exp(peak - higher), jnp.exp(logit - higher)
@@ -86,7 +86,7 @@ def _expect_q_gradient(block: jax.Array, _: jax.Array, *refs: Any) -> None:
     mean, peak, weight = ([ref[a, samples] for a in actions] for ref in (means, peaks, weights))
 
     def write_atom(atom: jax.Array, _: None) -> None:
-        logits, position = _logits_at(atom, samples, value, advantage), atoms[atom, samples]
+        logits, position = logits_at(atom, samples, value, advantage), atoms[atom, samples]
         shares = [weight[a] * jnp.exp(logits[a] - peak[a]) for a in actions]
         slopes = [shares[a] * (position - mean[a]) for a in actions]
         total = reduce(jnp.add, slopes)

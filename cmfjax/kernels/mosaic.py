@@ -5,6 +5,7 @@ add to one another's results: each writes its own, and XLA combines them. So no 
 order in which blocks run.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,26 @@ def launch(
         interpret=_interpreter(mosaic_gpu) if stand_in.value == "interpret" else None,
     )
     return kernel(*operands)
+
+
+def over_samples(
+    body: Callable[..., None],
+    batch: Sequence[int],
+    shapes: Sequence[tuple[int, ...]],
+    *operands: jax.Array,
+    width: int = 1,
+) -> list[jax.Array]:
+    """Give each thread one sample of `batch`, which becomes the last axis of every float32 ref.
+
+    `shapes` are those of one sample's results, and `width` blocks share each group of samples.
+    """
+    count = math.prod(batch)
+    flat = (x.astype(jnp.float32).reshape(count, *x.shape[len(batch) :]) for x in operands)
+    by_lane = [pad_lanes(jnp.moveaxis(x, 0, -1)) for x in flat]
+    padded = by_lane[0].shape[-1]
+    outputs = [floats(*shape, padded) for shape in shapes]
+    results = launch(body, (padded // LANES, width), outputs, *by_lane)
+    return [jnp.moveaxis(x[..., :count], -1, 0).reshape((*batch, *x.shape[:-1])) for x in results]
 
 
 def _interpreter(mosaic_gpu: Any) -> Any:
