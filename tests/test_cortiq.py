@@ -1,4 +1,4 @@
-"""Files cross between cmfjax and the real cortiq 0.8.28, in both directions."""
+"""Files cross between cmfjax and the real cortiq, 0.8.28 or newer, in both directions."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def cortiq():
         assert finished.returncode == 0, finished.stderr
         return finished.stdout
 
-    assert "0.8.28" in run("--version")
+    assert tuple(map(int, run("--version").split()[1].split("."))) >= (0, 8, 28)
     return run
 
 
