@@ -31,7 +31,7 @@ from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors
 def default_lesson(backbone, args):
     """`teach`'s shapes on little data. Replies are filler of full length, which costs the most."""
     rows = shuffled(read_examples(args.examples))[: 4 * Defaults.batch_size]
-    task = task_examples(rows, backbone)
+    task = task_examples(rows, backbone.frame)
     count, length = Defaults.anchors + 2 * Defaults.retention_batch_size, Defaults.reply_tokens
     ordinary = read_prompts(args.general) if args.general else general_splits()["calibration"]
     prompts = ordinary_prompts(backbone, ordinary, count, length)

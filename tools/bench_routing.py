@@ -22,7 +22,7 @@ from cmfjax.cmf.genome import binding
 from cmfjax.cmf.hashing import hex64
 from cmfjax.data.builtin import general_prompts
 from cmfjax.model import convert
-from cmfjax.model.chat.frame import Frame
+from cmfjax.model.chat.frames import Frames
 from cmfjax.routing import Lanes
 from cmfjax.routing.descriptors import Descriptor, skills_hash
 from cmfjax.routing.phi import phi_spec
@@ -67,7 +67,7 @@ def add_router(path):
             "version": 2,
             "policy": "backbone_gated",
             "granularity": "request",
-            "phi": phi_spec(Frame.from_file(file), layer),
+            "phi": phi_spec(Frames.from_file(file).classic, layer),
             "base": descriptor(),
             "margin": 1.0,  # no skill can beat it, so all of them stay unused
         }

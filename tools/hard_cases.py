@@ -17,7 +17,6 @@ from cmfjax.data import read_examples, read_prompts
 from cmfjax.data.builtin import demo_examples_path, general_splits
 from cmfjax.data.rows import shuffled
 from cmfjax.data.splits import split
-from cmfjax.model.chat.frame import Frame
 from cmfjax.model.hf.checkpoint import Checkpoint
 from cmfjax.teach.inputs import NEAR_MISS_SHARES
 
@@ -78,7 +77,7 @@ def main():
     print(f"# {LONG_EXAMPLES} rows of {LONG_TOKENS} tokens, of {LONG_INTENTS} intents")
     source = Checkpoint.open(args.model)
     chosen = [row for row in shuffled(train) if row.response in intents[:LONG_INTENTS]]
-    frame = Frame(source.tokenizer, source.tokenizer_config)
+    frame = source.frames.classic
     long = lengthened(chosen[:LONG_EXAMPLES], filler, frame)
     teach("long", write(out / "long.jsonl", long), "--steps", 24)
 

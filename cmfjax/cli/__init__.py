@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import warnings
 from typing import NoReturn
 
 import typer
@@ -38,7 +39,9 @@ def main(args: list[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app(args, prog_name="cmfjax")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            app(args, prog_name="cmfjax")
     except CmfjaxError as error:
         _stop(str(error))
     except (MemoryError, RuntimeError) as error:

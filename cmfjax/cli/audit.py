@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import Bound, JsonFlag, ModelFile, PromptColumn, ResponseColumn
+from cmfjax.cli.options import Bound, FrameName, JsonFlag, ModelFile, PromptColumn, ResponseColumn
 from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
@@ -31,6 +31,7 @@ def audit(
         float, typer.Option(min=0, help="Row error allowed where another tool quantised.")
     ] = 0.0,
     tokens: Annotated[int, typer.Option(min=0, help="Greedy tokens that G2 compares.")] = 4,
+    frame: FrameName = None,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
     as_json: JsonFlag = False,
@@ -55,6 +56,7 @@ def audit(
             false_accept_bound=false_accept_bound,
             max_error=max_error,
             tokens=tokens,
+            frame=frame,
             columns=Columns(prompt_column, response_column),
             progress=progress,
         )

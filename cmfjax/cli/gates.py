@@ -10,6 +10,7 @@ from cmfjax.cli.options import (
     AlwaysJson,
     Bound,
     ForceFlag,
+    FrameName,
     JsonFlag,
     LookupMode,
     MinScore,
@@ -98,11 +99,12 @@ def dump_logits(
     path: Annotated[str, typer.Option(help="per-op (batched) or auto (single).")] = "per-op",
     lookup_mode: LookupMode = None,
     growth: Annotated[str | None, typer.Option(help="Grown experts: active, all or off.")] = None,
+    frame: FrameName = None,
     prompt_column: PromptColumn = None,
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Write every prompt's logits, for logits-compare."""
+    """Write every prompt's logits, for logits-compare. The frame is classic by default."""
     configure_jax()
     from cmfjax.data import Columns
     from cmfjax.gates import dump_logits
@@ -118,6 +120,7 @@ def dump_logits(
             path=path,
             lookup_mode=lookup_mode,
             growth=growth,
+            frame=frame or "classic",
             columns=Columns(prompt_column),
             overwrite=force,
             progress=progress,

@@ -27,3 +27,6 @@ METRIC_HELP = "auto, labels, exact_match, json, chrf or loss."
 MinScore = Annotated[
     float | None, typer.Option(help="The least score. Default: 0.5, and none for free text.")
 ]
+FrameName = Annotated[
+    str | None, typer.Option("--frame", help="The chat frame: template, cmf-im-v1, raw or classic.")
+]

@@ -28,8 +28,8 @@ def say(text: str, end: str = "\n") -> None:
     print(shown, end=end, flush=True)
 
 
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def note(text: str, end: str = "\n") -> None:
+    print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
 def say_json(value: Any) -> None:

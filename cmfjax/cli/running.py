@@ -1,15 +1,24 @@
 """The `run` command."""
 
+import json
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cmfjax.cli.options import JsonFlag, LookupMode, ModelFile, PromptColumn
+from cmfjax.cli.options import FrameName, JsonFlag, LookupMode, ModelFile, PromptColumn
 from cmfjax.cli.output import note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
+from cmfjax.data.answers import with_calls
+from cmfjax.data.conversations import Request, as_conversation, with_arguments, with_system
+from cmfjax.data.messages import parse_tools
 from cmfjax.errors import InputError
 from cmfjax.files import read_text
+
+if TYPE_CHECKING:
+    from cmfjax.routing.replies import ReplyStream
 
 commands = typer.Typer()
 Packed = Annotated[
@@ -25,7 +34,25 @@ def run(
         Path | None, typer.Option(help="Prompts, or rows of messages.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt for rows with none.")] = None,
-    max_tokens: Annotated[int, typer.Option("--max-tokens", "-n", min=1)] = 128,
+    tools: Annotated[
+        Path | None, typer.Option(help="A JSON list of OpenAI tools, for rows with none.")
+    ] = None,
+    thinking: Annotated[
+        bool | None, typer.Option(help="Sets enable_thinking.  [default: the template's]")
+    ] = None,
+    template_args: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Variables for the chat template.")
+    ] = None,
+    frame: FrameName = None,
+    drop_unseen: Annotated[
+        bool,
+        typer.Option(
+            "--drop-unseen", help="Leave out what a skill never saw, and do not turn it off."
+        ),
+    ] = False,
+    max_tokens: Annotated[
+        int | None, typer.Option("--max-tokens", "-n", min=1, help="[default: 128, if it fits]")
+    ] = None,
     greedy: Annotated[
         bool, typer.Option("--greedy", help="Always take the likeliest token.")
     ] = False,
@@ -55,37 +82,81 @@ def run(
     import jax
 
     from cmfjax.data import Columns, read_prompts
-    from cmfjax.data.conversations import with_system
     from cmfjax.model import Sampling
-    from cmfjax.routing import Lanes, Reply
+    from cmfjax.routing import Lanes
 
     asked = {"temperature": 0.0 if greedy else temperature, "top_k": top_k, "top_p": top_p}
     given: dict = {name: value for name, value in asked.items() if value is not None}
     sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
     rows = read_prompts(prompts_jsonl, Columns(prompt_column)) if prompts_jsonl else []
-    texts = [with_system(row.request, system) for row in rows]
-    lanes = Lanes(file, lookup_mode=lookup_mode, task=task, packed=packed)
+    requests = [row.request for row in rows] if prompt is None else [prompt]
+    requests = _with_flags(requests, system, tools, thinking, template_args)
+    lanes = Lanes(
+        file,
+        lookup_mode=lookup_mode,
+        task=task,
+        packed=packed,
+        frame=frame,
+        drop_unseen=drop_unseen,
+    )
     if prompt is not None:
-        decision, pieces = lanes.stream(
-            with_system(prompt, system), max_tokens, route=route, sampling=sampling, key=key
+        decision, stream = lanes.stream(
+            requests[0], max_tokens, route=route, sampling=sampling, key=key
         )
         note(f"[{decision.target}] {decision.reason}")
         if not as_json:
-            for piece in pieces:
-                say(piece, end="")
-            say("")
+            _show(stream)
             return
-        replies = [Reply("".join(pieces), decision)]
+        replies = [stream.reply()]
     else:
         with progress_bars() as progress:
             replies = lanes.run(
-                texts, max_tokens, route=route, sampling=sampling, key=key, progress=progress
+                requests, max_tokens, route=route, sampling=sampling, key=key, progress=progress
             )
     if as_json:
-        say_json([{"text": reply.text} | reply.decision.to_json() for reply in replies])
+        say_json([reply.to_json() for reply in replies])
         return
     for reply in replies:
-        say(f"[{reply.decision.target}] {reply.text}")
+        say(f"[{reply.decision.target}] {with_calls(reply.text, reply.tool_calls)}")
+
+
+def _with_flags(
+    requests: Sequence[Request],
+    system: str | None,
+    tools: Path | None,
+    thinking: bool | None,
+    template_args: str | None,
+) -> list[Request]:
+    """A row's own settings win over the flags."""
+    try:
+        arguments = json.loads(template_args or "{}")
+    except ValueError as error:
+        raise InputError(f"--template-args is not valid JSON: {error}") from None
+    offered = parse_tools(read_text(tools)) if tools else ()
+
+    def completed(request: Request) -> Request:
+        whole = as_conversation(with_system(request, system))
+        request = replace(whole, tools=whole.tools or offered)
+        request = with_arguments(
+            request, None if thinking is None else {"enable_thinking": thinking}
+        )
+        return with_arguments(request, arguments)
+
+    return [*map(completed, requests)]
+
+
+def _show(stream: "ReplyStream") -> None:
+    """The answer goes to standard output, and the thinking to standard error."""
+    thinking = False
+    for kind, text in stream.pieces:
+        if thinking and kind == "text":
+            note("")
+        thinking = kind == "thinking"
+        (note if thinking else say)(text, end="")
+    reply = stream.reply()
+    say(with_calls(reply.text, reply.tool_calls).removeprefix(reply.text))
+    if thinking and reply.finish_reason == "length":
+        note("note: the reply ended while thinking; raise -n, or pass --no-thinking")
 
 
 @commands.command()

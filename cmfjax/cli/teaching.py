@@ -56,6 +56,12 @@ def teach(
     system: Annotated[
         str | None, typer.Option(help="A system prompt for examples that have none.")
     ] = None,
+    frame: Annotated[
+        str | None, typer.Option(help="To learn in. Default: cmf-im-v1 if it serves, or template.")
+    ] = None,
+    thinking: Annotated[
+        bool | None, typer.Option(help="Default: on only if the examples hold thinking.")
+    ] = None,
     adapter: Annotated[
         Path | None, typer.Option(help="A PEFT LoRA folder to gate, in place of training.")
     ] = None,

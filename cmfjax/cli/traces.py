@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import ForceFlag, JsonFlag, ModelFile
+from cmfjax.cli.options import ForceFlag, FrameName, JsonFlag, ModelFile
 from cmfjax.cli.output import fail, note, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
@@ -35,6 +35,7 @@ def trace(
         str, typer.Option(help="Of matmuls: highest, high or default.")
     ] = "highest",
     raw: Raw = False,
+    frame: FrameName = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -46,11 +47,11 @@ def trace(
     from cmfjax.routing import Lanes
     from cmfjax.trace.stages import parse_layers, parse_stages
 
-    wanted, lanes = parse_stages(stages), Lanes(file)
+    wanted, lanes = parse_stages(stages), Lanes(file, frame=frame)
     chosen = parse_layers(layers, lanes.config.layers)
     [decision] = lanes.decide([prompt], route)
     model = replace(lanes.lane(decision.skill), config=replace(lanes.config, precision=precision))
-    ids = lanes.frame.encode(prompt) if raw else lanes.frame.encode_prompt(prompt)
+    ids = lanes.frame.encode(prompt) if raw else model.frame.encode_prompt(prompt)
     details = {"model": str(file), "route": decision.target}
     sidecar = trace_model(
         model, ids, folder, stages=wanted, layers=chosen, details=details, overwrite=force
@@ -70,22 +71,19 @@ def trace_transformers(
     stages: Stages = "all",
     layers: Layers = None,
     raw: Raw = False,
+    frame: FrameName = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Save the same stages from transformers, as a reference. Needs torch and transformers."""
     from cmfjax.model import trace_transformers
-    from cmfjax.model.chat.frame import Frame
     from cmfjax.model.hf.checkpoint import Checkpoint
     from cmfjax.model.inspect.transformers_trace import load_transformers
     from cmfjax.trace.stages import parse_layers, parse_stages
 
     wanted, source = parse_stages(stages), Checkpoint.open(model)
-    chosen, frame = (
-        parse_layers(layers, source.arch["num_layers"]),
-        Frame(source.tokenizer, source.tokenizer_config),
-    )
-    ids = frame.encode(prompt) if raw else frame.encode_prompt(prompt)
+    chosen, framing = parse_layers(layers, source.arch["num_layers"]), source.frames.named(frame)
+    ids = framing.encode(prompt) if raw else framing.encode_prompt(prompt)
     sidecar = trace_transformers(
         load_transformers(model), ids, folder, stages=wanted, layers=chosen, overwrite=force
     )

@@ -1,6 +1,7 @@
 """The rules that skill records and the router must meet before a file opens."""
 
 from collections import Counter, defaultdict
+from typing import Any
 
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.kinds import KINDS
@@ -79,3 +80,9 @@ def _check_router(header: Json) -> None:
             all(layer < touched for touched in skill.get("layers", [])),
             f"the router's layer {layer} must lie below the layers of skill {skill['id']!r}",
         )
+
+
+def origin_field(record: Json, name: str) -> Any:
+    """One of our additions to a skill. They live in `origin`, which cortiq keeps as it is."""
+    origin = record.get("origin")
+    return origin.get(name) if isinstance(origin, dict) else None

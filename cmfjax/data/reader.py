@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from cmfjax.data.answers import Answer
 from cmfjax.data.columns import (
     USUAL,
     Columns,
@@ -12,8 +13,17 @@ from cmfjax.data.columns import (
     find_response,
     response_names,
 )
-from cmfjax.data.conversations import Conversation, Message, parse_messages, with_system
-from cmfjax.data.records import read_records
+from cmfjax.data.conversations import (
+    Conversation,
+    Request,
+    as_conversation,
+    from_messages,
+    last_text,
+    with_arguments,
+    with_system,
+)
+from cmfjax.data.messages import detailed, parse_messages, parse_tools
+from cmfjax.data.records import read_records, with_numbers
 from cmfjax.data.rows import Row
 from cmfjax.errors import InputError
 from cmfjax.files import Json, StrPath
@@ -49,24 +59,44 @@ def _to_row(value: Any, columns: Columns, answered: bool) -> Row:
     if not isinstance(value, dict):
         raise InputError('expected an object such as {"prompt": "..."}')
     fields = {column_name(key): item for key, item in value.items()}
+    fields = _gather_messages(fields)
     parts = find_prompt(columns, fields)
     prompt = "\n\n".join(text for name in parts if (text := _text(fields, name)).strip())
     column = find_response(columns, fields) if answered else None
     response = _text(fields, column) if column else ""
-    earlier: list[Message] = []
+    request: Request = prompt
     # Chat data sets often repeat the first message as a prompt; the messages say more.
     if fields.get("messages") is not None and not (
         prompt and response_names(columns) & fields.keys()
     ):
-        earlier, prompt, reply = _conversation(fields["messages"])
+        request, reply = _conversation(fields["messages"])
         response = response if reply is None or not answered else reply
-    if not prompt.strip():
+    if not last_text(request).strip():
         raise InputError(_lacks("prompt", parts[0] if parts else None, value))
     if answered and not response.strip():
         raise InputError(_lacks("response", column, value))
     lang, src = (str(fields.get(key) or "?") for key in ("lang", "src"))
-    request = with_system(Conversation(tuple(earlier), prompt), _text(fields, "system"))
-    return Row(prompt, response.strip() or None, lang, src).asking(request)
+    return Row("", response.strip() or None, lang, src).asking(_with_settings(request, fields))
+
+
+def _gather_messages(fields: Json) -> Json:
+    """ShareGPT calls the messages `conversations`, and TRL divides them between two columns."""
+    if isinstance(fields.get("conversations"), list) and "messages" not in fields:
+        return fields | {"messages": fields["conversations"]}
+    asked, reply = fields.get("prompt"), fields.get("completion")
+    if not isinstance(asked, list) or not all(isinstance(item, dict) for item in asked):
+        return fields
+    listed = {"prompt", "completion"} if isinstance(reply, list) else {"prompt"}
+    messages = asked + reply if isinstance(reply, list) else asked
+    return {"messages": messages} | {k: v for k, v in fields.items() if k not in listed}
+
+
+def _with_settings(request: Request, fields: Json) -> Request:
+    tools = parse_tools(with_numbers(fields.get("tools") or fields.get("functions")))
+    _check("".join(tools), "tools")
+    request = replace(as_conversation(request), tools=tools)
+    request = with_arguments(request, with_numbers(fields.get("chat_template_kwargs")))
+    return with_system(request, _text(fields, "system") or _text(fields, "system_prompt"))
 
 
 def _lacks(role: str, column: str | None, record: Json) -> str:
@@ -82,7 +112,7 @@ def _text(fields: Json, name: str) -> str:
     if not isinstance(item, str):
         raise InputError(f'"{name}" must be text, not a list or an object')
     _check(item, name)
-    return item
+    return str(item)
 
 
 def _check(text: str, name: str) -> None:
@@ -94,13 +124,26 @@ def _check(text: str, name: str) -> None:
         raise InputError(f'"{name}" is not valid Unicode') from None
 
 
-def _conversation(value: Any) -> tuple[list[Message], str, str | None]:
-    """The earlier messages, the user's last one, and the reply to it if there is one."""
+def _conversation(value: Any) -> tuple[Conversation, str | None]:
+    """The request, and the reply to it if there is one."""
     if not isinstance(value, list) or not value:
         raise InputError('"messages" must be a list of one or more messages')
-    messages = parse_messages(value)
-    _check("".join(message.content for message in messages), "messages")
-    reply = messages.pop().content if messages[-1].role == "assistant" else None
-    if not messages or messages[-1].role != "user":
+    messages = parse_messages(map(_with_numbers_in_data, value))
+    wholes = [*map(detailed, messages)]
+    calls = (text for whole in wholes for call in whole.tool_calls for text in call)
+    _check("".join([*(whole.content + whole.thinking for whole in wholes), *calls]), "messages")
+    last, reply = wholes[-1], None
+    if last.role == "assistant":
+        messages.pop()
+        text = last.content.strip() if last.tool_calls or last.thinking else last.content
+        reply = Answer(text, last.thinking.strip(), last.tool_calls).written()
+    if (request := from_messages(messages)) is None:
         raise InputError("the last message, or reply, follows no user's")
-    return messages[:-1], messages[-1].content, reply
+    return request, reply
+
+
+def _with_numbers_in_data(message: Any) -> Any:
+    """A message's own text may be a bare number, which stays as it was written."""
+    if not isinstance(message, dict):
+        return message
+    return {k: v if isinstance(v, str) else with_numbers(v) for k, v in message.items()}

@@ -11,13 +11,27 @@ from cmfjax.data.delimited import find_header, read_delimited
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath, explain_os_errors, read_text
 
+
+class Number(str):
+    """A JSON number, as it was written."""
+
+
 _MAX_BYTES = 1 << 30
 _BINARY_TABLES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow")
 _JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
 # A byte order mark stands in the middle of files that were joined.
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff,]*")
 # Numbers stay as written, so that the label 1.50 is not taught as 1.5. pandas writes NaN for none.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+
+
+def with_numbers(value: Any) -> Any:
+    """A part of a row with its numbers as numbers, for where it is data and not text."""
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(with_numbers, value)]
+    return json.loads(value) if isinstance(value, Number) else value
 
 
 def read_records(path: StrPath, columns: Columns) -> Iterator[tuple[int, Any]]:

@@ -4,7 +4,9 @@ import json
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
+from cmfjax.data.answers import END_THINK, split_thinking, written_calls
 from cmfjax.data.rows import Row
 
 _SENTENCE_ENDS = (".", "!", "?", "。", "！", "？")
@@ -13,7 +15,18 @@ _MOST_UNSEEN = 0.03
 
 
 def answers(rows: Sequence[Row]) -> list[str]:
-    return [(row.response or "").strip() for row in rows]
+    return [(without_thinking(row).response or "").strip() for row in rows]
+
+
+def without_thinking(row: Row) -> Row:
+    """Only the answer is judged, and not how it was reached."""
+    if END_THINK not in (row.response or ""):
+        return row
+    return replace(row, response=split_thinking(row.response or "")[1])
+
+
+def has_calls(rows: Sequence[Row]) -> bool:
+    return any(written_calls(text).tool_calls for text in answers(rows))
 
 
 def is_closed_set(rows: Sequence[Row]) -> bool:
@@ -31,7 +44,7 @@ def is_json(rows: Sequence[Row]) -> bool:
 
 
 def is_free_text(rows: Sequence[Row]) -> bool:
-    if repeats_often(rows) or is_json(rows):
+    if repeats_often(rows) or is_json(rows) or has_calls(rows):
         return False
     texts = answers(rows)
     sentences = sum(text.endswith(_SENTENCE_ENDS) for text in texts)

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
-from cmfjax.data.conversations import Conversation, Message, Request, earlier_messages, last_text
+from cmfjax.data.conversations import Conversation, Request, as_conversation, context
+from cmfjax.data.messages import AnyMessage
 
 # Operators and brackets carry meaning, and so does a mark between two digits.
 _INCIDENTAL_PUNCTUATION = re.compile(r"""(?<!\d)[.,;:!?'"]|[.,;:!?'"](?!\d)""")
@@ -42,19 +43,25 @@ class Row:
     def asking(self, request: Request) -> "Row":
         """This row with another request."""
         own = {field.name: getattr(self, field.name) for field in fields(Row)}
-        own["prompt"], earlier = last_text(request), earlier_messages(request)
-        return ConversationRow(**own, earlier=earlier) if earlier else Row(**own)
+        around = vars(as_conversation(request)).copy()
+        own["prompt"] = around.pop("text")
+        return ConversationRow(**own, **around) if context(request) else Row(**own)
 
 
 @dataclass(frozen=True)
 class ConversationRow(Row):
     """A row whose prompt is the last message of a conversation."""
 
-    earlier: tuple[Message, ...] = ()
+    earlier: tuple[AnyMessage, ...] = ()
+    later: tuple[AnyMessage, ...] = ()
+    tools: tuple[str, ...] = ()
+    template_arguments: str = "{}"
 
     @property
     def request(self) -> Conversation:
-        return Conversation(self.earlier, self.prompt)
+        return Conversation(
+            self.earlier, self.prompt, self.later, self.tools, self.template_arguments
+        )
 
 
 def normalise(prompt: str) -> str:
@@ -90,7 +97,7 @@ def distinct_requests(rows: Iterable[Row]) -> list[Row]:
     """Like `distinct`, but one message in two conversations makes two requests."""
     first: dict[object, Row] = {}
     for row in rows:
-        first.setdefault((earlier_messages(row.request), row.digest), row)
+        first.setdefault((context(row.request), row.digest), row)
     return list(first.values())
 
 
@@ -98,7 +105,7 @@ def repeats(rows: Iterable[Row]) -> tuple[int, list[list[int]]]:
     """How many rows repeat an earlier one, and the lines of each request whose responses differ."""
     by_request = defaultdict(list)
     for row in rows:
-        by_request[earlier_messages(row.request), row.digest].append(row)
+        by_request[context(row.request), row.digest].append(row)
     repeated, conflicts = 0, []
     for group in by_request.values():
         responses = {normalise(row.response or "") for row in group}

@@ -50,6 +50,7 @@ def audit(
     false_accept_bound: float = FALSE_ACCEPT_BOUND,
     max_error: float = 0.0,
     tokens: int = 4,
+    frame: str | None = None,
     columns: Columns = USUAL,
     progress: Progress = silent,
 ) -> Json:
@@ -62,6 +63,7 @@ def audit(
         examples: By skill, the reviewer's own examples, for recall and quality.
         max_error: The relative error to allow in any row of a tensor that another tool quantised.
         tokens: How many greedy tokens G2 compares after each prompt.
+        frame: The backbone's frame. By default, the one that `run` uses.
     """
     file, examples = cmf.open(path), dict(examples or {})
     if Path(base).is_file() and Path(base).samefile(path):
@@ -73,7 +75,7 @@ def audit(
     own = {name: _read_own(file, name, source, columns) for name, source in examples.items()}
     _refuse_admitted_reuse(file, [*rows, *(row for listed in own.values() for row in listed)])
     original = Trunk.open(base)
-    lanes = gate_lanes(file)
+    lanes = gate_lanes(file, frame=frame)
 
     damage, trunk = cmf.verify(file), compare_trunk(file, original, max_error, progress)
     checks = [
@@ -83,7 +85,7 @@ def audit(
     ]
     if trunk["pass"]:
         prompts = Sample(lanes, rows, progress=progress)
-        reference = _bare_trunk(file)
+        reference = _bare_trunk(file, frame)
         trial = Trial(
             prompts, prompts, "", reference, false_accept_bound, tokens, trust_sidecar=False
         )
@@ -172,11 +174,11 @@ def _stored_gates(lanes: Lanes) -> Iterator[Check]:
         yield _check("stored_gates", not problems, summary, skill["id"], {"problems": problems})
 
 
-def _bare_trunk(file: cmf.CmfFile) -> Lanes:
+def _bare_trunk(file: cmf.CmfFile, frame: str | None) -> Lanes:
     """G2's reference: the trunk with no record at all, known by now to be the original's."""
     header = {k: v for k, v in file.header.items() if k not in ("skills", "router", "routing")}
     tensors = {name: entry for name, entry in file.tensors.items() if is_trunk(name)}
-    return gate_lanes(replace(file, header=header, tensors=tensors))
+    return gate_lanes(replace(file, header=header, tensors=tensors), frame=frame)
 
 
 def _run(gate: Gate, trial: Trial) -> Check:

@@ -23,6 +23,8 @@ from cmfjax.files import (
 )
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.model.decode.paths import ForwardPath, describe_path
+from cmfjax.model.loading import Loader
+from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 from cmfjax.routing.lookup.step import key_first_records
@@ -74,6 +76,7 @@ def dump_logits(
     path: str = "per-op",
     lookup_mode: str | None = None,
     growth: str | None = None,
+    frame: str = "classic",
     columns: Columns = USUAL,
     overwrite: bool = False,
     progress: Progress = silent,
@@ -88,9 +91,9 @@ def dump_logits(
     file = cmf.open(model)
     refuse_masks(file)
     texts = [row.request for row in read_prompts(prompts, columns)]
-    lanes = Lanes(
-        file, include_quarantine=include_quarantine, lookup_mode=lookup_mode, growth=growth
-    )
+    settings = Settings.resolve(growth=growth, lookup_mode=lookup_mode)
+    loader = Loader(file, settings, frame=frame, dated=False)
+    lanes = Lanes(loader, include_quarantine=include_quarantine)
     route = route or ("auto" if file.header.get("router") else "none")
     decisions = lanes.decide(texts, route, progress)
     codes, shape = route_codes(file, decisions), (tokens + 1, lanes.config.vocab)
@@ -134,6 +137,7 @@ def describe_run(lanes: Lanes, decisions: Sequence[Decision], path: ForwardPath)
         "path": next(name for name, ours in _PATHS.items() if ours == path),
         "path_fingerprint": forward["fingerprint"],
         "forward_path": forward,
+        "frame": lanes.frame.contract,
         "growth": lanes.growth.mode,
         "shell": "on" if lanes.growth.shell else "off",
         "lookup_mode": lanes.lookup.mode,

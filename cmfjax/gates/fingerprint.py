@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cmfjax.cmf import CmfFile
 from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.records import origin_field
 from cmfjax.files import Json, sha256_json
 from cmfjax.routing.descriptors import scored_classes, stored_descriptors
 
@@ -34,7 +35,10 @@ def fingerprint(file: CmfFile) -> Json:
 def _skill_digest(file: CmfFile, skill_id: str) -> str:
     tensors, record = file.skill_sha256(skill_id), file.skill(skill_id)
     kind = kind_of(record)
-    return sha256_json([tensors, record[kind.field]]) if kind.field_is_weights else tensors
+    digest = sha256_json([tensors, record[kind.field]]) if kind.field_is_weights else tensors
+    # A stored system prompt changes a skill's answers as surely as its weights do.
+    frame = origin_field(record, "frame")
+    return digest if frame is None else sha256_json([digest, frame])
 
 
 def decision_digest(header: Json) -> str:

@@ -27,10 +27,14 @@ def passed(report: Json) -> bool:
 
 
 def gate_lanes(
-    file: StrPath | cmf.CmfFile, include_quarantine: bool = False, packed: bool = False
+    file: StrPath | cmf.CmfFile,
+    include_quarantine: bool = False,
+    packed: bool = False,
+    frame: str | None = None,
 ) -> Lanes:
-    """Lanes in which no environment variable can switch a record off."""
-    return Lanes(Loader(file, Settings.for_gates(packed)), include_quarantine=include_quarantine)
+    """Lanes in which no environment variable can switch a record off, and the date is fixed."""
+    loader = Loader(file, Settings.for_gates(packed), frame=frame, dated=False)
+    return Lanes(loader, include_quarantine=include_quarantine)
 
 
 @dataclass(frozen=True)

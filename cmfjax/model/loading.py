@@ -15,6 +15,7 @@ from cmfjax.cmf.kinds.kind import Overlay
 from cmfjax.errors import InputError, UnsupportedError, naming
 from cmfjax.files import StrPath
 from cmfjax.model.chat.frame import Frame
+from cmfjax.model.chat.frames import Frames
 from cmfjax.model.linear.dense import Dense, Linear
 from cmfjax.model.linear.lora import Lora
 from cmfjax.model.linear.packed import read_packed
@@ -49,6 +50,7 @@ def load(
     task: str | None = None,
     packed: bool = False,
     growth: str | None = None,
+    frame: str | None = None,
 ) -> Model:
     """Load the backbone of a `.cmf` file, with the tensors of `skill` laid over it if given.
 
@@ -56,8 +58,10 @@ def load(
         task: Which of the file's masks to apply, or `none`. By default, its fallback mask.
         packed: Keep 8-bit and 4-bit matrices packed in memory, and widen them as they are used.
         growth: Which grown experts run: `active`, `all` or `off`. By default, as `CMF_GROWTH` says.
+        frame: The backbone's: `template`, `cmf-im-v1`, `raw` or `classic`. By default, the model's
+            own chat template. A skill always has the frame that it learned.
     """
-    return Loader(file, Settings.resolve(packed, growth), task).load(skill)
+    return Loader(file, Settings.resolve(packed, growth), task, frame).load(skill)
 
 
 @jax.jit
@@ -69,7 +73,13 @@ class Loader:
     """Loads a file's backbone and skills on demand. They share every array that is the same."""
 
     def __init__(
-        self, file: StrPath | cmf.CmfFile, settings: Settings, task: str | None = None
+        self,
+        file: StrPath | cmf.CmfFile,
+        settings: Settings,
+        task: str | None = None,
+        frame: str | None = None,
+        *,
+        dated: bool = True,
     ) -> None:
         file = file if isinstance(file, cmf.CmfFile) else cmf.open(file)
         self.file, self.settings, self.mask = file, settings, choose_mask(file, task)
@@ -79,7 +89,11 @@ class Loader:
             self.config = ModelConfig.from_arch(file.header["arch"]).under(settings)
             shapes = {name: entry.shape for name, entry in file.tensors.items() if is_trunk(name)}
             layout.check_tensors(self.config, shapes)
-            self.frame = Frame.from_file(file)
+            self.frames = replace(Frames.from_file(file), dated=dated)
+            # Experts grow on the backbone's own lane, and have always learned in this frame.
+            grows = self.config.moe and self.config.moe.resonance
+            self.frame = self.frames.named(frame or ("classic" if grows else None))
+        self._frames: dict[str, Frame | None] = {}
         self._vectors: dict[str, jax.Array] = {}
         self._linears: dict[tuple[str, ...], Linear] = {}
 
@@ -87,7 +101,17 @@ class Loader:
         weights = _Reader(self, self.overlay(skill)).weights()
         if self.mask is not None:
             weights = apply_mask(self.config, weights, self.mask)
-        return Model(self.config, weights, self.frame)
+        return Model(self.config, weights, self.frame_of(skill))
+
+    def learned_frame(self, skill: str) -> Frame | None:
+        """None if the skill's contract names no frame of this model."""
+        if skill not in self._frames:
+            with naming(self.file.path):
+                self._frames[skill] = self.frames.of_skill(self.file.skill(skill))
+        return self._frames[skill]
+
+    def frame_of(self, skill: str | None) -> Frame:
+        return self.frame if skill is None else self.learned_frame(skill) or self.frames.classic
 
     def overlay(self, skill: str | None) -> Overlay:
         if skill is None:

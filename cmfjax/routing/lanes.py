@@ -2,13 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import jax
 import numpy as np
 
 from cmfjax import cmf
-from cmfjax.data.conversations import Conversation, Request, earlier_messages, last_text, with_text
+from cmfjax.data.conversations import (
+    Conversation,
+    Request,
+    as_conversation,
+    last_text,
+    user_turns,
+    with_text,
+)
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath
 from cmfjax.model import Model, Sampling, stream
@@ -22,12 +29,9 @@ from cmfjax.routing.legacy import decide_legacy
 from cmfjax.routing.lookup.step import LookupStep, generation_text, key_first_records, stored_answer
 from cmfjax.routing.phi import compute_phi
 from cmfjax.routing.policy import Decision, Policy
+from cmfjax.routing.replies import Job, Reply, ReplyStream
 
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    decision: Decision
+_USUAL_TOKENS = 128
 
 
 class Lanes:
@@ -38,7 +42,11 @@ class Lanes:
 
     A prompt is a string or a `cmfjax.data.Conversation`, whose last message decides its lane.
     `route` is `auto` to ask the router, `backbone` (or `none`), or a skill's id. `lookup_mode` is
-    `answer`, `context` or `off`. `task`, `packed` and `growth` are as in `cmfjax.model.load`.
+    `answer`, `context` or `off`. `task`, `packed`, `growth` and `frame` are as in
+    `cmfjax.model.load`.
+
+    A request that holds a system prompt, earlier turns or tools that its skill never saw goes to
+    the backbone. With `drop_unseen` it stays with the skill, whose lane leaves those out.
     """
 
     def __init__(
@@ -50,13 +58,16 @@ class Lanes:
         task: str | None = None,
         packed: bool = False,
         growth: str | None = None,
+        frame: str | None = None,
+        drop_unseen: bool = False,
     ) -> None:
         if not isinstance(file, Loader):
-            file = Loader(file, Settings.resolve(packed, growth, lookup_mode), task)
+            file = Loader(file, Settings.resolve(packed, growth, lookup_mode), task, frame)
         self._loader, self.file, self.settings = file, file.file, file.settings
         self.config, self.frame, self.growth = file.config, file.frame, file.settings.growth
+        self.frames = file.frames
         self._lanes: dict[str | None, Model] = {}
-        self.include_quarantine = include_quarantine
+        self.include_quarantine, self.drop_unseen = include_quarantine, drop_unseen
         self.policy = Policy.of(self.file, include_quarantine)
         self.lookup = LookupStep(self.file, self.settings.lookup_mode)
 
@@ -109,20 +120,31 @@ class Lanes:
             decisions = decide_legacy(self.file.header, self.lane(), texts, limit)
         else:
             decisions = [Decision(None, str(self.policy.obstacle))] * len(prompts)
-        requests = zip(decisions, history or map(_user_turns, prompts), prompts, strict=True)
+        requests = zip(decisions, history or map(user_turns, prompts), prompts, strict=True)
         return [
             self.lookup.apply(
                 decision,
                 [*earlier, last_text(last)],
-                [table for table in may_take if not self._unmet_contract(table, last)],
+                [table for table in may_take if not self._objection(table, last)],
             )
             for decision, earlier, last in requests
         ]
 
+    def job(self, request: Request, decision: Decision) -> Job:
+        """The lane that runs a routed request, the exact ids that it runs, and how to read them."""
+        lane = None if decision.lookup else decision.skill
+        frame = self._loader.frame_of(lane)
+        request = with_text(request, generation_text(decision, last_text(request)))
+        if self.drop_unseen and frame.habits:
+            request = frame.habits.trimmed(as_conversation(request))
+        answer = stored_answer(decision)
+        ids = frame.encode_prompt(request) if answer is None else []
+        return Job(decision, lane, frame, request, ids, answer)
+
     def run(
         self,
         prompts: Sequence[Request],
-        max_tokens: int = 128,
+        max_tokens: int | None = None,
         *,
         route: str = "auto",
         history: Sequence[Sequence[str]] | None = None,
@@ -132,47 +154,42 @@ class Lanes:
     ) -> list[Reply]:
         """Route and answer each prompt.
 
+        `max_tokens` is by default 128, or the room that a prompt leaves if that is less.
         With `sampling=None` a skill answers greedily, as it was gated, and the backbone samples.
         Prompt `i` draws from `fold_in(key, i)`, whichever lanes its neighbours take.
         """
         prompts = _listed(prompts)
-        check_prompts(self.config, [self.frame.encode_prompt(p) for p in prompts], max_tokens)
-        decisions = self.decide(prompts, route, progress, history=history)
-        texts = {
-            i: text
-            for i, decision in enumerate(decisions)
-            if (text := stored_answer(decision)) is not None
-        }
-        unanswered = {i: decision for i, decision in enumerate(decisions) if i not in texts}
-        for skill, indices, framed in self._by_lane(prompts, unanswered):
-            numbered, chosen = (
-                dict(zip(indices, framed, strict=True)),
-                _sampling_for(skill, sampling),
+        jobs = [*map(self.job, prompts, self.decide(prompts, route, progress, history=history))]
+        self._check_room(jobs, max_tokens)
+        groups: dict[tuple[str | None, int], dict[int, list[int]]] = defaultdict(dict)
+        for index, job in enumerate(jobs):
+            if job.stored_answer is None:
+                groups[job.lane, self._limit(job, max_tokens)][index] = job.ids
+        generated: dict[int, list[int]] = {}
+        for (lane, limit), numbered in groups.items():
+            chosen = self.sampling_for(lane, sampling)
+            generated |= generate_numbered(
+                self.lane(lane), numbered, limit, chosen, key, "batched", progress
             )
-            replies = generate_numbered(
-                self.lane(skill), numbered, max_tokens, chosen, key, "batched", progress
-            )
-            texts |= {index: self.frame.decode(reply) for index, reply in replies.items()}
-        return [Reply(texts[index], decision) for index, decision in enumerate(decisions)]
+        return [job.reply(generated.get(index, ())) for index, job in enumerate(jobs)]
 
     def stream(
         self,
         prompt: Request,
-        max_tokens: int = 128,
+        max_tokens: int | None = None,
         *,
         route: str = "auto",
         sampling: Sampling | None = GREEDY,
         key: jax.Array | None = None,
-    ) -> tuple[Decision, Iterator[str]]:
+    ) -> tuple[Decision, ReplyStream]:
         """Route one prompt, and answer it piece by piece on the `single` path."""
-        check_prompts(self.config, [self.frame.encode_prompt(prompt)], max_tokens)
-        [decision] = self.decide([prompt], route)
-        if (answer := stored_answer(decision)) is not None:
-            return decision, iter([answer])
-        [(skill, _, [framed])] = self._by_lane([prompt], {0: decision})
-        chosen = _sampling_for(skill, sampling)
-        tokens = stream(self.lane(skill), framed, max_tokens, sampling=chosen, key=key)
-        return decision, self.frame.decode_stream(tokens)
+        job = self.job(prompt, self.decide([prompt], route)[0])
+        if job.stored_answer is not None:
+            return job.decision, ReplyStream(job, iter(()))
+        self._check_room([job], max_tokens)
+        limit, chosen = self._limit(job, max_tokens), self.sampling_for(job.lane, sampling)
+        tokens = stream(self.lane(job.lane), job.ids, limit, sampling=chosen, key=key)
+        return job.decision, ReplyStream(job, tokens)
 
     def logits(
         self,
@@ -185,41 +202,46 @@ class Lanes:
 
         A table's answer has no logits, so such a prompt gets the backbone's.
         """
-        for skill, indices, framed in self._by_lane(_listed(prompts), dict(enumerate(decisions))):
-            for row, logits in greedy_logits(self.lane(skill), framed, steps, path):
+        lanes: dict[str | None, dict[int, list[int]]] = defaultdict(dict)
+        for index, job in enumerate(map(self.job, _listed(prompts), decisions)):
+            lanes[job.lane][index] = job.ids or job.frame.encode_prompt(job.request)
+        for lane, numbered in lanes.items():
+            indices = [*numbered]
+            for row, logits in greedy_logits(self.lane(lane), [*numbered.values()], steps, path):
                 yield indices[row], logits
 
-    def _by_lane(
-        self, prompts: Sequence[Request], decisions: dict[int, Decision]
-    ) -> Iterator[tuple[str | None, list[int], list[list[int]]]]:
-        lanes = defaultdict(list)
-        for index, decision in decisions.items():
-            lanes[None if decision.lookup else decision.skill].append(index)
-        for skill, indices in lanes.items():
-            requests = (
-                with_text(prompts[i], generation_text(decisions[i], last_text(prompts[i])))
-                for i in indices
-            )
-            yield skill, indices, [*map(self.frame.encode_prompt, requests)]
+    def sampling_for(self, lane: str | None, asked: Sampling | None) -> Sampling:
+        """`asked`, or else greedy for a skill and the usual sampling for the backbone."""
+        return asked or (Sampling() if lane is None else GREEDY)
 
-    def _unmet_contract(self, skill: str, request: Request) -> str | None:
+    def _limit(self, job: Job, max_tokens: int | None) -> int:
+        room = self.config.max_positions - len(job.ids)
+        return min(_USUAL_TOKENS, room) if max_tokens is None else max_tokens
+
+    def _check_room(self, jobs: Sequence[Job], max_tokens: int | None) -> None:
+        prompts = [job.ids if job.stored_answer is None else [0] for job in jobs]
+        check_prompts(self.config, prompts, 1 if max_tokens is None else max_tokens)
+
+    def _objection(self, skill: str, request: Request) -> str | None:
+        """Why `skill` cannot take `request`, and what to do about it."""
         contract = self.file.skill(skill).get("prompt_contract")
-        return None if contract is None or self.frame.satisfies(contract, request) else contract
+        if contract is None:
+            return None
+        if (frame := self._loader.learned_frame(skill)) and frame.habits:
+            whole = as_conversation(request)
+            cause = frame.habits.objection(
+                frame.habits.trimmed(whole) if self.drop_unseen else whole
+            )
+        else:
+            cause = "this model has no such frame; upgrade cmfjax, or teach the skill again"
+        return cause and f"prompt contract {contract} not satisfied for {skill}: {cause}"
 
     def _enforce_contract(self, decision: Decision, request: Request) -> Decision:
-        if decision.skill and (contract := self._unmet_contract(decision.skill, request)):
-            return replace(decision, skill=None, reason=f"prompt contract {contract} not satisfied")
+        if decision.skill and (objection := self._objection(decision.skill, request)):
+            return replace(decision, skill=None, reason=objection)
         return decision
 
 
 def _listed(prompts: Sequence[Request] | Conversation) -> Sequence[Request]:
     """A string is a sequence too, and must not become one prompt a character."""
     return [prompts] if isinstance(prompts, str | Conversation) else prompts
-
-
-def _user_turns(request: Request) -> list[str]:
-    return [message.content for message in earlier_messages(request) if message.role == "user"]
-
-
-def _sampling_for(skill: str | None, asked: Sampling | None) -> Sampling:
-    return asked or (Sampling() if skill is None else GREEDY)

@@ -53,6 +53,8 @@ class TeachConfig:
     response_column: str | None = None
     exclude_general: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
     system: str | None = None
+    frame: Literal["template", "cmf-im-v1", "raw", "classic"] | None = None
+    thinking: StrictBool | None = None
     adapter: Path | None = None
     replace: str | None = None
     memory_limit: Annotated[_Number, Field(gt=0)] | None = None

@@ -16,7 +16,7 @@ from cmfjax.routing.evidence import Evidence
 from cmfjax.stats import proportion
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
-from cmfjax.teach.learning import ordinary_prompts
+from cmfjax.teach.learning import in_bare_frame, ordinary_prompts
 
 AGREEMENT_PROMPTS = 96
 
@@ -47,7 +47,8 @@ def run_gates(
     )
     reports = {gate.name: gate.measure(trial) for gate in required(candidate.file.skill(config.id))}
 
-    backbone, evidence = candidate.lane(), Evidence.of(candidate.file)
+    backbone = in_bare_frame(candidate.lane(), candidate.lane(config.id).frame)
+    evidence = Evidence.of(candidate.file)
     assert evidence is not None
     held_out = ordinary_prompts(
         backbone, inputs.general_gate, AGREEMENT_PROMPTS, config.reply_tokens

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cmfjax.data import Row, builtin, read_examples, read_prompts
-from cmfjax.data.conversations import earlier_messages, features, with_system
+from cmfjax.data.conversations import as_conversation, context, with_arguments, with_system
+from cmfjax.data.responses import without_thinking
 from cmfjax.data.rows import distinct, repeats
 from cmfjax.data.similarity import near_copies
 from cmfjax.data.splits import refuse_reuse, split
@@ -14,6 +15,7 @@ from cmfjax.errors import InputError
 from cmfjax.files import Json, sha256_file, sha256_json
 from cmfjax.gates.checks.route_eval import MIN_OWN_PROMPTS
 from cmfjax.gates.uses import set_digest
+from cmfjax.model.chat.habits import Habits
 from cmfjax.routing.descriptors import BACKBONE_CLASS
 from cmfjax.routing.evidence import Evidence
 from cmfjax.routing.fitting.fit import MIN_PROMPTS
@@ -52,7 +54,7 @@ class Inputs:
     def digest(self) -> str:
         return sha256_json(
             [
-                [(earlier_messages(r.request), r.prompt, r.response, r.line) for r in rows]
+                [(context(r.request), r.prompt, r.response, r.line) for r in rows]
                 for rows in self.sets.values()
             ]
         )
@@ -112,7 +114,12 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
     """`earlier` is the model's evidence so far, and `staying` the skills to be gated again."""
 
     def under_system(rows: Sequence[Row]) -> list[Row]:
-        return [row.asking(with_system(row.request, config.system)) for row in rows]
+        thinking = None if config.thinking is None else {"enable_thinking": config.thinking}
+        rows = [*map(without_thinking, rows)] if config.thinking is False else rows
+        return [
+            row.asking(with_arguments(with_system(row.request, config.system), thinking))
+            for row in rows
+        ]
 
     given = {"gate": config.gate_examples, "calibration": config.calibration_examples}
     examples = under_system(read_examples(config.examples, config.columns))
@@ -161,11 +168,10 @@ def _prompts(config: TeachConfig, path: Path | None) -> list[Row]:
 
 def _refuse_unlearned(train: Sequence[Row], gate: Sequence[Row]) -> None:
     """The skill's prompt contract comes from `train`, and would turn such a gate row away."""
-    learned = features(row.request for row in train)
+    habits = Habits.of(train)
     for row in gate:
-        for feature in features([row.request]) - learned:
-            what = "a system prompt" if feature == "system" else "earlier turns"
-            raise InputError(f"{row.place} has {what}, and no training example does; add some")
+        if unseen := habits.unseen(as_conversation(row.request)):
+            raise InputError(f"{row.place} has {unseen}, and no training example does; add some")
 
 
 def _split_near_misses(

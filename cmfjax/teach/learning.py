@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.model import Model, generate
+from cmfjax.model.chat.frame import Frame
 from cmfjax.packing import Example
 from cmfjax.progress import Progress
-from cmfjax.routing import Lanes
 from cmfjax.skills.tuning.training import Recipe
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
@@ -59,8 +60,12 @@ def collect_replies(
     return {"anchors": pairs[:anchors], "retention": pairs[anchors:]}
 
 
-def task_examples(rows: Sequence[Row], backbone: Model | Lanes) -> list[Example]:
-    frame = backbone.frame
+def in_bare_frame(backbone: Model, skill_frame: Frame) -> Model:
+    """The backbone in a skill's frame, less its system prompt. Their replies then compare."""
+    return replace(backbone, frame=replace(skill_frame, habits=None))
+
+
+def task_examples(rows: Sequence[Row], frame: Frame) -> list[Example]:
     return [
         Example(frame.encode_prompt(r.request), frame.encode_reply(r.response or "")) for r in rows
     ]

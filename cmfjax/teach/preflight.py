@@ -12,6 +12,7 @@ from cmfjax.data import Row
 from cmfjax.data.rows import distinct
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.files import Json
+from cmfjax.model.chat.frame import Frame
 from cmfjax.routing import Lanes
 from cmfjax.routing.fitting.thresholds import MIN_RECALL
 from cmfjax.skills.tuning.training import Recipe
@@ -40,10 +41,19 @@ class _Framed(NamedTuple):
 
 
 def preflight(
-    config: TeachConfig, inputs: Inputs, lanes: Lanes, recipe: Recipe | None, adapter_bytes: int
+    config: TeachConfig,
+    inputs: Inputs,
+    lanes: Lanes,
+    recipe: Recipe | None,
+    adapter_bytes: int,
+    skill_frame: Frame,
 ) -> Json:
     """The estimate, with `lines` to show the user. No weight is loaded."""
-    framed = {name: _frame(config, lanes, name, rows) for name, rows in inputs.sets.items() if rows}
+    framed = {
+        name: _frame(config, lanes, skill_frame, name, rows)
+        for name, rows in inputs.sets.items()
+        if rows
+    }
     _refuse_long_rows(lanes, [row for rows in framed.values() for row in rows])
     sets = {name: _measure(lanes, rows) for name, rows in framed.items()}
     size = Size.of(lanes.file, lanes.config)
@@ -100,14 +110,19 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"
 
 
-def _frame(config: TeachConfig, lanes: Lanes, name: str, rows: Sequence[Row]) -> list[_Framed]:
+def _frame(
+    config: TeachConfig, lanes: Lanes, skill_frame: Frame, name: str, rows: Sequence[Row]
+) -> list[_Framed]:
+    is_example = name in ("train", "calibration", "gate")
+    frame = skill_frame if is_example or name == "general" else lanes.frame
+
     def framed(row: Row) -> _Framed:
         try:
-            prompt = lanes.frame.encode_prompt(row.request)
+            prompt = frame.encode_prompt(row.request)
         except UnsupportedError as error:
             raise InputError(f"{row.place}: {error}") from None
-        if name in ("train", "calibration", "gate"):
-            return _Framed(row, prompt, len(lanes.frame.encode_reply(row.response or "")))
+        if is_example:
+            return _Framed(row, prompt, len(frame.encode_reply(row.response or "")))
         return _Framed(row, prompt, config.identity_tokens + 1)
 
     return [framed(row) for row in rows]

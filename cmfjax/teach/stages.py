@@ -21,6 +21,7 @@ from cmfjax.gates.lifecycle.regate import reactivate
 from cmfjax.gates.lifecycle.versions import append_version
 from cmfjax.gates.table import FALSE_ACCEPTS, RECALL, read_all
 from cmfjax.model import convert
+from cmfjax.model.chat.frame import Frame
 from cmfjax.packing import Example
 from cmfjax.progress import Progress
 from cmfjax.replay import Plan
@@ -90,8 +91,14 @@ class Stages:
         return gate_lanes(self._sealed, packed=self.config.packed)
 
     @cached_property
+    def _frame(self) -> Frame:
+        """The frame that the skill learns, with its system prompt if it has one."""
+        frames, adopted = self._reference.frames, self.adapter is not None
+        return frames.for_learning(self.inputs.train, self.config.frame, adopted)
+
+    @cached_property
     def _task(self) -> list[Example]:
-        return learning.task_examples(self.inputs.train, self._reference)
+        return learning.task_examples(self.inputs.train, self._frame)
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -110,7 +117,9 @@ class Stages:
         if self.adapter:
             self.adapter.check_fits(self._reference.file)
         recipe, adapter_bytes = (None, self.adapter.nbytes) if self.adapter else (self._recipe, 0)
-        estimate = preflight(self.config, self.inputs, self._reference, recipe, adapter_bytes)
+        estimate = preflight(
+            self.config, self.inputs, self._reference, recipe, adapter_bytes, self._frame
+        )
         for line in estimate["lines"]:
             self.notify(line)
         return estimate
@@ -121,7 +130,7 @@ class Stages:
         return self.adapter.describe()
 
     def replies(self, done: Json) -> Json:
-        backbone, recipe = self._reference.lane(), self._recipe
+        backbone, recipe = learning.in_bare_frame(self._reference.lane(), self._frame), self._recipe
         return learning.collect_replies(self.config, self.inputs, recipe, backbone, self.progress)
 
     def train(self, done: Json) -> Json:
@@ -135,7 +144,7 @@ class Stages:
             self.folder / CHECKPOINTS,
             self.progress,
             replayable=self.replayable,
-            calibration=learning.task_examples(held_out, reference),
+            calibration=learning.task_examples(held_out, self._frame),
             max_seconds=60 * (self.config.max_minutes or math.inf),
         )
         if not trained.log["failure"]:
@@ -156,8 +165,9 @@ class Stages:
         origin = {
             "tool": f"cmfjax {cmfjax.__version__}",
             "examples_sha256": self.inputs.sha256["examples"],
+            "frame": self._frame.habits and self._frame.habits.to_json(),
         }
-        contract = reference.frame.contract_for(row.request for row in self.inputs.train)
+        contract = self._frame.contract_for(row.request for row in self.inputs.train)
         return contract, origin | ({"replaces": replaces} if replaces else {})
 
     def fit(self, done: Json) -> Json:

@@ -23,8 +23,9 @@ def estimate(config):
         config,
         inputs,
         lanes,
-        make_recipe(config, inputs.train, task_examples(inputs.train, lanes), lanes.file),
+        make_recipe(config, inputs.train, task_examples(inputs.train, lanes.frame), lanes.file),
         0,
+        lanes.frame,
     )
 
 

@@ -86,7 +86,7 @@ def test_conversations_are_trained_gated_and_run(replaced, taught, tmp_path, cli
     assert [reply["text"] for reply in cli("run", replaced["out"], *flags).json] == ["n", "a"]
     plain, chat = cli("run", taught.path, *flags).json
     assert (plain["target"], chat["target"]) == ("parcels", "backbone")
-    assert chat["reason"] == "prompt contract cmf-im-v1 not satisfied"
+    assert chat["reason"].startswith("prompt contract cmf-im-v1 not satisfied")
 
 
 def test_requests_that_share_a_system_prompt_equal_their_cold_runs(replaced):

@@ -131,7 +131,7 @@ def _exact_match(model, examples):
 
 def learning(bench):
     args = bench.args
-    data = [task_examples(read_examples(path), bench.ours) for path in args.examples]
+    data = [task_examples(read_examples(path), bench.ours.frame) for path in args.examples]
     ours, theirs = _seconds_to_target("cmfjax", partial(_ours, bench.ours, *data)), math.inf
     for layers, rate in args.lora:
         name, run = f"LoRA on {layers} layers at {rate}", partial(_lora, args.model, layers, rate)

@@ -1,11 +1,14 @@
 """A lane's greedy answers to gate examples."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from cmfjax.data import Row
+from cmfjax.data.answers import with_calls
+from cmfjax.data.responses import without_thinking
 from cmfjax.gates.checks.scorers import Scorer
 from cmfjax.model import Model, generate
 from cmfjax.model.inspect.teacher_forcing import score_replies
@@ -14,6 +17,7 @@ from cmfjax.progress import Progress
 
 _FIRST_LOOK = 8
 _LOOP_WORDS = 4
+_THINKING_TOKENS = (16, 512)
 
 
 class Answer(NamedTuple):
@@ -35,28 +39,53 @@ def framed(model: Model, rows: Sequence[Row]) -> list[Example]:
     ]
 
 
+def _unthinking(model: Model) -> Model:
+    """A skill thinks if it learned to, and the backbone only where a row asks for it."""
+    if model.frame.habits is not None:
+        return model
+    return replace(model, frame=model.frame.with_defaults(enable_thinking=False))
+
+
 def losses(model: Model, rows: Sequence[Row]) -> np.ndarray:
-    return score_replies(model, framed(model, rows)).loss
+    return score_replies(model, framed(_unthinking(model), rows)).loss
 
 
 def answer_all(
     model: Model, rows: Sequence[Row], scorer: Scorer, progress: Progress, give_up: bool = False
 ) -> list[Answer]:
     """With `give_up`, an answer ends as soon as it cannot be right, which changes no score."""
+    model = _unthinking(model)
     examples = framed(model, rows)
     room = model.config.max_positions - max(len(example.prompt) for example in examples)
     tokens = min(scorer.room(max(len(example.reply) for example in examples)), room)
 
-    def run(indices: Sequence[int], limit: int) -> dict[int, Answer]:
+    thought: set[int] = set()
+
+    def generated(indices: Sequence[int], limit: int) -> dict[int, Answer]:
         replies = generate(model, [examples[i].prompt for i in indices], limit, progress=progress)
-        return {
-            index: Answer(model.frame.decode(reply).strip(), reply[-1] in model.frame.stop_ids)
-            for index, reply in zip(indices, replies, strict=True)
-        }
+        found = {}
+        for index, reply in zip(indices, replies, strict=True):
+            reader, text = model.frame.reader(rows[index].request), model.frame.decode(reply)
+            thought.update([index] * reader.has_thought(text))
+            answer = reader.read(text)
+            written = with_calls(answer.text.strip(), answer.tool_calls)
+            found[index] = Answer(written, reply[-1] in model.frame.stop_ids)
+        return found
+
+    def run(indices: Sequence[int], limit: int) -> dict[int, Answer]:
+        """Thinking does not use up the room that the answer was given."""
+        found = generated(indices, limit)
+        for extra in _THINKING_TOKENS:
+            if cut := [i for i in indices if i in thought and not found[i].stopped]:
+                found |= generated(cut, min(limit + extra, room))
+        return found
 
     everything = range(len(rows))
-    if not (give_up and scorer.binary and tokens > _FIRST_LOOK):
+    if not (give_up and scorer.binary and scorer.gives_up and tokens > _FIRST_LOOK):
         return list(run(everything, tokens).values())
     found = run(everything, _FIRST_LOOK)
-    still_open = [i for i, a in found.items() if not (a.stopped or scorer.is_lost(a.text, rows[i]))]
+    judged = [*map(without_thinking, rows)]
+    still_open = [
+        i for i, a in found.items() if not (a.stopped or scorer.is_lost(a.text, judged[i]))
+    ]
     return list((found | run(still_open, tokens)).values())

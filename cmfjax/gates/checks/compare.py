@@ -69,6 +69,11 @@ def _refuse_other_paths(a: Run, b: Run, only: Json | None) -> None:
                 f"{a.name} ran the forward path {first}, and {b.name} ran {second}; bit identity "
                 "is defined on one path, so dump both with the same --path on the same machine"
             )
+    if len({run.meta.get("frame") for run in (a, b)} - {None}) > 1:
+        raise InputError(
+            f"{a.name} ran in the frame {a.meta['frame']}, and {b.name} in {b.meta['frame']}; "
+            "dump both with the same --frame"
+        )
     covered, dumped = (only or {}).get("max_tokens"), b.meta.get("tokens")
     if None not in (covered, dumped) and covered != dumped:
         raise InputError(f"the index set covers {covered} tokens and {b.name} {dumped}; match them")

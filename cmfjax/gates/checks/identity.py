@@ -121,6 +121,7 @@ def check_identity(
     located = _locate(reference, candidate, prompts[changed[0]], tokens) if changed else None
     return report | {
         "tokens": tokens,
+        "frame": candidate.frame.contract,
         "first_divergence": located and located | {"prompt_index": changed[0]},
     }
 

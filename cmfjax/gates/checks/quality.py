@@ -84,11 +84,12 @@ def _measure(trial: Trial) -> Json:
     if Quality.name not in kind_of(lanes.file.skill(skill)).gates:
         raise InputError(f"{skill!r} is a table or grown experts, which have no quality gate")
     rows = distinct_requests(given)
-    scorer = choose_scorer(trial.metric, rows)
+    judged = [*map(responses.without_thinking, rows)]
+    scorer = choose_scorer(trial.metric, judged)
     checked = trial.trust_sidecar and refuse_leaks(lanes.file, rows, None)
     answers, targets = _all_answers(trial, rows, scorer)
     scores = {
-        side: np.array([scorer.score(a.text, row) for a, row in zip(found, rows, strict=True)])
+        side: np.array([scorer.score(a.text, row) for a, row in zip(found, judged, strict=True)])
         for side, found in answers.items()
     }
     figures = {side: _estimate(values, scorer.binary) for side, values in scores.items()}
@@ -100,7 +101,7 @@ def _measure(trial: Trial) -> Json:
     report["baselines"] = {
         side: figures[side] for side in quality_words.BASELINES if side in figures
     }
-    report |= scorer.details([answer.text for answer in answers["routed"]], rows)
+    report |= scorer.details([answer.text for answer in answers["routed"]], judged)
     report |= _paired(scores["skill"] - scores["backbone"], scorer.binary)
     if scorer.binary:
         report["routed_exact_match"] = figures["routed"]["rate"]
@@ -132,7 +133,7 @@ def _measure(trial: Trial) -> Json:
             "line": row.line,
             "earlier": [message._asdict() for message in earlier_messages(row.request)],
             "prompt": row.prompt,
-            "expected": row.response,
+            "expected": judged[index].response,
             "before": answers[before][index].text,
             "after": answers["skill"][index].text,
             "score_before": float(scores[before][index]),

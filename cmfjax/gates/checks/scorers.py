@@ -5,12 +5,14 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from cmfjax.data import Row, responses
+from cmfjax.data.answers import written_calls
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.gates.gate import Metric
@@ -26,6 +28,8 @@ class ExactMatch:
     min_score: float | None = 0.5
     margin = 0.1
     """The share of a baseline's distance from perfect answers that a skill must make up."""
+    gives_up = True
+    """Whether an answer's first tokens can show it to be wrong."""
 
     def score(self, answer: str, row: Row) -> float:
         return float(answer == (row.response or "").strip())
@@ -87,6 +91,35 @@ class JsonMatch(ExactMatch):
         }
 
 
+class CallMatch(JsonMatch):
+    """Tool calls are compared as JSON: names and arguments, in order, and not the text beside."""
+
+    gives_up = False
+
+    def score(self, answer: str, row: Row) -> float:
+        # JSON that merely looks like a call would reach the user as text.
+        called = (bool(written_calls(text).tool_calls) for text in (answer, row.response or ""))
+        alike = len({*called}) == 1
+        return alike * super().score(_calls_as_json(answer), _expecting_json(row))
+
+    def details(self, answers: Sequence[str], rows: Sequence[Row]) -> Json:
+        made = sum(bool(written_calls(answer).tool_calls) for answer in answers)
+        figures = super().details([*map(_calls_as_json, answers)], [*map(_expecting_json, rows)])
+        return figures | {"tool_calls": proportion(made, len(rows))}
+
+
+def _calls_as_json(text: str) -> str:
+    calls = [
+        {"name": call.name, "arguments": json.loads(call.arguments)}
+        for call in written_calls(text).tool_calls
+    ]
+    return json.dumps(calls[0] if len(calls) == 1 else calls) if calls else text
+
+
+def _expecting_json(row: Row) -> Row:
+    return replace(row, response=_calls_as_json(row.response or ""))
+
+
 class Chrf(ExactMatch):
     """Overlap of letter n-grams with the expected text, from 0 to 1."""
 
@@ -132,6 +165,8 @@ Scorer = ExactMatch
 
 def choose_scorer(metric: str | Metric, rows: Sequence[Row]) -> Scorer:
     """A loss does not judge answers, so under `loss` they still get a scorer of their own."""
+    if metric in ("auto", "json", "loss") and responses.has_calls(rows):
+        return CallMatch()
     if callable(metric):
         return Custom(metric)
     if metric not in METRICS:

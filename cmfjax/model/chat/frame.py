@@ -1,107 +1,114 @@
-"""From text to token ids. One frame serves training, routing, gating and running."""
+"""From a request to token ids, and from generated ids to an answer."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
-from typing import NoReturn
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tokenizers import Tokenizer
 
-from cmfjax import cmf
-from cmfjax.data.conversations import Message, Request, earlier_messages, features, last_text
-from cmfjax.errors import FormatError, InputError, UnsupportedError
-from cmfjax.files import Json, read_bytes
+from cmfjax.data.answers import CALL, END_CALL, END_THINK, THINK, Answer, written_calls
+from cmfjax.data.conversations import Conversation, Request, as_conversation, features
+from cmfjax.data.messages import AnyMessage, DetailedMessage, signatures
+from cmfjax.errors import UnsupportedError
+from cmfjax.model.chat.dialect import REPLY, USER, Dialect, shared_length
+from cmfjax.model.chat.escaping import Markers, encode_apart, map_message, map_texts
+from cmfjax.model.chat.habits import FEATURES, Habits
+from cmfjax.model.chat.reading import Reader
+from cmfjax.model.chat.vocabulary import Vocabulary, any_of
 
-CMF_IM_V1, _RAW = "cmf-im-v1", "raw-v1"
-_IM_START, _IM_END = "<|im_start|>", "<|im_end|>"
-# Stand-ins for the two texts of a turn, so that a template shows what it puts around them.
-_USER, _REPLY = "\ue000user\ue001", "\ue000reply\ue001"
-# Likewise for message number n. A template that trims text removes the white space at its ends.
-_SLOT, _SLOTS = "\x1f\ue000{}\ue001\x1f", re.compile("(\x1f?\ue000[0-9]+\ue001\x1f?)")
+CMF_IM_V1, RAW = "cmf-im-v1", "raw-v1"
+IM_START, IM_END = "<|im_start|>", "<|im_end|>"
+_THOUGHT = re.compile(rf"\s*{THINK}(.*?{END_THINK}\n*)", re.DOTALL)
+_EMPTY_THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")
 
 
+@dataclass(frozen=True, eq=False)
 class Frame:
-    """A tokenizer together with the text that surrounds each turn.
+    """A tokenizer together with the text that surrounds each turn. `Frames` makes them."""
 
-    The frame is `cmf-im-v1` when the vocabulary has its two markers. Otherwise it is the model's
-    chat template or, with none, the bare text and a newline. `contract` names which.
-    """
+    vocabulary: Vocabulary
+    dialect: Dialect
+    contract: str
+    """`cmf-im-v1`, `raw-v1`, or `chat-template:` and a digest."""
+    eos_ids: tuple[int, ...]
+    habits: Habits | None = None
+    """Those of the skill whose frame this is."""
+    classic: bool = False
+    """Whether users' text can hold no added token at all, as older skills learned."""
 
-    def __init__(self, tokenizer_json: bytes, settings: Json) -> None:
-        self.tokenizer_json = tokenizer_json
-        self.tokenizer = _parse_tokenizer(tokenizer_json)
-        added = self.tokenizer.get_added_tokens_decoder().values()
-        self._markers = [token.content for token in added if token.content.strip()]
-        self._trims = False
-        self._layouts: dict[tuple[str, ...], list[str]] = {}
-        stops = list(settings.get("eos_token_ids", []))
-        if _IM_START in self._markers and _IM_END in self._markers:
-            self.contract, closing = CMF_IM_V1, _IM_END
-            self.prefix, self.suffix = f"{_IM_START}user\n", f"{_IM_END}\n{_IM_START}assistant\n"
-        elif template := settings.get("chat_template"):
-            closing = self._adopt_template(template, settings)
-        else:
-            self.contract, closing = _RAW, ""
-            self.prefix, self.suffix = self._leading_tokens(), "\n"
-        closers = [marker for marker in self._markers if closing.lstrip().startswith(marker)]
-        ending = self.encode(max(closers, key=len))[-1:] if closers else stops[:1]
-        self.end_of_turn: int | None = ending[0] if ending else None
-        self.stop_ids = tuple(dict.fromkeys(ending + stops))
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.vocabulary.tokenizer
 
-    @classmethod
-    def from_file(cls, file: cmf.CmfFile) -> "Frame":
-        beside = file.path.with_name("tokenizer.json")
-        if not file.vocab and not beside.is_file():
-            raise UnsupportedError(
-                "it embeds no tokenizer, and there is no tokenizer.json beside it"
-            )
-        return cls(file.vocab or read_bytes(beside), file.header.get("tokenizer_config") or {})
+    @property
+    def tokenizer_json(self) -> bytes:
+        return self.vocabulary.json
+
+    @cached_property
+    def prefix(self) -> str:
+        """What stands before a lone user message."""
+        return self._probe.partition(USER.content)[0]
+
+    @cached_property
+    def suffix(self) -> str:
+        return self._probe.partition(USER.content)[2]
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The end of a turn comes first."""
+        closer = any_of(self.vocabulary.added).match(self._closing.lstrip())
+        ending = self.encode(closer[0])[-1:] if closer else []
+        return tuple(dict.fromkeys([*ending, *self.eos_ids]))
+
+    @property
+    def end_of_turn(self) -> int | None:
+        return next(iter(self.stop_ids), None)
 
     def encode(self, text: str) -> list[int]:
         """Ids of `text`, with chat markers recognised and nothing added."""
-        return _encode(self.tokenizer, text)
+        return self.vocabulary.encode(text)
 
     def encode_plain(self, text: str) -> list[int]:
-        """Ids of a user's `text`, in which a chat marker is ordinary characters."""
-        return _encode(self._plain_tokenizer if self._has_marker(text) else self.tokenizer, text)
+        """Ids of `text` in which every added token is ordinary characters, as φ reads it."""
+        return self.vocabulary.encode_plain(text)
 
     def encode_prompt(self, request: Request) -> list[int]:
         """Ids of a request, up to where the reply begins. No message's text can forge a turn."""
-        text = last_text(request)
-        if earlier := earlier_messages(request):
-            return self._encode_conversation([*earlier, Message("user", text)])
-        text = text.strip() if self._trims else text
-        if self._has_marker(text):
-            return self.encode(self.prefix) + self.encode_plain(text) + self.encode(self.suffix)
-        return self.encode(self.prefix + text + self.suffix)
-
-    def contract_for(self, requests: Iterable[Request]) -> str:
-        """The contract of a skill learned from `requests`, such as `cmf-im-v1+system+turns`."""
-        return "+".join([self.contract, *sorted(features(requests))])
-
-    def satisfies(self, contract: str, request: Request) -> bool:
-        """Whether `request`, in this frame, uses nothing that `contract` leaves out."""
-        frame, *allowed = contract.split("+")
-        return frame == self.contract and features([request]) <= {*allowed} <= {"system", "turns"}
+        whole = self._prepared(request)
+        if self.classic and features([whole]) <= {"system", "turns"}:
+            texts = "".join(message.content for message in whole.messages)
+            if self.vocabulary.has_added(texts):
+                return encode_apart(self.vocabulary, self._render, whole.messages)
+        text = self._markers.escaped(lambda escape: self._prompt(map_texts(escape, whole)))
+        return self.vocabulary.encode_escaped(text)
 
     def encode_reply(self, text: str) -> list[int]:
-        """Ids that a model must produce to reply with `text` and stop."""
+        """Ids that a model must produce to reply with `text` and stop.
+
+        They are the ids that the reply has inside a whole conversation. Tool calls that are
+        written as `Answer.written` has them take the template's own form.
+        """
         if self.end_of_turn is None:
             raise UnsupportedError(
                 "the model names no end-of-turn token, so it cannot learn to stop"
             )
-        return [*self.encode_plain(text), self.end_of_turn]
+        body = self._markers.escaped(lambda escape: self._reply_text(text, escape))
+        ids = self._continuing(body)
+        stop = next((i for i, token in enumerate(ids) if token in self.stop_ids), None)
+        if stop is not None:
+            return ids[: stop + 1]
+        return [*self._continuing(body.removesuffix(self._closing)), self.end_of_turn]
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """`ids` after whatever the tokenizer itself puts before a bare text."""
-        leading = self.encode(self._leading_tokens())
+        leading = self.encode(self.vocabulary.leading)
         return ids if ids[: len(leading)] == leading else leading + ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        kept = [token for token in ids if token not in self.stop_ids]
-        return self.tokenizer.decode(kept, skip_special_tokens=False)
+        """All that was generated. `answer` takes it apart."""
+        return self.vocabulary.decode(token for token in ids if token not in self.stop_ids)
 
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Pieces of text that add up to `decode(ids)`, never ending inside a character."""
@@ -116,108 +123,116 @@ class Frame:
         if rest := self.decode(seen)[sent:]:
             yield rest
 
-    def _encode_conversation(self, messages: Sequence[Message]) -> list[int]:
-        roles = tuple(message.role for message in messages)
-        if roles not in self._layouts:
-            self._layouts[roles] = self._lay_out(roles)
-        pieces = list(self._layouts[roles])
-        for index, message in zip(range(1, len(pieces), 2), messages, strict=True):
-            slot = pieces[index]
-            text = message.content if slot[0].isspace() else message.content.lstrip()
-            pieces[index] = text if slot[-1].isspace() else text.rstrip()
-        # Joined, so that two messages cannot each hold half of a marker.
-        if not self._has_marker("".join(pieces[1::2])):
-            return self.encode("".join(pieces))
-        encoders = (self.encode, self.encode_plain)
-        return [token for i, piece in enumerate(pieces) for token in encoders[i % 2](piece)]
+    def reader(self, request: Request = "") -> Reader:
+        """What takes apart the replies to `request`."""
+        habits, offered = self.habits or Habits(), signatures(as_conversation(request).tools)
+        tools = offered or habits.tools or (None if habits.calls else ())
+        syntax = self.dialect.call_syntax if tools != () else None
+        opened = self.thinks and _opens_thought(self._prompt(self._prepared(request)))
+        return Reader(self.thinks, opened, tools, syntax, self._trailer)
 
-    def _lay_out(self, roles: Sequence[str]) -> list[str]:
-        """The frame's own text, alternating with a slot for each message."""
-        slots = [_SLOT.format(number) for number in range(len(roles))]
-        if self.contract == CMF_IM_V1:
-            turns = (f"{_IM_START}{r}\n{s}{_IM_END}\n" for r, s in zip(roles, slots, strict=True))
-            text = "".join(turns) + f"{_IM_START}assistant\n"
-        elif self.contract == _RAW:
-            raise UnsupportedError("the model has no chat template, so it takes no conversation")
-        else:
-            messages = [{"role": r, "content": s} for r, s in zip(roles, slots, strict=True)]
-            text = self._render(messages, add_generation_prompt=True)
-        pieces = _SLOTS.split(text)
-        if [slot.strip() for slot in pieces[1::2]] != [slot.strip() for slot in slots]:
-            raise UnsupportedError(
-                f"the model's chat template drops or repeats a message of: {', '.join(roles)}"
-            )
-        return pieces
-
-    def _has_marker(self, text: str) -> bool:
-        return any(marker in text for marker in self._markers)
+    def answer(self, ids: Iterable[int], request: Request = "") -> Answer:
+        """The thinking, text and tool calls in a generated reply to `request`."""
+        return self.reader(request).read(self.decode(ids))
 
     @cached_property
-    def _plain_tokenizer(self) -> Tokenizer:
-        return _parse_tokenizer(
-            json.dumps(json.loads(self.tokenizer_json) | {"added_tokens": []}).encode()
+    def thinks(self) -> bool:
+        """Whether a reply may begin with a think block."""
+        known = END_THINK in self.vocabulary.added or END_THINK in self.dialect.template.source
+        return known or bool(self.habits and self.habits.thinks)
+
+    def contract_for(self, requests: Iterable[Request]) -> str:
+        """The contract of a skill learned from `requests`, such as `cmf-im-v1+system+turns`."""
+        seen = features(requests) | (self.habits.features if self.habits else set())
+        return "+".join([self.contract, *sorted(seen)])
+
+    def satisfies(self, contract: str, request: Request) -> bool:
+        """Whether `request`, in this frame, uses nothing that `contract` leaves out."""
+        frame, *allowed = contract.split("+")
+        return frame == self.contract and features([request]) <= {*allowed} <= FEATURES.keys()
+
+    def with_defaults(self, **variables: object) -> "Frame":
+        """With these template arguments for requests that do not set them."""
+        template = self.dialect.template
+        changed = replace(template, variables={**template.variables, **variables})
+        return replace(self, dialect=Dialect(changed))
+
+    def standalone_template(self) -> str:
+        """A chat template for other programs, with a skill's habits written into it."""
+        habits = self.habits or Habits()
+        lines = [
+            f"{{% set {k} = {v!r} %}}" for k, v in habits.arguments.items() if k.isidentifier()
+        ]
+        if habits.tools:
+            lines.append("{% set tools = none %}")
+        if habits.system:
+            opening = [{"role": "system", "content": habits.system}]
+            missing = f"({opening!r} if messages[0].role != 'system' else [])"
+            lines.append(f"{{% set messages = {missing} + messages %}}")
+        return "".join(lines) + self.dialect.template.source
+
+    def _prepared(self, request: Request) -> Conversation:
+        whole = as_conversation(request)
+        return self.habits.applied(whole) if self.habits else whole
+
+    def _prompt(self, request: Conversation) -> str:
+        tools = [*map(json.loads, request.tools)]
+        return self.dialect.render(request.messages, True, tools, request.arguments)
+
+    def _render(self, messages: Sequence[AnyMessage], prompting: bool = True) -> str:
+        return self.dialect.render(messages, prompting)
+
+    @cached_property
+    def _probe(self) -> str:
+        return self._render([USER])
+
+    @cached_property
+    def _closing(self) -> str:
+        return self._render([USER, REPLY], False).partition(REPLY.content)[2]
+
+    @cached_property
+    def _trailer(self) -> str:
+        stop = any_of([*map(self.vocabulary.spelling, self.stop_ids)]).search(self._closing)
+        return self._closing[: stop.start()] if stop and not self.classic else ""
+
+    @cached_property
+    def _markers(self) -> Markers:
+        added, template = self.vocabulary.added, self.dialect.template
+        written = set(any_of(added).findall(self.dialect.turn_texts))
+        source = template.source + (template.tool_source or "")
+        written |= {token for token, special in added.items() if special and token in source}
+        in_replies = {THINK, END_THINK, CALL, END_CALL}
+        named = (template.variables.get(f"{role}_token") for role in ("bos", "eos", "pad"))
+        always = {*map(self.vocabulary.spelling, self.stop_ids), *named, IM_START, IM_END}
+        return Markers(frozenset((written - in_replies) | (added.keys() & always)))
+
+    def _reply_text(self, text: str, escape: Callable[[str], str]) -> str:
+        """What follows the prompt in a conversation that ends with this reply."""
+        thought = _THOUGHT.match(text)
+        answer = written_calls(text[thought.end() :] if thought else text)
+        message = map_message(escape, DetailedMessage("assistant", answer.text, answer.tool_calls))
+        tools = self.dialect.any_tools if answer.tool_calls else []
+        prompt, plain, whole = (
+            self.dialect.render([USER, *reply], not reply, tools)
+            for reply in ([], [REPLY], [message])
         )
+        # Some templates begin a reply in one way when they ask for it, and in another afterwards.
+        start = prompt if whole.startswith(prompt) else plain.partition(REPLY.content)[0]
+        body, opened = whole[shared_length(start, whole) :], _opens_thought(prompt)
+        empty = _EMPTY_THOUGHT.match(body)
+        if thought:
+            block = thought[1].lstrip("\n") if opened else thought[0]
+            return escape(block) + body[empty.end() if empty else 0 :]
+        return f"\n{END_THINK}\n\n{body}" if opened and not empty else body
 
-    def _leading_tokens(self) -> str:
-        """What the tokenizer itself puts before a text, such as a BOS token."""
-        encoded = self.tokenizer.encode("a")
-        first_of_text = [*encoded.special_tokens_mask, 0].index(0)
-        return "".join(encoded.tokens[:first_of_text])
-
-    def _adopt_template(self, template: str, settings: Json) -> str:
-        """Take the frame from a chat template; return what it puts after a reply."""
-        ids = {
-            "bos_token": settings.get("bos_token_id"),
-            "eos_token": next(iter(settings.get("eos_token_ids", [])), None),
-        }
-        names = {
-            k: "" if i is None else self.tokenizer.id_to_token(i) or "" for k, i in ids.items()
-        }
-        self._render: Callable[..., str] = partial(_render, template, names)
-        user, reply = {"role": "user", "content": _USER}, {"role": "assistant", "content": _REPLY}
-        prompt = self._render([user], add_generation_prompt=True)
-        if prompt.count(_USER) != 1:
-            raise UnsupportedError("its chat template does not place the user's text exactly once")
-        self.prefix, self.suffix = prompt.split(_USER)
-        spaced = [user | {"content": f" {_USER} "}]
-        self._trims = self._render(spaced, add_generation_prompt=True) == prompt
-        self.contract = f"chat-template:{hashlib.sha256(prompt.encode()).hexdigest()[:16]}"
-        whole = self._render([user, reply], add_generation_prompt=False)
-        return whole.partition(_REPLY)[2]
+    def _continuing(self, text: str) -> list[int]:
+        """Ids of `text` after the prompt; if the two would share a token, after a neutral one."""
+        for before in (self._probe, "\n", "\0"):
+            head, whole = map(self.vocabulary.encode_escaped, (before, before + text))
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self.vocabulary.encode_escaped(text)
 
 
-def _parse_tokenizer(data: bytes) -> Tokenizer:
-    try:
-        tokenizer = Tokenizer.from_buffer(data)
-    except Exception as error:  # the library raises nothing more specific
-        raise FormatError(f"its tokenizer cannot be read: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"the text {text!r:.60} is not valid Unicode") from None
-    # The frame carries any BOS token; letting the tokenizer add one too would double it.
-    return tokenizer.encode(text, add_special_tokens=False).ids
-
-
-def _render(template: str, tokens: Json, messages: list[Json], **variables: object) -> str:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment  # slow, and few models need it
-
-    def raise_exception(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    try:
-        compiled = sandbox.from_string(template)
-        return compiled.render(
-            messages=messages, raise_exception=raise_exception, **tokens, **variables
-        )
-    except Exception as error:  # a template is a program, and can raise anything
-        raise UnsupportedError(f"its chat template cannot be rendered: {error}") from None
+def _opens_thought(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK)

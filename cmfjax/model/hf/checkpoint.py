@@ -11,8 +11,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.files import Json, StrPath, read_bytes, read_json_object
-from cmfjax.model.chat.frame import Frame
+from cmfjax.files import Json, StrPath, read_json_object
+from cmfjax.model.chat.frames import Frames
+from cmfjax.model.hf.chat_files import optional_json, read_chat_files, read_generation
 from cmfjax.model.hf.import_config import arch_from_config, rope_settings, text_config
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -46,9 +47,18 @@ class Checkpoint:
     revision: str | None
     arch: Json
     rope_settings: Json
-    tokenizer: bytes
-    tokenizer_config: Json
+    frames: Frames
+    generation: Json
+    """The sampling settings that the model's makers recommend."""
     tensors: dict[str, StoredTensor]
+
+    @property
+    def tokenizer(self) -> bytes:
+        return self.frames.vocabulary.json
+
+    @property
+    def tokenizer_config(self) -> Json:
+        return self.frames.settings
 
     @classmethod
     def open(cls, model: StrPath) -> "Checkpoint":
@@ -58,14 +68,13 @@ class Checkpoint:
         arch, rope = _read_arch(folder / "config.json", model)
         if not (folder / "tokenizer.json").is_file():
             raise UnsupportedError(f"{model} has no tokenizer.json; save it with a fast tokenizer")
-        tokenizer = read_bytes(folder / "tokenizer.json")
         return cls(
             name=folder.resolve().name if local else str(model),
             revision=None if local else folder.name,
             arch=arch,
             rope_settings=rope,
-            tokenizer=tokenizer,
-            tokenizer_config=_tokenizer_config(folder, Frame(tokenizer, {})),
+            frames=read_chat_files(folder),
+            generation=read_generation(folder),
             tensors=_list_tensors(folder),
         )
 
@@ -106,38 +115,8 @@ def _download(model: str) -> Path:
         raise InputError(f"{model} is no folder here, and cannot be downloaded: {cause}") from None
 
 
-def _optional_json(path: Path) -> Json:
-    return read_json_object(path) if path.is_file() else {}
-
-
-def _tokenizer_config(folder: Path, frame: Frame) -> Json:
-    settings = _optional_json(folder / "tokenizer_config.json")
-    configs = [_optional_json(folder / f"{name}.json") for name in ("generation_config", "config")]
-
-    def token_ids(role: str) -> list[int]:
-        token = settings.get(f"{role}_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        found = [frame.tokenizer.token_to_id(text)] if isinstance(text, str) else []
-        for config in configs:
-            value = config.get(f"{role}_token_id")
-            found += value if isinstance(value, list) else [value]
-        return list(dict.fromkeys(i for i in found if isinstance(i, int) and i >= 0))
-
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {item.get("name"): item.get("template") for item in template}.get("default")
-    if (folder / "chat_template.jinja").is_file():
-        template = read_bytes(folder / "chat_template.jinja").decode(errors="replace")
-    config: Json = {"eos_token_ids": token_ids("eos")}
-    if template:
-        config["chat_template"] = template
-    return config | {
-        f"{role}_token_id": ids[0] for role in ("bos", "pad") if (ids := token_ids(role))
-    }
-
-
 def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    shards = _optional_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    shards = optional_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
     tensors = {}
     for file in [folder / Path(name).name for name in sorted(set(shards)) or ["model.safetensors"]]:
         if not file.is_file():

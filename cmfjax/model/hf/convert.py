@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -49,6 +50,9 @@ def convert(
         raise InputError(f"unknown quant {quant!r}; choose auto, {', '.join(_QUANT_TYPES)}")
     refuse_existing(output, overwrite)
     source = Checkpoint.open(model)
+    if fault := source.frames.template_fault:
+        remedy = "correct it and convert again, or run the file with --frame cmf-im-v1 or raw"
+        warnings.warn(f"{model}: {fault}; {remedy}", stacklevel=2)
     stored = {name: tensor for name, tensor in source.tensors.items() if not layout.is_unused(name)}
     commonest = Counter(tensor.dtype for tensor in stored.values()).most_common(1) or [("f32", 0)]
     encoding = commonest[0][0] if quant == "auto" else quant
@@ -60,6 +64,8 @@ def convert(
             "source_model": source.name,
             "source_revision": source.revision,
             "rope_scaling": source.rope_settings,
+            "chat": source.frames.extras,
+            "generation": source.generation,
         },
         "tokenizer_config": source.tokenizer_config,
     }

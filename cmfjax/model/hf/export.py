@@ -16,7 +16,8 @@ from cmfjax.data import builtin
 from cmfjax.data.rows import shuffled
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.files import Json, StrPath, staging, write_json
-from cmfjax.model.chat.frame import CMF_IM_V1, Frame
+from cmfjax.model.chat.frame import RAW, Frame
+from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.hf.export_config import config_from_file
 from cmfjax.model.inspect.scoring import agreement
 from cmfjax.model.loading import Loader
@@ -26,12 +27,6 @@ from cmfjax.model.settings import Settings
 _SHARD_BYTES = 1 << 30
 _AGREEMENT_PROMPTS, _AGREEMENT_TOKENS = 64, 24
 _TORCH_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
-# ChatML with no default system turn, which is what a cmf-im-v1 skill was trained under.
-_CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 
 
 def export(
@@ -61,7 +56,7 @@ def export(
     stored = {file.tensors[name].dtype for name in sources.values()}
     stored |= {"f32"} if overlay.adapted else set()
     dtype = stored.pop() if len(stored) == 1 and stored <= dtypes.FLOATS.keys() else "f32"
-    tokens = _special_tokens(file, loader.frame)
+    tokens = _special_tokens(file, loader.frame_of(skill))
     config = config_from_file(file) | tokens | {"dtype": _TORCH_DTYPES[dtype]}
 
     summary: Json = {"out": str(folder), "skill": skill, "dtype": dtype, "agreement": None}
@@ -71,9 +66,9 @@ def export(
     with staging(folder) as staged:
         staged.mkdir()
         _write_weights(file, sources, overlay, dtype, staged)
-        _write_tokenizer(file, loader.frame, skill is not None, tokens, staged)
+        _write_tokenizer(loader.frame_of(skill), tokens, staged)
         write_json(staged / "config.json", config)
-        write_json(staged / "generation_config.json", tokens)
+        write_json(staged / "generation_config.json", recommended_sampling(file) | tokens)
         (staged / "README.md").write_text(_model_card(file, summary), "utf-8")
         staged.replace(folder.resolve())
     return summary
@@ -83,7 +78,8 @@ def _measure(loader: Loader, skill: str, general: Sequence[str] | None) -> Json:
     built_in = shuffled(builtin.general_splits()["gate"])
     texts = general or [row.prompt for row in built_in[:_AGREEMENT_PROMPTS]]
     room = loader.config.max_positions - _AGREEMENT_TOKENS
-    prompts = [ids for ids in map(loader.frame.encode_prompt, texts) if general or len(ids) <= room]
+    framed = map(loader.frame_of(skill).encode_prompt, texts)
+    prompts = [ids for ids in framed if general or len(ids) <= room]
     if not prompts:
         raise InputError("no built-in prompt fits this model's context; pass --general")
     measured = agreement(loader.load(), loader.load(skill), prompts, _AGREEMENT_TOKENS)
@@ -136,9 +132,7 @@ def _write_weights(
         write_json(folder / "model.safetensors.index.json", index)
 
 
-def _write_tokenizer(
-    file: cmf.CmfFile, frame: Frame, merged: bool, ids: Json, folder: Path
-) -> None:
+def _write_tokenizer(frame: Frame, ids: Json, folder: Path) -> None:
     (folder / "tokenizer.json").write_bytes(frame.tokenizer_json)
     ids = ids | {"eos_token_id": next(iter(frame.stop_ids), None)}
     names = {
@@ -146,14 +140,19 @@ def _write_tokenizer(
         for key, i in ids.items()
         if i is not None
     }
+    variables = frame.dialect.template.variables
+    # The template may write these, so its own spelling wins over that of the stop token.
+    names |= {
+        name: str(text) for name, text in variables.items() if name.endswith("_token") and text
+    }
     write_json(
         folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | names
     )
-    template = (file.header.get("tokenizer_config") or {}).get("chat_template")
-    if frame.contract == CMF_IM_V1 and (merged or not template):
-        template = _CHATML
-    if template:
-        (folder / "chat_template.jinja").write_text(template, "utf-8")
+    if frame.contract != RAW:
+        (folder / "chat_template.jinja").write_text(frame.standalone_template(), "utf-8")
+    if source := frame.dialect.template.tool_source:
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(source, "utf-8")
 
 
 def _model_card(file: cmf.CmfFile, summary: Json) -> str:

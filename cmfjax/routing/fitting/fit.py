@@ -19,6 +19,7 @@ from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
 from cmfjax.files import Json, StrPath
 from cmfjax.model import Model
+from cmfjax.model.chat.frames import Frames
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
@@ -94,7 +95,11 @@ def fit_router(
         rows[BACKBONE_CLASS] = [row for row in rows[BACKBONE_CLASS] if row.digest not in known]
 
     backbone = backbone or Loader(file, Settings.for_gates()).load()
-    spec = file.header["router"]["phi"] if builds_on_earlier else phi_spec(backbone.frame, 0)
+    spec = (
+        file.header["router"]["phi"]
+        if builds_on_earlier
+        else phi_spec(Frames.from_file(file).classic, 0)
+    )
     by_layer = {layer: dict(kept) for layer in layers}
     for name, prompts in given.items():
         texts = [row.prompt for row in rows[name]]
