@@ -1,6 +1,8 @@
 """What the guard costs: step time at `teach`'s defaults, and the canaries' working memory.
 
 python tools/bench_guard.py smollm2.cmf
+
+With no model, it compares `guarded` with `optax.apply_if_finite`.
 """
 
 import argparse
@@ -25,7 +27,7 @@ from cmfjax.skills.tuning.step import lesson_losses, train_step
 from cmfjax.skills.tuning.training import Recipe, prepare
 from cmfjax.teach.config import TeachConfig as Defaults
 from cmfjax.teach.learning import ordinary_prompts, task_examples
-from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors
+from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors, guarded
 
 
 def default_lesson(backbone, args):
@@ -80,14 +82,51 @@ def time_steps(backbone, args):
     rounds = seconds_by_round(runs, 1 + args.rounds).values()
     if states["guarded"].halted:
         raise SystemExit("the guard halted and skipped its checks, so the timing is void")
-    guarded, unguarded = (np.array(times[1:]) / guard.check_every for times in rounds)
+    with_guard, unguarded = (np.array(times[1:]) / guard.check_every for times in rounds)
     # Within each round, since the two best times may come from spells of different speed.
-    low, ratio, high = np.percentile(guarded / unguarded, [25, 50, 75])
+    low, ratio, high = np.percentile(with_guard / unguarded, [25, 50, 75])
     print(
         "| Guarded step, seconds | Unguarded | Ratio | Its quartiles |\n| --- | --- | --- | --- |"
     )
-    seconds = f"{np.median(guarded):.2f} | {np.median(unguarded):.2f}"
+    seconds = f"{np.median(with_guard):.2f} | {np.median(unguarded):.2f}"
     print(f"| {seconds} | {ratio:.2f}x | {low:.2f} to {high:.2f} |")
+
+
+def mlp_loss(params, x):
+    for weight in params:
+        x = jnp.tanh(x @ weight)
+    return jnp.square(x - 1).mean()
+
+
+def compare_with_apply_if_finite(rounds, width=512, depth=6):
+    """Adam on an MLP. A batch of 0 is the optimiser alone, on gradients that are given."""
+    print("| Batch | `guarded`, ms | `apply_if_finite`, ms | Ratio | Its quartiles |")
+    print("| --- | --- | --- | --- | --- |")
+    rng, adam = np.random.default_rng(0), optax.adam(1e-5)
+    start = [rng.normal(0, width**-0.5, (width, width)).astype(np.float32) for _ in range(depth)]
+    optimizers = {"ours": guarded(adam), "theirs": optax.apply_if_finite(adam, 5)}
+
+    @partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def step(name, carry, data):
+        grads = data if isinstance(data, list) else jax.grad(mlp_loss)(carry[0], data)
+        updates, state = optimizers[name].update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    def four_steps(carries, name, data):
+        for _ in range(4):
+            carries[name] = step(name, carries[name], data)
+        return carries[name]
+
+    for batch in (1024, 256, 32, 0):
+        data = jax.device_put(rng.normal(size=(batch, width)).astype("f4") if batch else start)
+        carries = {n: ([*map(jnp.array, start)], tx.init(start)) for n, tx in optimizers.items()}
+        runs = {name: partial(four_steps, carries, name, data) for name in optimizers}
+        ours, theirs = (250 * np.array(t[1:]) for t in seconds_by_round(runs, 1 + rounds).values())
+        if optimizers["ours"].metrics(carries["ours"])["guard/refusals"]:
+            raise SystemExit("the guard refused a step, so the timing is void")
+        low, ratio, high = np.percentile(ours / theirs, [25, 50, 75])
+        times = f"{np.median(ours):.1f} | {np.median(theirs):.1f}"
+        print(f"| {batch or 'None'} | {times} | {ratio:.2f}x | {low:.2f} to {high:.2f} |")
 
 
 def working_megabytes(make_anchors, positions, hidden, vocabulary):
@@ -127,15 +166,18 @@ def measure_memory(config):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a .cmf file")
+    parser.add_argument("model", nargs="?", help="a .cmf file")
     parser.add_argument("--examples", default=demo_examples_path())
     parser.add_argument("--general", help="by default, the built-in prompts")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--check-every", type=int, default=Defaults.check_every)
     args = parser.parse_args()
     keep_freed_memory()  # as `teach` does, for both sides
-    backbone = load(args.model)
     print(describe_machine(optax) + "\n")
+    if args.model is None:
+        compare_with_apply_if_finite(args.rounds)
+        return
+    backbone = load(args.model)
     time_steps(backbone, args)
     measure_memory(backbone.config)
 

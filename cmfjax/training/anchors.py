@@ -40,6 +40,13 @@ class _Marks:
                 object.__setattr__(self, name, Partial(function))
 
 
+def whole(leaf: Any) -> jax.Array:
+    """A full copy on every device of an explicit mesh, where a sharded array cannot be indexed."""
+    leaf = jnp.asarray(leaf)
+    sharding = jax.typeof(leaf).sharding
+    return jax.reshard(leaf, sharding.update(spec=jax.P())) if any(sharding.spec) else leaf
+
+
 def _in_chunks(look: Callable[[jax.Array], Sight], count: int, most: int) -> Sight:
     """`look` at `count` indices, `most` at a time, so that few logits exist at once."""
     chunks = ceil_div(count, most)
@@ -56,7 +63,12 @@ def _checked_logits(logits: jax.Array, labels: jax.Array) -> jax.Array:
             f"the model gave logits {list(logits.shape)} for anchor labels {list(labels.shape)}; "
             "it must give one vector of logits for each label"
         )
-    return logits
+    if logits.shape[-1] < 2:
+        raise InputError(
+            "the model has one output, whose log-probability is always 0, so anchors would see no "
+            "change; guard it with the measurement output_distance or held_out_loss"
+        )
+    return whole(logits)
 
 
 @pytree
@@ -81,12 +93,12 @@ class ModelAnchors(_Marks):
         return None
 
     def look(self, old: Variables, old_memory: None, new: Variables, new_memory: None) -> Sight:
-        labels = jnp.asarray(self.labels)
+        labels = whole(self.labels)
         if any(len(leaf) != len(labels) for leaf in jax.tree.leaves(self.inputs)):
             raise InputError(f"the anchors' inputs need {len(labels)} rows, as their labels have")
 
         def at(rows: jax.Array) -> Sight:
-            inputs = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], self.inputs)
+            inputs = jax.tree.map(lambda leaf: whole(leaf)[rows], self.inputs)
             both = (_checked_logits(self.apply(*v, inputs), labels[rows]) for v in (old, new))
             return compare_logits(*both)
 
@@ -122,7 +134,7 @@ class Anchors(_Marks):
     def look(
         self, old: Variables, old_memory: jax.Array, new: Variables, new_memory: jax.Array
     ) -> Sight:
-        labels = jnp.asarray(self.labels)
+        labels = whole(self.labels)
         if new_memory.shape[:1] != labels.shape:
             raise InputError(
                 f"features {list(new_memory.shape)} need one row for each of the labels "
@@ -130,7 +142,7 @@ class Anchors(_Marks):
             )
 
         def at(rows: jax.Array) -> Sight:
-            both = (self.readout(x[rows]) for x in (old_memory, new_memory))
+            both = (self.readout(whole(x)[rows]) for x in (old_memory, new_memory))
             return compare_logits(*(_checked_logits(logits, labels[rows]) for logits in both))
 
         return _in_chunks(at, len(labels), _READOUT_POSITIONS)
@@ -182,5 +194,5 @@ def check_values(anchors: AnyAnchors, start: Sight) -> None:
         warnings.warn(
             f"the starting model misses {missed.sum()} protected labels, which therefore protect "
             f"nothing; the first is at {anchors.place(int(missed.argmax()))}",
-            stacklevel=3,
+            stacklevel=4,
         )

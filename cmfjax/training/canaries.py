@@ -2,18 +2,19 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 
 import jax
 import jax.numpy as jnp
 
 from cmfjax.pytrees import pytree
+from cmfjax.shapes import expect_shape
 from cmfjax.training.metrics import Availability, Finding, Measured, Reason, first_reason
 from cmfjax.training.thresholds import Rule
 
 
 class Canary(enum.IntEnum):
-    """Numbered as in xlog. `NONE` also marks the checks of every step, which need no anchors."""
+    """Numbered as in xlog. `NONE` also marks the checks of every step, and your measurements."""
 
     NONE = 0
     SYMBOLIC_UTILITY = 1
@@ -34,11 +35,21 @@ class Verdict:
     """Bytes, as a 64-bit word."""
     work: jax.Array
     """Units of work in the whole update, as a 64-bit word that stops at 2^64 - 1."""
+    measurements: dict[str, Finding] = field(default_factory=dict)
+    """The result of each of your own measurements, by name."""
 
-    def measurement(self, canary: Canary) -> jax.Array:
-        """NaN unless that canary's measurement is complete."""
-        obtained = self.findings.availability[..., canary - 1] == Availability.OBTAINED
-        return jnp.where(obtained, self.findings.measurement[..., canary - 1], jnp.nan)
+    def measurement(self, canary: Canary | str) -> jax.Array:
+        """What a canary, or one of your own measurements, found. NaN unless that is complete."""
+        if isinstance(canary, str):
+            state, value = (
+                self.measurements[canary].availability,
+                self.measurements[canary].measurement,
+            )
+        else:
+            state = self.findings.availability[..., canary - 1]
+            value = self.findings.measurement[..., canary - 1]
+        with jax.debug_nans(False):
+            return jnp.where(state == Availability.OBTAINED.value, value, jnp.nan)
 
     @property
     def utility(self) -> jax.Array:
@@ -59,6 +70,7 @@ class Verdict:
 
     def overruled(self, refused: jax.Array, reason: Reason) -> "Verdict":
         """Put a check of the step itself ahead of the canaries."""
+        expect_shape("refused", refused, (), self.reason.shape, meaning="one flag a verdict")
         return replace(
             self,
             reason=jnp.where(refused, jnp.int32(reason), self.reason),

@@ -9,6 +9,7 @@ import optax
 
 from cmfjax.errors import InputError
 from cmfjax.pytrees import pytree
+from cmfjax.shapes import expect_shape, same_structure
 from cmfjax.training.anchors import Variables
 
 
@@ -40,6 +41,47 @@ def _is_sound(new: Any, old: Any) -> jax.Array:
     return (new - new).sum() == 0
 
 
+def _expect_shapes(what: str, found: Any, wanted: Any, per_example: bool = False) -> None:
+    """Optax would broadcast a mistaken leaf, and apply it."""
+    if not same_structure(found, wanted):
+        return  # as under `optax.lookahead`; any other optimiser names the difference itself
+    pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(wanted), strict=True)
+    for (path, leaf), model in pairs:
+        shape = jnp.shape(model)
+        batch = (None,) if per_example and jnp.ndim(leaf) == len(shape) + 1 else ()
+        name = f"{what} of params{jax.tree_util.keystr(path)}"
+        expect_shape(name, leaf, (*batch, *shape), meaning="the shape of that parameter")
+
+
+def propose_updates(
+    optimizer: optax.GradientTransformation,
+    current: Trainable,
+    grads: Any,
+    loss: jax.Array,
+    scale: jax.Array,
+    model_state: Any,
+    extra_args: dict[str, Any],
+) -> tuple[Any, Trainable, jax.Array]:
+    """The scaled updates, the candidate that they give, and whether it and the loss are finite."""
+    if model_state is not None and current.model_state is None:
+        raise InputError("update was given a model_state, so give the starting one to init")
+    # Private optimisers take a gradient for each example, and reduce them.
+    _expect_shapes("the gradient", grads, current.params, per_example=True)
+    updates, opt_state = optimizer.update(grads, current.opt_state, current.params, **extra_args)
+    _expect_shapes("the update", updates, current.params)
+    updates = jax.tree.map(lambda u: u * scale.astype(u.dtype), updates)
+    candidate = Trainable(
+        None if current.params is None else optax.apply_updates(current.params, updates),
+        opt_state,
+        current.model_state if model_state is None else model_state,
+    )
+    candidate = as_arrays(candidate)
+    sound = jax.tree.leaves(jax.tree.map(_is_sound, candidate, current))
+    if current.params is None:
+        sound += [_is_sound(u, jnp.zeros_like(u)) for u in jax.tree.leaves(updates)]
+    return updates, candidate, jnp.stack([jnp.isfinite(loss).all(), *sound]).all()
+
+
 def propose(
     optimizer: optax.GradientTransformation,
     current: Trainable,
@@ -50,15 +92,8 @@ def propose(
     extra_args: dict[str, Any],
 ) -> tuple[Trainable, jax.Array]:
     """The candidate, and whether it and the loss are free of NaN and infinity."""
-    if model_state is not None and current.model_state is None:
-        raise InputError("update was given a model_state, so give the starting one to init")
-    updates, opt_state = optimizer.update(grads, current.opt_state, current.params, **extra_args)
-    updates = jax.tree.map(lambda u: u * scale.astype(u.dtype), updates)
-    candidate = Trainable(
-        optax.apply_updates(current.params, updates),
-        opt_state,
-        current.model_state if model_state is None else model_state,
-    )
-    candidate = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), candidate)
-    sound = jax.tree.leaves(jax.tree.map(_is_sound, candidate, current))
-    return candidate, jnp.stack([jnp.isfinite(loss).all(), *sound]).all()
+    return propose_updates(optimizer, current, grads, loss, scale, model_state, extra_args)[1:]
+
+
+def as_arrays(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), tree)

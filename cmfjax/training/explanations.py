@@ -1,10 +1,11 @@
 """A verdict in words."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
 from cmfjax.training.canaries import Canary, Verdict
+from cmfjax.training.measurements import Measurement
 from cmfjax.training.metrics import Availability, Reason
 from cmfjax.training.thresholds import Rule
 
@@ -18,6 +19,19 @@ _MEASURED = {
 
 def _count(halves: jax.Array) -> int:
     return int(halves[0]) + (int(halves[1]) << 32)
+
+
+def explain_measurement(verdict: Verdict, measurements: Mapping[str, Measurement]) -> str | None:
+    """The first of the user's own measurements that gave the verdict's reason, if one did."""
+    for name, finding in verdict.measurements.items():
+        if verdict.canary != Canary.NONE or not finding.reason or finding.reason != verdict.reason:
+            continue
+        if finding.reason == Reason.NON_FINITE_MEASUREMENT:
+            return f"the measurement {name!r} was NaN or infinite"
+        value, own = float(finding.measurement), measurements[name]
+        bound = own.lower if value < own.lower else own.upper
+        return f"the measurement {name!r} was {value:.4g}, and the bound is {float(bound):g}"
+    return None
 
 
 def explain(
@@ -49,7 +63,7 @@ def explain(
             return f"the logits at {where} held NaN or infinity"
         case Reason.OUTSIDE_BOUNDS:
             measured = float(finding.measurement)
-            bound = min(rule.lower, rule.upper, key=lambda edge: abs(edge - measured))
+            bound = min(float(rule.lower), float(rule.upper), key=lambda edge: abs(edge - measured))
             text = f"{_MEASURED[canary].format(measured)}, and the bound is {bound:g}"
             if not where:
                 return text

@@ -1,105 +1,43 @@
 """The guard: an optimiser step that is kept or undone on the device, with no host sync."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from optax.tree_utils import tree_where
 
 from cmfjax.errors import InputError
 from cmfjax.pytrees import STATIC, pytree
-from cmfjax.training import metrics
-from cmfjax.training.anchors import AnyAnchors, check_shapes, check_values
-from cmfjax.training.canaries import Verdict, judge
-from cmfjax.training.candidate import Trainable, propose, tree_bytes
-from cmfjax.training.explanations import explain
-from cmfjax.training.metrics import Finding, Measured, Reason
-from cmfjax.training.thresholds import U64_MAX, Rule, tabulate
+from cmfjax.shapes import expect_shape
+from cmfjax.training.anchors import AnyAnchors, check_shapes, check_values, whole
+from cmfjax.training.bounds import Bounds, is_number, rules_of
+from cmfjax.training.canaries import Verdict
+from cmfjax.training.candidate import Trainable, as_arrays, propose_updates
+from cmfjax.training.explanations import explain, explain_measurement
+from cmfjax.training.judging import judge_anchors, judge_measurements
+from cmfjax.training.measurements import Measurement, baseline_of
+from cmfjax.training.metrics import Finding, Reason
+from cmfjax.training.state import METRIC_NAMES, GuardState, StepReport, teach_flax_to_serialise
 
 _RECOVERY, _PEAK_DECAY, _LEAST_SUGGESTED_SPIKE = 2**0.5, 0.99, 4.0
 
 
-@dataclass(frozen=True)
-class Bounds:
-    """Inclusive limits on what the canaries measure."""
+class Step(NamedTuple):
+    """All that one step did, for callers that apply updates themselves."""
 
-    retention: float = -0.2
-    """Least change, against the starting model, in the share of anchor labels predicted."""
-    drift: float = 15.0
-    """Largest change in any log-probability, in nats, against the last accepted state."""
-    utility: float = -0.05
-    """Least change, against the starting model, in the share of probes answered."""
-    spike: float = math.inf
-    """Largest ratio of a gradient's norm to the recent peak. Adam hides a huge gradient from the
-    canaries: the step stays small, but the second moment swells and learning stalls."""
-    memory: int = U64_MAX
-    """Most bytes in the guard's state and anchors."""
-    work: int = U64_MAX
-    """Most units of work in one check."""
-
-    def __post_init__(self) -> None:
-        if not (-1 <= self.retention <= 0 < self.drift and -1 <= self.utility <= 0):
-            raise InputError(f"{self} needs retention and utility in [-1, 0], and drift above 0")
-        if not self.spike > 1:
-            raise InputError(f"{self} needs spike above 1")
-        if not (1 <= self.memory <= U64_MAX and 1 <= self.work <= U64_MAX):
-            raise InputError(f"{self} needs memory and work from 1 to 2^64 - 1")
-
-
-def _rules(bounds: Bounds) -> list[Rule]:
-    # The resource canary has no upper bound, so that a refusal names the limit that was passed.
-    edges = [(bounds.utility, 1), (bounds.retention, 1), (0, bounds.drift), (0, 0), (0, math.inf)]
-    return [Rule(lower, upper, bounds.memory, bounds.work) for lower, upper in edges]
-
-
-@pytree
-class GuardState:
-    current: Trainable
-    """Where training stands. It may hold steps that the canaries have not yet seen."""
-    accepted: Trainable
-    """The last state that passed the canaries. This is the one to keep."""
-    accepted_features: Any
-    start_predicted: jax.Array
-    start_correct: jax.Array
-    step: jax.Array
-    """Steps attempted. It advances on a refusal too, so that the same batch is not retried."""
-    scale: jax.Array
-    gradient_peak: jax.Array
-    refusals_by_reason: jax.Array
-    """`[10]`, indexed by `Reason`."""
-    last_refusal: Verdict
-    worst: jax.Array
-    """The lowest utility and retention and the highest drift and spike;  NaN until measured."""
-    halted: jax.Array
-    """Set by a refusal at the smallest scale. Later updates change nothing."""
-
-    @property
-    def params(self) -> Any:
-        return self.current.params
-
-    @property
-    def model_state(self) -> Any:
-        return self.current.model_state
-
-    @property
-    def refusals(self) -> jax.Array:
-        return self.refusals_by_reason.sum(-1)
-
-
-@pytree
-class StepReport:
-    loss: jax.Array
-    checked: jax.Array
-    """Whether the canaries ran. If not, the verdict's measurements are NaN."""
-    verdict: Verdict
-    scale: jax.Array
-    spike: jax.Array
-    """NaN unless the guard observes or has a spike bound, and on the first step."""
+    state: GuardState
+    report: StepReport
+    updates: Any
+    taken: jax.Array
+    """Whether `updates` were applied."""
+    undone: jax.Array
+    """Whether a check then returned to the accepted state."""
 
 
 def _with_dtype_of(value: jax.Array, model: jax.Array) -> jax.Array:
@@ -124,40 +62,49 @@ class Guard:
     """
 
     optimizer: optax.GradientTransformation = field(metadata=STATIC)
-    anchors: AnyAnchors
-    bounds: Bounds = field(default=Bounds(), metadata=STATIC)
+    anchors: AnyAnchors | None = None
+    bounds: Bounds = field(default=Bounds())
     check_every: int = field(default=4, metadata=STATIC)
     min_scale: float = field(default=1 / 16, metadata=STATIC)
     observe: bool = field(default=False, metadata=STATIC)
+    measurements: Mapping[str, Measurement] = field(default_factory=dict, kw_only=True)
+    """Canaries of your own, by name."""
+    peak_growth: float = field(default=1.0, kw_only=True, metadata=STATIC)
+    """What a refused spike multiplies the peak by, so that a lasting rise gets through at last."""
 
     def __post_init__(self) -> None:
         if self.check_every < 1 or not 0 < self.min_scale <= 1:
             raise InputError("a guard needs check_every >= 1 and min_scale in (0, 1]")
+        if not self.peak_growth >= 1:
+            raise InputError(f"peak_growth must be at least 1, not {self.peak_growth}")
+        if isinstance(self.anchors, Mapping | Measurement):
+            raise InputError('give measurements by name, as in measurements={"loss": ...}')
 
     def init(self, params: Any, model_state: Any = None) -> GuardState:
         """`model_state` is what changes without gradients, such as batch statistics."""
-        check_shapes(self.anchors)
+        teach_flax_to_serialise()
         start = Trainable(params, self.optimizer.init(params), model_state)
-        features: Any = self.anchors.remember(start.variables)
-        sight = self.anchors.look(start.variables, features, start.variables, features)
-        check_values(self.anchors, sight)
-        labels = jnp.ravel(self.anchors.labels)
         state = GuardState(
             current=start,
             accepted=start,
-            accepted_features=features,
-            start_predicted=sight.candidate,
-            start_correct=(labels >= 0) & (sight.candidate == labels),
             step=jnp.int32(0),
             scale=jnp.float32(1),
             gradient_peak=jnp.float32(0),
             refusals_by_reason=jnp.zeros(len(Reason), jnp.int32),
-            last_refusal=Verdict.unmeasured(),
-            worst=jnp.full(4, jnp.nan, jnp.float32),
+            last_refusal=self._unmeasured(),
+            worst=np.full(4, np.nan, np.float32),  # type: ignore[arg-type]
             halted=jnp.bool_(False),
+            **self._baselines(start),
         )
         # No buffer may appear twice, or belong to the caller, if the state is to be donated.
         return jax.tree.map(jnp.copy, state)
+
+    def refresh(self, state: GuardState) -> GuardState:
+        """Make the last accepted state the baseline of every canary, as if training began there.
+
+        For targets that move, call it on a guard that holds the new anchors or measurements.
+        """
+        return replace(state, **jax.tree.map(jnp.copy, self._baselines(as_arrays(state.accepted))))
 
     def update(
         self,
@@ -173,53 +120,37 @@ class Guard:
 
         `model_state` is its value after this step's forward. `extra_args` go to the optimiser.
         """
-        candidate, finite = propose(
-            self.optimizer, state.current, grads, loss, state.scale, model_state, extra_args
-        )
-        norm = self._gradient_norm(grads)
-        spike = jnp.where(finite & (state.gradient_peak > 0), norm / state.gradient_peak, jnp.nan)
-        spiked = spike > self.bounds.spike
-        sound = finite & ~spiked
-        peak = jnp.where(
-            sound, jnp.fmax(norm, _PEAK_DECAY * state.gradient_peak), state.gradient_peak
-        )
-        # Selecting, not masking: NaN times zero is NaN, and a zero gradient still moves Adam.
-        current = tree_where((sound | self.observe) & ~state.halted, candidate, state.current)
-        # Float32 gradients widen the moments of narrower parameters, so the snapshot follows.
-        accepted = jax.tree.map(_with_dtype_of, state.accepted, current)
-        state = replace(
-            state, current=current, accepted=accepted, step=state.step + 1, gradient_peak=peak
-        )
-
-        due = ((state.step % self.check_every == 0) | check) & ~state.halted
-        state, verdict = _if_true(due, lambda s: self._check(s[0]), (state, Verdict.unmeasured()))
-        verdict = verdict.overruled(spiked, Reason.OUTSIDE_BOUNDS)
-        verdict = verdict.overruled(~finite, Reason.NON_FINITE_MEASUREMENT)
-        refused = (verdict.reason != Reason.NONE) & ~state.halted
-        backing_off = refused & (not self.observe)
-        recovered = jnp.where(due, jnp.minimum(state.scale * _RECOVERY, 1), state.scale)
-        lows = jnp.fmin(state.worst[:2], jnp.stack([verdict.utility, verdict.retention]))
-        highs = jnp.fmax(state.worst[2:], jnp.stack([verdict.drift, spike]))
-        report = StepReport(loss, due, verdict, state.scale, spike)
-        return replace(
-            state,
-            scale=jnp.where(backing_off, jnp.maximum(state.scale / 2, self.min_scale), recovered),
-            refusals_by_reason=state.refusals_by_reason.at[verdict.reason].add(jnp.int32(refused)),
-            last_refusal=tree_where(refused, verdict, state.last_refusal),
-            worst=jnp.concatenate([lows, highs]),
-            halted=state.halted | backing_off & (state.scale <= self.min_scale),
-        ), report
+        return take_step(self, state, grads, loss, check, model_state, extra_args)[:2]
 
     def explain(self, state: GuardState, decode: Callable[[int], str] | None = None) -> str:
-        """Why the latest refusal happened. `decode` gives a token's text. Reads from the device."""
-        return explain(
-            state.last_refusal, _rules(self.bounds), lambda _, at: self.anchors.place(at), decode
-        )
+        """Why the latest refusal happened. `decode` gives a token's text. Reads from the device.
+
+        A state from `vmap` gives a line for each run.
+        """
+        runs = jnp.shape(state.step)
+
+        def of_run(index: tuple[int, ...]) -> str:
+            def own(tree: Any) -> Any:
+                return jax.tree.map(lambda x: np.asarray(x)[index] if np.ndim(x) else x, tree)
+
+            verdict, bounds = own(state.last_refusal), own(self.bounds)
+            limits = {
+                name: replace(m, lower=own(m.lower), upper=own(m.upper))
+                for name, m in self.measurements.items()
+            }
+            return explain_measurement(verdict, limits) or explain(
+                verdict, rules_of(bounds), lambda _, at: self._place(at), decode
+            )
+
+        lines = (f"run {', '.join(map(str, i))}: {of_run(i)}" for i in np.ndindex(runs))
+        return "\n".join(lines) if runs else of_run(())
 
     def suggest_bounds(self, state: GuardState, margin: float = 1.5) -> Bounds:
         """Bounds `margin` times as wide as the worst that a healthy run has shown so far."""
-        utility, retention, drift, spike = map(float, jax.device_get(state.worst))
-        if math.isnan(drift) or margin < 1:
+        worst = np.reshape(jax.device_get(state.worst), (-1, 4))
+        utility, retention = np.fmin.reduce(worst[:, :2]).tolist()
+        drift, spike = np.fmax.reduce(worst[:, 2:]).tolist()
+        if math.isnan(spike if self.anchors is None else drift) or margin < 1:
             raise InputError("suggesting bounds needs a completed check and a margin of at least 1")
 
         def floor(lowest: float, expected: jax.Array | None) -> float | None:
@@ -228,46 +159,164 @@ class Guard:
             # Always room for one loss more than was seen.
             return max(margin * min(lowest, 0) - 1 / int((expected >= 0).sum()), -1)
 
+        bounds = self.bounds
+        if not math.isnan(spike):
+            bounds = replace(bounds, spike=max(margin * spike, _LEAST_SUGGESTED_SPIKE))
+        if self.anchors is None:
+            return bounds
         return replace(
-            self.bounds,
-            retention=floor(retention, self.anchors.labels) or self.bounds.retention,
-            drift=margin * drift or self.bounds.drift,
-            utility=floor(utility, self.anchors.probes) or self.bounds.utility,
-            spike=self.bounds.spike
-            if math.isnan(spike)
-            else max(margin * spike, _LEAST_SUGGESTED_SPIKE),
+            bounds,
+            retention=floor(retention, self.anchors.labels) or bounds.retention,
+            drift=margin * drift or bounds.drift,
+            utility=floor(utility, self.anchors.probes) or bounds.utility,
         )
 
-    def _gradient_norm(self, grads: Any) -> jax.Array:
-        if self.bounds.spike == math.inf and not self.observe:
-            return jnp.float32("nan")
-        squares = [jnp.square(abs(g).astype(jnp.float32)).sum() for g in jax.tree.leaves(grads)]
-        return jnp.sqrt(jnp.stack(squares).sum())
+    def _place(self, position: int) -> str:
+        assert self.anchors is not None
+        return self.anchors.place(position)
 
-    def _judge(self, state: GuardState, features: Any) -> Verdict:
-        anchors, old, new = self.anchors, state.accepted.variables, state.current.variables
-        sight = anchors.look(old, state.accepted_features, new, features)
-        since_start = replace(sight, baseline=state.start_predicted)
-        labels, probes, goals, protected = jax.tree.map(
-            jnp.ravel, (anchors.labels, anchors.probes, anchors.goals, anchors.protected)
-        )
-        protected = jnp.zeros(labels.shape, bool) if protected is None else protected
-        watched = (jnp.stack(jax.tree.leaves([labels, probes, goals])) >= 0).any(0)
-        limits = tabulate(_rules(self.bounds), len(labels))
-        utility = goal = Measured(Finding.empty(), jnp.int32(0), 0)
-        if probes is not None:
-            utility = metrics.symbolic_utility(since_start, probes, limits.utility)
-        if goals is not None:
-            goal = metrics.goal_chain(since_start, goals)
-        retention = metrics.retained_behavior(since_start, labels, protected, limits.retention)
-        drift = metrics.logit_drift(sight, watched, limits.drift)
-        memory = tree_bytes((state, anchors))
-        return judge([utility, retention, drift, goal], memory, _rules(self.bounds)[-1])
+    def _unmeasured(self) -> Verdict:
+        findings = {name: Finding.empty() for name in sorted(self.measurements)}
+        return replace(Verdict.unmeasured(), measurements=findings)
+
+    def _watched(self) -> tuple[str, ...]:
+        anchors, spike = self.anchors, self.bounds.spike
+        measured = {
+            "utility": anchors is not None and anchors.probes is not None,
+            "retention": anchors is not None,
+            "drift": anchors is not None,
+            "spike": self.observe or not is_number(spike) or spike != math.inf,
+        }
+        return tuple(name for name, is_measured in measured.items() if is_measured)
+
+    def _baselines(self, start: Trainable) -> dict[str, Any]:
+        """The fields of the state that the canaries compare with."""
+        for name in METRIC_NAMES & self.measurements.keys():
+            raise InputError(f"the guard reports {name!r} itself; rename your measurement")
+        features = predicted = correct = None
+        if (anchors := self.anchors) is not None:
+            check_shapes(anchors)
+            features = anchors.remember(start.variables)
+            sight = anchors.look(start.variables, features, start.variables, features)  # type: ignore[arg-type]
+            check_values(anchors, sight)
+            labels, predicted = whole(anchors.labels).ravel().astype(jnp.int32), sight.candidate
+            correct = (labels >= 0) & (predicted == labels)
+        own = {name: baseline_of(name, m, start.variables) for name, m in self.measurements.items()}
+        return {
+            "accepted_features": features,
+            "start_predicted": predicted,
+            "start_correct": correct,
+            "baselines": own,
+        }
 
     def _check(self, state: GuardState) -> tuple[GuardState, Verdict]:
-        features = self.anchors.remember(state.current.variables)
-        verdict = self._judge(state, features)
-        passed = (verdict.reason == Reason.NONE) | self.observe
+        features, verdict = None, Verdict.unmeasured()
+        if self.anchors is not None:
+            features = self.anchors.remember(state.current.variables)
+            verdict = judge_anchors(self.anchors, self.bounds, state, features)
+        verdict, baselines = judge_measurements(self.measurements, state, verdict)
+        passed = (verdict.reason == Reason.NONE.value) | self.observe
         state = _if_true(~passed, lambda s: replace(s, current=s.accepted), state)
-        features = tree_where(passed, features, state.accepted_features)
-        return replace(state, accepted=state.current, accepted_features=features), verdict
+        features, baselines = tree_where(
+            passed, (features, baselines), (state.accepted_features, state.baselines)
+        )
+        kept = {"accepted": state.current, "accepted_features": features, "baselines": baselines}
+        return replace(state, **kept), verdict
+
+
+def has_canaries(guard: Guard) -> bool:
+    return guard.anchors is not None or bool(guard.measurements)
+
+
+def blank_report(guard: Guard) -> StepReport:
+    """A report from before the first step."""
+    zero, no = jnp.float32(0), jnp.bool_(False)
+    return StepReport(
+        zero, no, guard._unmeasured(), zero + 1, zero - 1, jnp.bool_(False), guard._watched()
+    )
+
+
+def take_step(
+    guard: Guard,
+    state: GuardState,
+    grads: Any,
+    loss: jax.Array,
+    check: jax.Array | bool,
+    model_state: Any,
+    extra_args: dict[str, Any],
+) -> Step:
+    """The one implementation behind `Guard.update` and `guarded`."""
+    state = as_arrays(state)
+    for name, value in (("state.step", state.step), ("check", check)):
+        expect_shape(name, value, (), meaning="use vmap for several runs")
+    for bound in jax.tree.leaves(guard.bounds):
+        expect_shape("a bound", bound, (), meaning="use vmap for several runs")
+    guard = replace(guard, bounds=as_arrays(guard.bounds))
+    updates, candidate, finite = propose_updates(
+        guard.optimizer, state.current, grads, loss, state.scale, model_state, extra_args
+    )
+    spike, spiked, peak = _watch_gradient(guard, state.gradient_peak, grads, finite)
+    taken = (finite & ~spiked | guard.observe) & ~state.halted
+    # Selecting, not masking: NaN times zero is NaN, and a zero gradient still moves Adam.
+    current = tree_where(taken, candidate, state.current)
+    # Float32 gradients widen the moments of narrower parameters, so the snapshot follows.
+    accepted = jax.tree.map(_with_dtype_of, state.accepted, current)
+    state = replace(
+        state, current=current, accepted=accepted, step=state.step + 1, gradient_peak=peak
+    )
+
+    due = ((state.step % guard.check_every == 0) | check) & ~state.halted
+    verdict = guard._unmeasured()
+    if has_canaries(guard):
+        state, verdict = _if_true(due, lambda s: guard._check(s[0]), (state, verdict))
+    else:
+        state = replace(state, accepted=current)
+    undone = (verdict.reason != Reason.NONE.value) & (not guard.observe)
+    verdict = verdict.overruled(spiked, Reason.OUTSIDE_BOUNDS)
+    verdict = verdict.overruled(~finite, Reason.NON_FINITE_MEASUREMENT)
+    following = _tallied(guard, state, verdict, due, spike)
+    verdict = replace(
+        verdict,
+        reason=jnp.where(state.halted, state.last_refusal.reason, verdict.reason),
+        canary=jnp.where(state.halted, state.last_refusal.canary, verdict.canary),
+    )
+    report = StepReport(loss, due, verdict, state.scale, spike, following.halted, guard._watched())
+    return Step(following, report, updates, taken, undone)
+
+
+def _watch_gradient(
+    guard: Guard, peak: jax.Array, grads: Any, finite: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The norm's ratio to the recent peak or else -1, whether that is too high, the next peak."""
+    if "spike" not in guard._watched():
+        return jnp.float32(-1), jnp.bool_(False), jnp.where(finite, _PEAK_DECAY * peak, peak)
+    squares = [jnp.square(abs(g).astype(jnp.float32)).sum() for g in jax.tree.leaves(grads)]
+    norm = jnp.sqrt(jnp.stack(squares).sum())
+    known = finite & (peak > 0)
+    spike = jnp.where(known, norm / jnp.where(known, peak, 1), -1)
+    spiked = spike > jnp.float32(guard.bounds.spike)
+    refused = jnp.where(spiked, guard.peak_growth * peak, peak)
+    return spike, spiked, jnp.where(finite & ~spiked, jnp.fmax(norm, _PEAK_DECAY * peak), refused)
+
+
+def _tallied(
+    guard: Guard, state: GuardState, verdict: Verdict, due: jax.Array, spike: jax.Array
+) -> GuardState:
+    """Count the verdict, and back off or recover."""
+    refused = (verdict.reason != Reason.NONE.value) & ~state.halted
+    backing_off = refused & (not guard.observe)
+    recovered = jnp.where(due, jnp.minimum(state.scale * _RECOVERY, 1), state.scale)
+    with jax.debug_nans(False):  # NaN stands for unmeasured here, and `worst` hides it again
+        spike = jnp.where(spike >= 0, spike, jnp.nan)
+        lows = jnp.fmin(state.worst[:2], jnp.stack([verdict.utility, verdict.retention]))
+        highs = jnp.fmax(state.worst[2:], jnp.stack([verdict.drift, spike]))
+        worst = jnp.concatenate([lows, highs])
+    counted = refused & (jnp.arange(len(Reason), dtype=jnp.int32) == verdict.reason)
+    return replace(
+        state,
+        scale=jnp.where(backing_off, jnp.maximum(state.scale / 2, guard.min_scale), recovered),
+        refusals_by_reason=state.refusals_by_reason + counted.astype(jnp.int32),
+        last_refusal=tree_where(refused, verdict, state.last_refusal),
+        worst=worst,
+        halted=state.halted | backing_off & (state.scale <= guard.min_scale),
+    )

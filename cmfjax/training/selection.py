@@ -7,15 +7,18 @@ import jax.numpy as jnp
 
 from cmfjax.errors import InputError
 from cmfjax.integers import ceil_div
+from cmfjax.shapes import expect_shape
 
 
 def shuffled_rows(key: jax.Array, step: jax.Array, rows: int, batch: int) -> jax.Array:
     """Indices `[batch]` for `step`. Every row comes once per epoch, in a new order each epoch."""
+    expect_shape("step", step, (), meaning="one step; use vmap for several")
     if rows < 1 or batch < 0:
         raise InputError(f"cannot draw a batch of {batch} from {rows} rows")
-    epoch, offset = jnp.divmod(step * batch + jnp.arange(batch), rows)
+    first = jnp.asarray(step * batch)
+    epoch, offset = jnp.divmod(first + jnp.arange(batch, dtype=first.dtype), rows)
     # A batch can span several epochs when it is larger than the data.
-    spanned = epoch[0] + jnp.arange(ceil_div(batch, rows) + 1)
+    spanned = epoch[0] + jnp.arange(ceil_div(batch, rows) + 1, dtype=first.dtype)
     orders = jax.vmap(lambda e: jax.random.permutation(jax.random.fold_in(key, e), rows))(spanned)
     return orders[epoch - epoch[0], offset]
 

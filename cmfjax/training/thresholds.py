@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,18 +33,24 @@ class Thresholds:
     drift: jax.Array
 
 
-def _count_ranges(rule: Rule, positions: int) -> np.ndarray:
-    asked = np.maximum(np.arange(positions + 1), 1)[:, None]
+def _count_ranges(rule: Rule, positions: int) -> jax.Array:
+    def least(bound: Any) -> jax.Array:
+        # A bound that is an array has its own precision, and may be traced.
+        xp: Any = jnp if isinstance(bound, jax.Array) else np
+        bound = xp.clip(bound if xp is jnp else float(bound), -2.0, 2.0)
+        asked = xp.maximum(xp.arange(positions + 1, dtype=bound.dtype), 1)[:, None]
+        near = xp.ceil(bound * asked) + xp.arange(-1, 2, dtype=bound.dtype)[None]
+        # XLA may divide by multiplying with a reciprocal, which can lose the last bit.
+        slack = 0 if xp is np else 2 * jnp.finfo(bound.dtype).eps * abs(bound)
+        enough = near / asked >= bound - slack
+        return jnp.asarray(xp.where(enough, near, near[:, -1:]).min(1).astype(np.int32))
 
-    def least(bound: float) -> np.ndarray:
-        bound = min(max(bound, -2), 2)
-        near = np.ceil(bound * asked) + np.arange(-1, 2)
-        return np.where(near / asked >= bound, near, np.inf).min(1)
-
-    return np.stack([least(rule.lower), -least(-rule.upper)], 1).astype(np.int32)
+    return jnp.stack([least(rule.lower), -least(-rule.upper)], 1)
 
 
-def _rounded_up(bound: float) -> np.float32:
+def _rounded_up(bound: Any) -> Any:
+    if isinstance(bound, jax.Array):
+        return bound.astype(jnp.float32)
     with np.errstate(over="ignore"):
         near = np.float32(bound)
         return near if float(near) >= bound else np.nextafter(near, np.float32("inf"))
@@ -53,7 +60,7 @@ def tabulate(rules: Sequence[Rule], positions: int) -> Thresholds:
     """For the rules in canary order, and up to `positions` counted positions."""
     utility, retention, drift, *_ = rules
     return Thresholds(
-        utility=jnp.asarray(_count_ranges(utility, positions)),
-        retention=jnp.asarray(_count_ranges(retention, positions)),
-        drift=jnp.asarray(np.array([_rounded_up(drift.lower), -_rounded_up(-drift.upper)])),
+        utility=_count_ranges(utility, positions),
+        retention=_count_ranges(retention, positions),
+        drift=jnp.stack([_rounded_up(drift.lower), -_rounded_up(-drift.upper)]),
     )

@@ -9,6 +9,7 @@ import pytest
 
 from cmfjax.errors import InputError
 from cmfjax.training import Bounds, Canary, Guard, ModelAnchors, Reason, mixed_rows
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 # The parameters are the logits of 2 anchors of 3 positions, which predict tokens 0 to 5.
 START = np.eye(6, dtype=np.float32).reshape(2, 3, 6)
@@ -51,7 +52,7 @@ def test_each_canary_names_what_was_lost(grads, reason, canary, words):
     assert (report.verdict.reason, report.verdict.canary) == (reason, canary)
     assert words in GUARD.explain(state, "abcdef".__getitem__)
     assert np.array_equal(state.params, START) == bool(reason)
-    assert state.refusals_by_reason[reason] == bool(reason)
+    assert state.refusals_by_reason[reason] == min(reason, 1)
 
 
 @pytest.mark.parametrize(
