@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from cmfjax.errors import InputError
+from cmfjax.shapes import expect_shape as expect_shape
 
 Branches: TypeAlias = tuple[jax.Array, ...]
 Shape: TypeAlias = tuple[int, ...]
@@ -27,25 +27,12 @@ def known(x: Any) -> np.ndarray | None:
 def as_float(x: Any) -> jax.Array:
     """At least float32: half precision is too coarse for a softmax over many atoms."""
     x = jnp.asarray(x)
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    with jax.numpy_dtype_promotion("standard"):
+        return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def with_rank(x: jax.Array, rank: int) -> jax.Array:
     return x.reshape((1,) * (rank - x.ndim) + x.shape)
-
-
-def expect_shape(name: str, x: jax.Array, *shapes: Sequence[Any], meaning: str) -> None:
-    """`x` must have one of `shapes`, in which None is any size and `...` any axes."""
-    for shape in shapes:
-        try:
-            chex.assert_shape(x, tuple(shape))
-        except AssertionError:
-            continue
-        return
-    words = {None: "any", ...: "..."}
-    wanted = dict.fromkeys(", ".join(str(words.get(n, n)) for n in shape) for shape in shapes)
-    listed = " or ".join(f"[{shape}]" for shape in wanted)
-    raise InputError(f"{name} has shape {list(x.shape)}, but must be {listed}: {meaning}")
 
 
 def expect_branches(name: str, branches: Any, count: int | None = None) -> None:
@@ -114,7 +101,9 @@ def per_sample(
     name: str, x: ArrayLike, batch: Shape, low: float = -math.inf, high: float = math.inf
 ) -> jax.Array:
     """One number, or one for each sample, spread over the batch."""
-    array = as_float(x)
+    array = jnp.asarray(x)
+    # A Python number stays weakly typed, so that it follows the dtype of what it meets.
+    array = array * 1.0 if array.weak_type else as_float(array)
     expect_shape(name, array, (), batch, meaning="one number, or one for each sample")
     if (values := known(x)) is not None:
         values = values.astype(np.float64)

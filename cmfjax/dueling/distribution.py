@@ -38,6 +38,9 @@ def center(advantages: Sequence[ArrayLike]) -> Branches:
     branches = tuple(map(as_float, advantages))
     for index, branch in enumerate(branches):
         expect_shape(f"advantages[{index}]", branch, (..., None, None), meaning="actions by atoms")
+        wanted = (*branches[0].shape[:-2], None, branches[0].shape[-1])
+        meaning = "all branches share their batch and atoms"
+        expect_shape(f"advantages[{index}]", branch, wanted, meaning=meaning)
     check_sizes([branch.shape[-2] for branch in branches])
     return tuple(map(centered, branches))
 
@@ -104,6 +107,6 @@ def _quantiles(
 ) -> jax.Array:
     cdf = unnormalised(value, advantage).cumsum(-1)[..., None, :]
     total = cdf[..., -1:]
-    index = (cdf >= with_rank(levels[:, None], cdf.ndim) * total).argmax(-1)
+    index = (cdf >= with_rank(levels.astype(cdf.dtype)[:, None], cdf.ndim) * total).argmax(-1)
     found = jnp.take_along_axis(atoms[..., None, :], index, axis=-1)
     return jnp.where(jnp.isnan(total[..., 0]), jnp.nan, found)

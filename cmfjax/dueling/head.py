@@ -1,6 +1,6 @@
 """The Flax head, and the link through which one branch informs the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -37,6 +37,33 @@ def concat_q(
     return jnp.concatenate([trunk, (q * scale[..., None]).astype(dtype)], axis=-1)
 
 
+def run_head(
+    stream: Callable[[str, jax.Array, int], jax.Array],
+    branches: Sequence[int],
+    chained: bool,
+    trunk: jax.Array,
+    atoms: Any,
+) -> Streams:
+    """The head in any framework. `stream(name, x, width)` runs one stream's layers."""
+    check_sizes(branches)
+    expect_shape("trunk", trunk, (..., None), meaning="features along the last axis")
+    first = jnp.asarray(atoms[0] if is_per_branch(atoms) else atoms)
+    expect_shape("atoms", first, (..., None), meaning="the position of each atom")
+    count = first.shape[-1]
+    value = stream("value", trunk, count)
+    supports = branch_supports(atoms, value, len(branches))
+    features, advantages = trunk, []
+    for index, size in enumerate(branches):
+        flat = stream(f"advantage_{index}", features, size * count)
+        advantages.append(flat.reshape(*trunk.shape[:-1], size, count))
+        if chained and index + 1 < len(branches):
+            support = jnp.broadcast_to(supports[index], value.shape)
+            [q] = expected_q(value, advantages[-1:], support)
+            rms = jnp.sqrt((as_float(trunk) ** 2).mean(-1))
+            features = concat_q(trunk, *lax.stop_gradient((q, rms)))
+    return Streams(value, tuple(advantages))
+
+
 class DuelingHead(nn.Module):
     """From trunk features `[..., H]` and the atoms to `Streams`."""
 
@@ -51,23 +78,7 @@ class DuelingHead(nn.Module):
 
     @nn.compact
     def __call__(self, trunk: jax.Array, atoms: Any) -> Streams:
-        check_sizes(self.branches)
-        expect_shape("trunk", trunk, (..., None), meaning="features along the last axis")
-        first = jnp.asarray(atoms[0] if is_per_branch(atoms) else atoms)
-        expect_shape("atoms", first, (..., None), meaning="the position of each atom")
-        count = first.shape[-1]
-        value = self._stream("value", trunk, count)
-        supports = branch_supports(atoms, value, len(self.branches))
-        features, advantages = trunk, []
-        for index, size in enumerate(self.branches):
-            flat = self._stream(f"advantage_{index}", features, size * count)
-            advantages.append(flat.reshape(*trunk.shape[:-1], size, count))
-            if self.chained and index + 1 < len(self.branches):
-                support = jnp.broadcast_to(supports[index], value.shape)
-                [q] = expected_q(value, advantages[-1:], support)
-                rms = jnp.sqrt((as_float(trunk) ** 2).mean(-1))
-                features = concat_q(trunk, *lax.stop_gradient((q, rms)))
-        return Streams(value, tuple(advantages))
+        return run_head(self._stream, self.branches, self.chained, trunk, atoms)
 
     def _stream(self, name: str, x: jax.Array, width: int) -> jax.Array:
         if self.hidden:

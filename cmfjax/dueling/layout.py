@@ -57,15 +57,16 @@ def encode_actions(actions: ArrayLike, branches: Sequence[int]) -> jax.Array:
     """`[..., D]` to one mixed-radix number `[...]`, in which the first branch counts most."""
     places = _place_values(branches)
     actions = check_actions(actions, (...,), branches)
-    valid = (actions >= 0) & (actions < with_rank(jnp.asarray(branches), actions.ndim))
-    return jnp.where(valid.all(-1), (actions * with_rank(places, actions.ndim)).sum(-1), -1)
+    valid = (actions >= 0) & (actions < with_rank(jnp.asarray(branches, jnp.int32), actions.ndim))
+    number = (actions * with_rank(places, actions.ndim)).sum(-1, dtype=jnp.int32)
+    return jnp.where(valid.all(-1), number, -1)
 
 
 def decode_actions(number: ArrayLike, branches: Sequence[int]) -> jax.Array:
     """The inverse of `encode_actions`. Both give -1 for a traced input that is out of range."""
     places, total = _place_values(branches), math.prod(branches)
     number = check_indices("the action number", number, total)[..., None]
-    sizes = with_rank(jnp.asarray(branches), number.ndim)
+    sizes = with_rank(jnp.asarray(branches, jnp.int32), number.ndim)
     digits = number // with_rank(places, number.ndim) % sizes
     return jnp.where((number >= 0) & (number < total), digits, -1)
 

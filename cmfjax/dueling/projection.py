@@ -68,5 +68,7 @@ def _lower_atom(targets: jax.Array, atoms: jax.Array) -> jax.Array:
         return lax.fori_loop(0, last.bit_length(), halve, jnp.zeros(targets.shape, jnp.int32))
 
     # While every atom is within half a step of an even grid, both give the same answer.
-    nearly_even = (jnp.abs(steps(atoms) - jnp.arange(last + 1)[None]) < 0.25).all()
+    nearly_even = (
+        jnp.abs(steps(atoms) - jnp.arange(last + 1, dtype=atoms.dtype)[None]) < 0.25
+    ).all()
     return jnp.clip(lax.cond(nearly_even, from_nearest, bisect), 0, last - 1)

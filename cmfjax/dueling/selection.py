@@ -43,7 +43,8 @@ def epsilon_greedy(
     batch = scores[0].shape[:-1]
     chance = per_sample("epsilon", epsilon, batch, 0, 1)
     explore_key, tie_key = jax.random.split(key)
-    explore = jax.random.uniform(explore_key, (len(scores), *batch, 1)) < chance[None, ..., None]
+    draws = jax.random.uniform(explore_key, (len(scores), *batch, 1), chance.dtype)
+    explore = draws < chance[None, ..., None]
     # Exploring is a tie between all actions.
     flattened = [jnp.where(explore[index], 0, x) for index, x in enumerate(scores)]
     return greedy(flattened, legal=legal, key=tie_key)
@@ -59,7 +60,7 @@ def boltzmann(
     tie_key, *keys = jax.random.split(key, len(scores) + 1)
     # Measured from the best score, so that large values do not round the noise away.
     noisy = tuple(
-        x - _best_score(x, mask) + scale * jax.random.gumbel(branch_key, x.shape)
+        x - _best_score(x, mask) + scale * jax.random.gumbel(branch_key, x.shape, x.dtype)
         for x, mask, branch_key in zip(scores, masks, keys, strict=True)
     )
     return best_actions(noisy, masks, tie_key)

@@ -40,10 +40,11 @@ def n_step_return(
         truncated = jnp.asarray(truncated, bool)
         expect_shape("truncated", truncated, rewards.shape, meaning="one flag for each reward")
         ends |= truncated
-    used = ends.cumsum(-1) - ends == 0
+    used = ends.cumsum(-1, dtype=jnp.int32) == ends.astype(jnp.int32)
     after = jnp.where(used, discounts, 1).cumprod(-1)
     before = jnp.concatenate([jnp.ones_like(after[..., :1]), after[..., :-1]], axis=-1)
-    return NStep(jnp.where(used, before * rewards, 0).sum(-1), after[..., -1], used.sum(-1) - 1)
+    last = used.sum(-1, dtype=jnp.int32) - 1
+    return NStep(jnp.where(used, before * rewards, 0).sum(-1), after[..., -1], last)
 
 
 def double_q_target(
@@ -60,7 +61,7 @@ def double_q_target(
 
     Both networks' streams, `legal` and `next_atoms` (if it differs from `atoms`) describe the next
     state. `online` picks each branch's action and `target` values it (van Hasselt et al. 2016);
-    pass the same streams twice for plain Q-learning. A terminal state needs no legal action.
+    pass the same streams twice for plain Q-learning. A terminal step's target is its reward alone.
     """
     picker = Streams(*check_streams(*online))
     value, advantages = check_streams(*target)
@@ -77,13 +78,16 @@ def double_q_target(
     q = expected_q(*picker, next_atoms)
     masks = tuple(mask | (discount == 0) for mask in legal_masks(legal, q, allow_none=True))
     actions = best_actions(q, masks, None)
+    # A terminal step has no next state, so whatever the networks gave for it, even NaN, is unused.
+    terminal = discount == 0
     probs = [
-        jax.nn.softmax(chosen_logits(value, advantage, actions[..., index]))
+        jax.nn.softmax(jnp.where(terminal, 0, chosen_logits(value, advantage, actions[..., index])))
         for index, advantage in enumerate(advantages)
     ]
 
     def onto_support(index: int, stacked: jax.Array) -> jax.Array:
-        return project_together(reward + discount * next_supports[index], stacked, supports[index])
+        future = jnp.where(terminal, 0, discount * next_supports[index])
+        return project_together(reward + future, stacked, supports[index])
 
     if is_per_branch(atoms) or is_per_branch(next_atoms):
         projected = [onto_support(index, p[..., None])[..., 0] for index, p in enumerate(probs)]

@@ -7,6 +7,7 @@ import pytest
 from cmfjax.dueling import Diagnostics, DiagnosticSettings
 from tests.dueling import reference
 from tests.dueling.reference import BATCH, close
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 FIRST, SECOND = reference.streams(0), reference.streams(1)
 START = Diagnostics.init(2)

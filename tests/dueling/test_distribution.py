@@ -7,6 +7,7 @@ from cmfjax import dueling, kernels
 from cmfjax.dueling import distribution
 from tests.dueling import reference
 from tests.dueling.reference import ATOMS, BATCH, COUNT, close
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 STREAMS = reference.streams(0)
 PER_SAMPLE = ATOMS * np.arange(1, BATCH + 1, dtype=np.float32)[:, None] / 4

@@ -7,6 +7,7 @@ import pytest
 from cmfjax import dueling
 from tests.dueling import reference
 from tests.dueling.reference import close
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 BRANCHES = (4, 3, 3, 3)
 UNIT, SIGNED = np.float32([0, 1]), np.float32([-1, 0, 1])

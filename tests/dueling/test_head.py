@@ -1,11 +1,14 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from cmfjax import dueling
+from cmfjax.errors import InputError
 from tests.dueling import reference
 from tests.dueling.reference import ATOMS, BATCH, close
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 TRUNK = np.random.default_rng(0).standard_normal((BATCH, 7), np.float32)
 
@@ -58,3 +61,19 @@ def test_a_bfloat16_head_with_hidden_layers(batch):
     value, advantages = jax.eval_shape(head.apply, params, np.ones((*batch, 7)), ATOMS)
     assert (value.shape, value.dtype) == ((*batch, 5), jnp.bfloat16)
     assert [x.shape for x in advantages] == [(*batch, n, 5) for n in (4, 1, 3)]
+
+
+@pytest.mark.parametrize("hidden", [0, 5])
+def test_the_nnx_head_computes_what_the_linen_head_does(hidden):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from cmfjax.dueling.nnx import DuelingHead
+
+    atoms, trunk = np.linspace(-1, 1, 7, dtype=np.float32), np.eye(2, 4, dtype=np.float32)
+    head = DuelingHead(4, (3, 2), 7, hidden=hidden, chained=True, rngs=nnx.Rngs(0))
+    twin = dueling.DuelingHead((3, 2), hidden, chained=True)
+    params = {"params": nnx.to_pure_dict(nnx.state(head))}
+    with jax.numpy_rank_promotion("allow"):
+        found = nnx.jit(lambda head: head(trunk, atoms))(head)
+    chex.assert_trees_all_close(found, jax.jit(twin.apply)(params, trunk, atoms), atol=1e-6)
+    with pytest.raises(InputError, match="atoms has shape"):
+        nnx.eval_shape(lambda head: head(trunk, atoms[:5]), head)

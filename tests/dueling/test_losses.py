@@ -8,6 +8,7 @@ from jax.test_util import check_grads
 from cmfjax import dueling
 from tests.dueling import reference
 from tests.dueling.reference import ATOMS, BATCH, BRANCHES, close
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 NOW, ONLINE, TARGET = (reference.streams(seed) for seed in range(3))
 ACTIONS = np.random.default_rng(0).integers(BRANCHES, size=(BATCH, 2))
@@ -103,6 +104,7 @@ DIFFERENTIABLE = {
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+@jax.numpy_dtype_promotion("standard")  # float64 streams meet float32 atoms
 def test_gradients_match_finite_differences(name):
     with jax.enable_x64():
         args = jax.tree.map(lambda x: x.astype(np.float64), (*NOW, ATOMS))
@@ -110,6 +112,7 @@ def test_gradients_match_finite_differences(name):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@jax.numpy_dtype_promotion("standard")  # the test itself adds bfloat16 to float32
 def test_logits_of_300_stay_finite(dtype):
     def everything(now, target, atoms):
         q = dueling.expected_q(*now, atoms)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from cmfjax import dueling
 from tests.dueling import reference
 from tests.dueling.reference import close
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 RNG = np.random.default_rng(0)
 EVEN = np.linspace(-10, 10, 51, dtype=np.float32)

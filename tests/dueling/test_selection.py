@@ -6,6 +6,7 @@ from scipy.special import softmax
 from cmfjax import dueling
 from tests.dueling import reference
 from tests.dueling.reference import ATOMS, close
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 KEY, DRAWS = jax.random.key(0), 20_000
 NOT_THE_BEST = [np.array([True, True, False, True])]
