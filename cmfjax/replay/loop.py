@@ -1,7 +1,7 @@
 """A replay check for any loop: record a digest of every leaf at every step, and verify later."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -11,13 +11,28 @@ from jax import lax
 
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import StrPath, read_json_object, write_json
+from cmfjax.pytrees import STATIC, pytree
+from cmfjax.shapes import expect_shape
 
-__all__ = ["Recorder", "Tape", "Verdict", "record", "verify"]
+__all__ = ["Digest", "Recorder", "Tape", "Verdict", "digest", "record", "verify"]
 
 State = TypeVar("State")
 _VERSION = 1
 _LANE_SEEDS = (0x9E3779B9, 0x7F4A7C15)
 _RERUNS = 2
+
+
+@pytree
+class Digest:
+    leaves: tuple[str, ...] = field(metadata=STATIC)
+    """Each leaf's path in the state."""
+    words: jax.Array
+    """uint32 `[leaves, 2]`, after the axis of steps if `lax.scan` stacked it."""
+
+
+def digest(state: Any) -> Digest:
+    """64 bits for each leaf of `state`. It is pure, so a step under `lax.scan` can return it."""
+    return Digest(*_digest(state))
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,19 @@ class Tape:
     @property
     def steps(self) -> int:
         return len(self.digests) - 1
+
+    @classmethod
+    def of(cls, *digests: Digest) -> "Tape":
+        """From the digest of the first state, then those after each step, single or stacked."""
+        if not digests:
+            raise InputError("a tape needs at least the digest of the first state")
+        names, rows = digests[0].leaves, list[np.ndarray]()
+        for part in digests:
+            _check_leaves(names, part.leaves, len(rows))
+            one = (len(names), 2)
+            expect_shape("a digest", part.words, one, (None, *one), meaning="one run's steps")
+            rows.extend(np.asarray(part.words).reshape(-1, *one))
+        return cls(names, np.stack(rows))
 
     def save(self, path: StrPath) -> None:
         rows = [row.astype(">u4").tobytes().hex() for row in self.digests]
@@ -97,19 +125,28 @@ class Recorder:
 
 
 def record(
-    step: Callable[[State, Any], State], state: State, batches: Iterable[Any]
+    step: Callable[[State, Any], Any],
+    state: State,
+    batches: Iterable[Any],
+    *,
+    on_metrics: Callable[[Any], object] | None = None,
 ) -> tuple[State, Tape]:
-    """Run `state = step(state, batch)` over `batches`. Returns the last state and the tape."""
-    recorder = Recorder()
+    """Run `state = step(state, batch)` over `batches`. Returns the last state and the tape.
+
+    The step may return `(state, metrics)`. The metrics go to `on_metrics`, and not on the tape.
+    """
+    recorder, names = Recorder(), _names(state)
     recorder.add(state)
     for batch in batches:
-        state = step(state, batch)
+        state, *metrics = _parts(step(state, batch), names)
+        if metrics and on_metrics is not None:
+            on_metrics(metrics[0] if len(metrics) == 1 else tuple(metrics))
         recorder.add(state)
     return state, recorder.tape()
 
 
 def verify(
-    step: Callable[[State, Any], State],
+    step: Callable[[State, Any], Any],
     state: State,
     batches: Iterable[Any],
     tape: Tape,
@@ -129,16 +166,19 @@ def verify(
     def differing(a: np.ndarray, b: np.ndarray) -> tuple[str, ...]:
         return tuple(tape.leaves[leaf] for leaf in np.flatnonzero((a != b).any(axis=1)))
 
+    def run(state: State, batch: Any) -> State:
+        # The step gets copies, since it may donate or overwrite its arguments.
+        return _parts(step(*copy_arrays((state, batch))), tape.leaves)[0]
+
     if leaves := differing(digests_of(state, start), tape.digests[_check_start(tape, start)]):
         return Verdict("diverged", start, leaves)
     number = start
     for number, batch in zip(range(start + 1, tape.steps + 1), batches, strict=False):
-        # The step gets copies, since it may donate or overwrite its arguments.
-        after = step(*_copy((state, batch)))
+        after = run(state, batch)
         digests = digests_of(after, number)
         if leaves := differing(digests, tape.digests[number]):
             for _ in range(_RERUNS):
-                if unstable := differing(digests, digests_of(step(*_copy((state, batch))), number)):
+                if unstable := differing(digests, digests_of(run(state, batch), number)):
                     return Verdict("inconclusive", number, unstable)
             return Verdict("diverged", number, leaves)
         state = after
@@ -159,17 +199,25 @@ def _check_leaves(expected: tuple[str, ...], found: tuple[str, ...], step: int) 
         raise InputError(f"the state at step {step} has other leaves than the tape: {odd}")
 
 
-def _copy(tree: Any) -> Any:
+def copy_arrays(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array | np.ndarray) else x, tree)
 
 
+def _names(state: Any) -> tuple[str, ...]:
+    paths = (path for path, _ in jax.tree.leaves_with_path(state))
+    return tuple(jax.tree_util.keystr(p, simple=True, separator=".") or "state" for p in paths)
+
+
+def _parts(result: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
+    """The state, then any metrics. A state keeps its leaves' names, which tells the two apart."""
+    with_metrics = isinstance(result, tuple) and result and _names(result) != names
+    return tuple(result) if with_metrics and _names(result[0]) == names else (result,)
+
+
 def _digest(state: Any) -> tuple[tuple[str, ...], jax.Array]:
-    named = jax.tree.leaves_with_path(state)
-    names = tuple(jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in named)
-    if not names:
+    if not (names := _names(state)):
         raise InputError("the state has no leaves to record")
-    names = tuple(name or "state" for name in names)
-    leaves = [_on_device(name, leaf) for name, (_, leaf) in zip(names, named, strict=True)]
+    leaves = [_on_device(*pair) for pair in zip(names, jax.tree.leaves(state), strict=True)]
     return names, _digest_leaves(leaves)
 
 

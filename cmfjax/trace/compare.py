@@ -1,6 +1,8 @@
 """Finding the first stage at which two traces differ."""
 
+import itertools
 import math
+import operator
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,8 +12,8 @@ from cmfjax.errors import InputError
 from cmfjax.files import Json, StrPath
 from cmfjax.taps import Key
 from cmfjax.trace.aprt import TensorFile
-from cmfjax.trace.folder import StoredTrace, open_folder
-from cmfjax.trace.stages import EXACT_STAGES, STAGES, canonical_name, parse_stages
+from cmfjax.trace.folder import StoredTrace, is_wide, open_folder, stage_of
+from cmfjax.trace.stages import EXACT_STAGES, STAGES, parse_stages
 from cmfjax.trace.statistics import Tolerance, compare_tensors
 
 _COMPARED_DETAILS = ("token_ids", "precision", "backend")
@@ -32,8 +34,8 @@ def diff(
     `stages` is a comma-separated list to compare, in place of all that either side has.
 
     Returns:
-        `stages`, in computation order, and `first_divergence`: the first of them whose values or
-        length differ, else the first that one side lacks, else None.
+        `stages`, in computation order, and `first_divergence`: the first of them whose values,
+        length or shape differ, else the first that one side lacks, else None.
     """
     if not all(limit is None or 0 <= limit < math.inf for limit in (atol, rtol)):
         raise InputError("a tolerance must be finite and not negative")
@@ -53,7 +55,7 @@ def diff(
         "tolerance": tolerance and {"atol": tolerance.atol, "rtol": tolerance.rtol},
         "equal": not divergent,
         "first_divergence": next(iter(divergent), None),
-        "notes": list(_notes(first.sidecar, second.sidecar)),
+        "notes": [*_notes(first.sidecar, second.sidecar), *_rounding_notes(rows, first, second)],
         "stages": rows,
     }
 
@@ -67,7 +69,7 @@ def _open_pair(a: Path, b: Path) -> tuple[StoredTrace, StoredTrace]:
     if a.is_dir():
         return open_folder(a), open_folder(b)
     first, second = TensorFile.open(a), TensorFile.open(b)
-    key = (first.layer, canonical_name(a.stem))
+    key = (first.layer, stage_of(a))
     return StoredTrace({key: first}, {}, {}), StoredTrace({key: second}, {}, {})
 
 
@@ -98,11 +100,16 @@ def _compare_stage(
         return row | {"status": _MISSING[a is not None]}
     if a.count != b.count:
         return row | {"status": "different_length"}
-    measured = compare_tensors(a, b, None if key[1] in EXACT_STAGES else tolerance)
+    tolerance = None if key[1] in EXACT_STAGES else tolerance
+    measured = compare_tensors(a, b, tolerance)
     if measured["worst"] and shape:
         measured["worst"]["position"] = list(
             map(int, np.unravel_index(measured["worst"]["index"], shape))
         )
+    shapes = first.shapes.get(key), second.shapes.get(key)
+    if shapes[0] and shapes[1] and not _same_layout(shapes[0], shapes[1]):
+        both = {"shape_a": [*shapes[0]], "shape_b": [*shapes[1]]}
+        return row | {"status": "different_shape"} | both | measured
     status = (
         "different"
         if measured["differing"]
@@ -110,7 +117,30 @@ def _compare_stage(
         if a.layer == b.layer
         else "different_layer"
     )
+    exact = [side.described(key) for side in (first, second)]
+    known = all("exact" in item or not is_wide(item.get("dtype")) for item in exact) and all(exact)
+    if status == "equal" and tolerance is None and known:
+        same = exact[0].get("sha256") == exact[1].get("sha256")
+        status = status if same else "different_beyond_float32"
     return row | {"status": status} | measured
+
+
+def _same_layout(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Whether one shape only merges axes of the other, as a port may do with heads."""
+    first, second = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (a, b))
+    return first <= second or second <= first
+
+
+def _rounding_notes(rows: list[Json], first: StoredTrace, second: StoredTrace) -> Iterable[str]:
+    for row in rows:
+        items = [side.described((row["layer"], row["stage"])) for side in (first, second)]
+        rounded = [i for i in items if is_wide(i.get("dtype")) and not i.get("exact")]
+        proven = all("sha256" in i for i in items) and items[0]["sha256"] == items[1]["sha256"]
+        if row["status"] == "equal" and rounded and not proven and row["stage"] not in EXACT_STAGES:
+            yield (
+                f"{describe_place(row)} was {rounded[0]['dtype']} and is stored as float32, which "
+                "cannot tell close values apart"
+            )
 
 
 def _notes(first: Json, second: Json) -> Iterable[str]:

@@ -1,5 +1,6 @@
 """A trace on disk: `layer-N/STAGE.bin`, `STAGE.bin` for the whole model, and `trace.json`."""
 
+import hashlib
 import math
 import re
 import shutil
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import Json, StrPath, read_json_object, staging, write_json
@@ -16,7 +18,7 @@ from cmfjax.trace.aprt import TensorFile, write_tensor
 from cmfjax.trace.stages import canonical_name
 
 SIDECAR, _VERSION = "trace.json", 1
-_STAGE_NAME = re.compile(r"\w[\w.-]{0,99}")
+_STAGE_NAME = re.compile(r"(?=.{1,200}$)\w[\w.-]*(/\w[\w.-]*)*")
 _LAYER_FOLDER = re.compile(r"layer-([0-9]{1,10})")
 
 
@@ -27,13 +29,40 @@ class StoredTrace:
     shapes: dict[Key, tuple[int, ...]]
     """From the sidecar, in the order that the stages were computed."""
 
+    def described(self, key: Key) -> Json:
+        """What the sidecar says of a stage, if anything."""
+        items = self.sidecar.get("stages", ())
+        return next((i for i in items if (i["layer"], canonical_name(i["stage"])) == key), {})
+
 
 def _relative_path(layer: int | None, stage: str) -> Path:
     if not _STAGE_NAME.fullmatch(stage):
         raise InputError(
-            f"the stage name {stage!r} cannot be a file name; use letters, digits and _"
+            f"the stage name {stage!r} cannot be a file name; use letters, digits, _ and /"
         )
-    return Path("" if layer is None else f"layer-{layer}") / f"{stage}.bin"
+    return Path("" if layer is None else f"layer-{layer}") / f"{stage.replace('/', '+')}.bin"
+
+
+def stage_of(path: Path) -> str:
+    return canonical_name(path.stem.replace("+", "/"))
+
+
+def _describe(key: Key, value: np.ndarray) -> Json:
+    """If float32 cannot hold the values, a digest lets `diff` still tell whether they differ."""
+    item = {"layer": key[0], "stage": key[1], "shape": list(value.shape), "dtype": str(value.dtype)}
+    if not is_wide(item["dtype"]):
+        return item
+    with np.errstate(over="ignore", invalid="ignore"):
+        stored = value.astype(np.float32)
+        exact = np.array_equal(stored.astype(value.dtype), value, equal_nan=True)
+    if exact:
+        return item | {"exact": True}
+    wide = value.astype("<f8" if value.dtype.kind == "f" else "<i8")
+    return item | {"exact": False, "sha256": hashlib.sha256(wide.tobytes()).hexdigest()}
+
+
+def is_wide(dtype: object) -> bool:
+    return dtype in ("float64", "int32", "uint32", "int64", "uint64")
 
 
 def check_destination(folder: StrPath, overwrite: bool) -> None:
@@ -69,10 +98,7 @@ def save(
         "backend": jax.default_backend(),
         "precision": captured.precision,
         **(details or {}),
-        "stages": [
-            {"layer": layer, "stage": stage, "shape": list(value.shape), "dtype": str(value.dtype)}
-            for (layer, stage), value in values.items()
-        ],
+        "stages": [_describe(key, value) for key, value in values.items()],
     }
     with staging(folder) as staged:
         for (layer, stage), value in values.items():
@@ -102,7 +128,7 @@ def open_folder(folder: Path) -> StoredTrace:
             raise FormatError(
                 f"{path}: its header says layer {file.layer}, and its folder {named[1]}"
             )
-        files[file.layer, canonical_name(path.stem)] = file
+        files[file.layer, stage_of(path)] = file
     if not files:
         raise InputError(f"{folder} is empty of traces: it has no STAGE.bin or layer-N/STAGE.bin")
     if not (folder / SIDECAR).exists():

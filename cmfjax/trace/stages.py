@@ -4,6 +4,7 @@ import difflib
 import re
 
 from cmfjax.errors import InputError
+from cmfjax.taps import is_within
 
 WHOLE_MODEL_STAGES = ("final_norm", "lm_head")
 STAGES = (
@@ -22,15 +23,16 @@ def canonical_name(name: str) -> str:
 
 
 def parse_stages(text: str, known: tuple[str, ...] = STAGES) -> tuple[str, ...]:
-    """A comma-separated list, in any case and spacing, or `all`."""
-    by_lower_case, chosen = {name.lower(): name for name in known}, set()
+    """A comma-separated list, in any case and spacing, or `all`. A name includes those in it."""
+    chosen: set[str] = set()
     for name in (canonical_name(item.strip().lower()) for item in text.split(",")):
         if not name:
             raise InputError(f"the stage list {text!r} has an empty name")
-        if name != "all" and name not in by_lower_case:
+        within = {stage for stage in known if is_within(stage.lower(), name)}
+        if name != "all" and not within:
             [nearest] = difflib.get_close_matches(name, known, n=1, cutoff=0)
             raise InputError(f"unknown stage {name!r}; did you mean {nearest!r}?")
-        chosen |= set(known) if name == "all" else {by_lower_case[name]}
+        chosen |= set(known) if name == "all" else within
     return tuple(name for name in known if name in chosen)
 
 

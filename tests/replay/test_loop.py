@@ -83,3 +83,35 @@ def test_bad_input_is_never_verified(tape, tmp_path):
 def test_the_scheduler_does_not_import_jax(request):
     code = "import sys, cmfjax.replay; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=request.config.rootpath).returncode == 0
+
+
+def test_a_tape_from_inside_scan_is_the_tape_of_the_plain_loop(tape):
+    def scanned(state, batch):
+        state = _step(state, batch)
+        return state, loop.digest(state)
+
+    run = jax.jit(lambda state, batches: jax.lax.scan(scanned, state, batches))
+    middle, early = run(start(), jnp.array(BATCHES[:2]))
+    late = run(middle, jnp.array([3.0, 4.5]))[1]
+    stacked = loop.Tape.of(loop.digest(start()), early, late)
+    assert stacked.leaves == tape.leaves
+    np.testing.assert_array_equal(stacked.digests[:4], tape.digests[:4])
+    assert loop.verify(step, start(), BATCHES, stacked) == loop.Verdict(
+        "diverged", 4, ("params.w",)
+    )
+    with pytest.raises(InputError, match="other leaves"):
+        loop.Tape.of(loop.digest({"other": 1}), early)
+
+
+def test_steps_may_return_metrics_even_when_the_state_is_a_pair():
+    def plain(state, batch):
+        return state[0] + batch, state[1]
+
+    def logging(state, batch):
+        return plain(state, batch), {"loss": batch}
+
+    first, logged = (np.float32(0), np.float32(1)), []
+    last, tape = loop.record(logging, first, BATCHES, on_metrics=logged.append)
+    assert (last, logged[-1]) == ((10, 1), {"loss": 4.0})
+    assert {loop.verify(s, first, BATCHES, tape).status for s in (plain, logging)} == {"verified"}
+    assert loop.verify(logging, first, [1.0, 2.0, 0.0, 4.0], tape).step == 3

@@ -97,3 +97,51 @@ def test_the_precision_is_recorded_and_a_difference_in_it_noted(tmp_path):
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="only a GPU rounds products to TF32")
 def test_a_product_at_lower_precision_is_named(tmp_path):
     assert trace_product_at_two_precisions(tmp_path)["first_divergence"]["stage"] == "product"
+
+
+def test_a_tap_under_checkpoint_and_grad_is_recorded_once():
+    with trace.capture() as plain:
+        expected = jax.grad(network)(X, WEIGHTS)
+    with trace.capture() as recomputed:
+        found = jax.jit(jax.grad(jax.checkpoint(network)))(X, WEIGHTS)
+    assert list(recomputed.calls) == list(plain.calls)
+    assert {len(calls) for calls in recomputed.calls.values()} == {1}
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_pytrees_and_nested_names(tmp_path):
+    def block(x):
+        trace.tap("encoder/attention", {"q": x, "cache": (2 * x, jax.random.key(1))})
+        return trace.tap("encoders", x)
+
+    for name, x in (("a", X), ("b", X + 1)):
+        with trace.capture("encoder") as captured:
+            jax.jit(block)(x)
+        trace.save(captured, tmp_path / name)
+    names = [f"encoder/attention/{leaf}" for leaf in ("cache/0", "cache/1", "q")]
+    assert [stage for _, stage in captured.values] == names
+    rows = trace.diff(tmp_path / "a", tmp_path / "b", stages="encoder/attention/cache")["stages"]
+    assert [(r["stage"], r["status"]) for r in rows] == [
+        (names[0], "different"),
+        (names[1], "equal"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "status"),
+    [
+        (np.uint32([4_000_000_000]), np.uint32([4_000_000_100]), "different_beyond_float32"),
+        (np.float64([1]), np.float64([1 + 1e-9]), "different_beyond_float32"),
+        (np.float64([1 + 1e-9]), np.float64([1 + 1e-9]), "equal"),
+        (np.ones((2, 3)), np.ones((3, 2)), "different_shape"),
+        (np.ones((1, 2, 3)), np.ones(6, np.int32), "equal"),
+    ],
+)
+def test_what_float32_files_cannot_show(tmp_path, a, b, status):
+    for name, value in (("a", a), ("b", b)):
+        with trace.capture() as captured:
+            trace.tap("x", value)
+        trace.save(captured, tmp_path / name)
+    exact, loose = (trace.diff(tmp_path / "a", tmp_path / "b", atol=atol) for atol in (None, 0))
+    assert (exact["stages"][0]["status"], exact["notes"]) == (status, [])
+    assert any("cannot tell" in note for note in loose["notes"]) == ("float32" in status)
