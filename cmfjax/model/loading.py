@@ -1,6 +1,6 @@
 """From a file to arrays on the device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -25,15 +25,20 @@ from cmfjax.model.nn.masking import apply_mask, choose_mask
 from cmfjax.model.nn.resonance import Resonance
 from cmfjax.model.nn.weights import Attention, Ffn, Layer, Moe, Weights
 from cmfjax.model.settings import Settings
+from cmfjax.pytrees import STATIC
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A runnable model: the backbone of a file, or the backbone under one skill."""
+    """A runnable model: the backbone of a file, or the backbone under one skill.
 
-    config: ModelConfig
+    A pytree, whose leaves are the weights.
+    """
+
+    config: ModelConfig = field(metadata=STATIC)
     weights: Weights
-    frame: Frame
+    frame: Frame = field(metadata=STATIC)
 
     def on_one_device(self) -> "Model":
         """With a copy of the weights there, which taps need."""

@@ -1,8 +1,10 @@
 """Sending each request to the backbone or to one skill."""
 
 from cmfjax.routing.decision import Router, decide
+from cmfjax.routing.fitting.entry import fit_router
 from cmfjax.routing.lanes import Lanes
 from cmfjax.routing.policy import Decision
 from cmfjax.routing.replies import Reply
+from cmfjax.routing.request import Routed, RoutedModel
 
-__all__ = ["Decision", "Lanes", "Reply", "Router", "decide"]
+__all__ = ["Decision", "Lanes", "Reply", "Routed", "RoutedModel", "Router", "decide", "fit_router"]

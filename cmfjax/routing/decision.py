@@ -89,7 +89,7 @@ def _decide_one(router: Router, phi: jax.Array, raw: jax.Array) -> Scores:
     length = jnp.square(phi).sum()
     errors = raw / jnp.maximum(length, 1e-12)
 
-    winner = jnp.argmin(raw)
+    winner = jnp.argmin(raw).astype(jnp.int32)
     novelty = novelty_of(raw, router.err_means[winner], router.err_stds[winner], router.temperature)
 
     # Each test is written as what must hold, so that NaN fails it.
@@ -104,9 +104,9 @@ def _decide_one(router: Router, phi: jax.Array, raw: jax.Array) -> Scores:
             False,
         ]
     )
-    outcome = jnp.argmin(passed)
+    outcome = jnp.argmin(passed).astype(jnp.int32)
     return Scores(
-        jnp.where(outcome == Outcome.ACCEPTED, winner, 0), outcome, winner, errors, novelty
+        jnp.where(outcome == Outcome.ACCEPTED.value, winner, 0), outcome, winner, errors, novelty
     )
 
 
@@ -118,7 +118,12 @@ def _decide_rows(router: Router, phi: jax.Array) -> Scores:
 @jax.jit
 def decide(router: Router, phi: jax.Array) -> Scores:
     """Route a batch of φ `[B, H]`. Every field of the result has a leading `B`."""
-    chex.assert_shape(phi, (None, router.means.shape[1]))
+    chex.assert_rank(router.means, 2)
+    classes, width = router.means.shape
+    chex.assert_shape(phi, (None, width))
+    chex.assert_shape(router.bases, (classes, None, width))
+    chex.assert_shape([router.err_means, router.err_stds, router.routable], (classes,))
+    chex.assert_shape([router.margin, router.temperature, router.novelty_theta], ())
     layout = devices.current()
     return layout.whole(layout.map_rows(_decide_rows, router, phi))
 

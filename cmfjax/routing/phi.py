@@ -26,12 +26,17 @@ def phi_spec(frame: Frame, layer: int) -> Json:
     }
 
 
+def span_mean(states: jax.Array, start: jax.Array | int, ends: jax.Array) -> jax.Array:
+    """The mean of `states` `[B, T, H]` from `start` up to each row's end; zero if that is empty."""
+    index = jnp.arange(states.shape[1], dtype=ends.dtype)[None]
+    inside = (index >= start) & (index < ends[:, None])
+    total = jnp.where(inside[..., None], states, 0).sum(1)
+    return total / jnp.maximum(inside.sum(1, keepdims=True), 1).astype(total.dtype)
+
+
 @jax.jit
 def _pool(hidden: jax.Array, rows: Rows, start: jax.Array | int, ends: jax.Array) -> jax.Array:
-    index = jnp.arange(rows.members.shape[1])[None]
-    inside = (index >= start) & (index < ends[:, None])
-    total = jnp.where(inside[..., None], rows.spread(hidden), 0).sum(1)
-    return total / jnp.maximum(inside.sum(1, keepdims=True), 1)
+    return span_mean(rows.spread(hidden), start, ends)
 
 
 def mean_states(

@@ -1,1 +1,5 @@
 """Making skill records."""
+
+from cmfjax.skills.draft import Draft
+
+__all__ = ["Draft"]

@@ -8,6 +8,7 @@ from cmfjax.routing.decision import Outcome
 from cmfjax.routing.descriptors import Descriptor
 from cmfjax.routing.phi import compute_phi, phi_spec
 from tests.support import reference, tiny
+from tests.support.strictness import strict_dtypes  # noqa: F401
 
 AXES = np.eye(4, dtype=np.float32)
 CLASSES = [Descriptor(AXES[row], AXES[3:], 0.1, 0.1) for row in range(3)]

@@ -12,11 +12,10 @@ import numpy as np
 from jax import lax
 
 from cmfjax.devices import Layout
-from cmfjax.errors import InputError
 from cmfjax.model.decode import paths
-from cmfjax.model.decode.loop import DecodeState, begin, decode, decode_streamed
+from cmfjax.model.decode.loop import DecodeState, begin, decode, decode_streamed, row_keys
 from cmfjax.model.decode.paths import Batch, ForwardPath, Tokens
-from cmfjax.model.decode.sampling import GREEDY, Sampling
+from cmfjax.model.decode.sampling import GREEDY, Sampling, check_request
 from cmfjax.model.linear.streamed import for_one_token
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.attention import KeysValues
@@ -156,16 +155,13 @@ def _prefilled(
     stop_ids: jax.Array,
 ) -> Iterator["_Decoder"]:
     """Decoders that cover `prompts`."""
-    if new_tokens < 1:
-        raise InputError(f"ask for at least one token, not {new_tokens}")
-    if key is None and sampling.temperature > 0:
-        raise InputError("sampling needs a key, such as jax.random.key(0)")
+    check_request(new_tokens, sampling, key)
     paths.check_prompts(model.config, [*prompts.values()], new_tokens)
     for group in _groups(model, prompts, new_tokens, path):
         padding = [0] * group.free
         lengths = np.array([len(prompts[i]) for i in group.indices] + padding, np.int32)
         logits = readout(model.config, model.weights, group.last_hidden)
-        keys = _row_keys(key, np.array(group.indices + padding, np.int32))
+        keys = row_keys(key, np.array(group.indices + padding, np.int32))
         state = begin(sampling, group.cache, jnp.asarray(lengths), logits, keys, stop_ids)
         yield _Decoder(model, sampling, stop_ids, group.indices, model.config.layout.by_rows(state))
 
@@ -191,11 +187,6 @@ class _Decoder:
         if alone and jax.default_backend() == "cpu" and config.precision != BF16:
             return partial(decode_streamed, config, self.sampling, for_one_token(weights))
         return partial(decode, config, self.sampling, weights)
-
-
-@jax.jit
-def _row_keys(key: jax.Array | None, indices: jax.Array) -> jax.Array:
-    return jax.vmap(partial(jax.random.fold_in, jax.random.key(0) if key is None else key))(indices)
 
 
 @dataclass

@@ -35,6 +35,11 @@ def _pick_all(sampling: Sampling, keys: jax.Array, at: jax.Array, logits: jax.Ar
     return jax.vmap(partial(pick, sampling))(jax.vmap(jax.random.fold_in)(keys, at), logits)
 
 
+@jax.jit
+def row_keys(key: jax.Array | None, indices: jax.Array) -> jax.Array:
+    return jax.vmap(partial(jax.random.fold_in, jax.random.key(0) if key is None else key))(indices)
+
+
 @partial(jax.jit, static_argnames=("sampling", "capacity"))
 def _first_tokens(
     sampling: Sampling,
@@ -45,7 +50,8 @@ def _first_tokens(
     stop_ids: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     first = _pick_all(sampling, keys, lengths, logits)
-    tokens = jnp.where(jnp.arange(capacity)[None] == lengths[:, None], first[:, None], 0)
+    places = jnp.arange(capacity, dtype=lengths.dtype)[None]
+    tokens = jnp.where(places == lengths[:, None], first[:, None], 0)
     return tokens, (lengths == 0) | (first[:, None] == stop_ids[None]).any(1)
 
 
@@ -72,7 +78,7 @@ def _newest(tokens: jax.Array, newest: jax.Array) -> tuple[jax.Array, jax.Array]
 def _append(
     sampling: Sampling, state: DecodeState, logits: jax.Array, stop_ids: jax.Array
 ) -> DecodeState:
-    logits, rows = logits[:, 0], jnp.arange(len(logits))
+    logits, rows = logits[:, 0], jnp.arange(logits.shape[0])
     picked = _pick_all(sampling, state.keys, state.newest + 1, logits)
     return replace(
         state,

@@ -24,6 +24,13 @@ class Sampling:
 GREEDY = Sampling(temperature=0.0)
 
 
+def check_request(new_tokens: int, sampling: Sampling, key: jax.Array | None) -> None:
+    if new_tokens < 1:
+        raise InputError(f"ask for at least one token, not {new_tokens}")
+    if key is None and sampling.temperature > 0:
+        raise InputError("sampling needs a key, such as jax.random.key(0)")
+
+
 def pick(sampling: Sampling, key: jax.Array, logits: jax.Array) -> jax.Array:
     """One token from `logits` `[V]`. Greedy ties go to the lowest id."""
     if sampling.temperature == 0:

@@ -1,0 +1,144 @@
+"""Prefill and generation as pure functions of one padded batch, for callers' own programs."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cmfjax.errors import InputError
+from cmfjax.model.decode.loop import begin, decode, row_keys
+from cmfjax.model.decode.sampling import GREEDY, Sampling, check_request
+from cmfjax.model.loading import Model
+from cmfjax.model.nn.attention import KeysValues
+from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.forward import Output, embed, readout, run_layers
+from cmfjax.model.nn.weights import Weights
+from cmfjax.shapes import expect_shape
+
+# At multiples of these sizes, XLA's products on a CPU round as they do on the batched path.
+_WIDTH_STEP, _ROW_STEP = 32, 64
+
+
+class Generated(NamedTuple):
+    tokens: jax.Array
+    """`[B, max_tokens]`, padded with 0. A reply that stops ends with its stop token."""
+    lengths: jax.Array
+
+
+class Padded(NamedTuple):
+    """Sequences that start at position 0, so that causal attention never sees their padding."""
+
+    tokens: jax.Array
+    lengths: jax.Array
+
+    @classmethod
+    def of(
+        cls,
+        tokens: jax.Array,
+        mask: jax.Array,
+        before: Sequence[int] = (),
+        after: Sequence[int] = (),
+    ) -> "Padded":
+        """The tokens that `mask` marks, wherever they stand, between `before` and `after`."""
+
+        def around(middle: jax.Array, *sides: Sequence[int]) -> jax.Array:
+            left, right = (
+                jnp.broadcast_to(jnp.asarray(side, middle.dtype), (middle.shape[0], len(side)))
+                for side in sides
+            )
+            return jnp.concatenate([left, middle, right], 1)
+
+        tokens = around(tokens.astype(jnp.int32), before, after)
+        mask = around(mask.astype(bool), [True] * len(before), [True] * len(after))
+        order = jnp.argsort(~mask, axis=1, stable=True)
+        packed = jnp.take_along_axis(jnp.where(mask, tokens, 0), order, 1)
+        packed = jnp.pad(packed, ((0, 0), (0, -packed.shape[1] % _WIDTH_STEP)))
+        return cls(packed, mask.sum(1, dtype=jnp.int32))
+
+
+def check_padded(config: ModelConfig, tokens: ArrayLike, mask: ArrayLike, added: int) -> None:
+    """`added` tokens of frame and reply must fit too. Ids are checked unless they are traced."""
+    expect_shape("tokens", tokens, (None, None), meaning="a row of ids for each prompt")
+    expect_shape("mask", mask, jnp.shape(tokens), meaning="true at each real token")
+    if not jnp.issubdtype(jnp.result_type(tokens), jnp.integer):
+        raise InputError(f"tokens must be integers, not {jnp.result_type(tokens)}")
+    if jnp.issubdtype(jnp.result_type(mask), jnp.floating):
+        raise InputError("the mask must be booleans or integers, true at each real token")
+    if jnp.shape(tokens)[1] + added > config.max_positions:
+        raise InputError(
+            f"rows of {jnp.shape(tokens)[1]} tokens and {added} more pass the model's limit of "
+            f"{config.max_positions}; shorten them or ask for fewer"
+        )
+    if not any(isinstance(x, jax.core.Tracer) for x in (tokens, mask)):
+        ids = jax.device_get(tokens)[np.asarray(jax.device_get(mask), bool)]
+        if (outside := ids[(ids < 0) | (ids >= config.vocab)]).size:
+            raise InputError(f"the token {outside[0]} is outside 0 to {config.vocab - 1}")
+
+
+def run_padded(
+    config: ModelConfig,
+    weights: Weights,
+    batch: Padded,
+    layers: range | None = None,
+    keep: jax.Array | None = None,
+) -> Output:
+    positions = jax.lax.broadcasted_iota(jnp.int32, batch.tokens.shape, 1)
+    hidden = embed(config, weights, batch.tokens)
+    return run_layers(config, weights, hidden, positions, layers=layers, keep=keep)
+
+
+def next_logits(
+    config: ModelConfig, weights: Weights, batch: Padded
+) -> tuple[jax.Array, tuple[KeysValues, ...]]:
+    """The logits `[B, V]` that follow each sequence, and each layer's keys and values."""
+    rows, width = batch.tokens.shape
+    last = jnp.arange(rows, dtype=jnp.int32) * width + jnp.maximum(batch.lengths - 1, 0)
+    output = run_padded(config, weights, batch, keep=jnp.pad(last, (0, -rows % _ROW_STEP)))
+    return readout(config, weights, output.hidden)[:rows], output.cache
+
+
+@partial(jax.jit, static_argnames=("config", "max_tokens", "sampling", "stop_ids"))
+def continue_padded(
+    config: ModelConfig,
+    weights: Weights,
+    batch: Padded,
+    max_tokens: int,
+    sampling: Sampling,
+    key: jax.Array | None,
+    stop_ids: tuple[int, ...],
+) -> Generated:
+    """A row of length 0 gets an empty reply, and holds the loop up no further."""
+    logits, cache = next_logits(config, weights, batch)
+    room = ((0, 0), (0, 0), (0, max_tokens), (0, 0))
+    cache = jax.tree.map(lambda x: jnp.pad(x, room), cache)
+    keys, stops = row_keys(key, jnp.arange(logits.shape[0])), jnp.asarray(stop_ids, jnp.int32)
+    state = begin(sampling, cache, batch.lengths, logits, keys, stops)
+    state = decode(config, sampling, weights, state, max_tokens - 1, stops)
+    lengths = jnp.where(batch.lengths > 0, state.newest - batch.lengths + 1, 0)
+    steps = jnp.arange(max_tokens, dtype=jnp.int32)[None]
+    replies = jnp.take_along_axis(state.tokens, batch.lengths[:, None] + steps, 1)
+    return Generated(jnp.where(steps < lengths[:, None], replies, 0), lengths)
+
+
+def generate_padded(
+    model: Model,
+    tokens: ArrayLike,
+    mask: ArrayLike,
+    max_tokens: int,
+    *,
+    sampling: Sampling = GREEDY,
+    key: jax.Array | None = None,
+) -> Generated:
+    """`generate` as a pure function, for `jit`, `vmap` and `jax.export`.
+
+    `tokens` `[B, T]` are whole prompts, padded on either side, and `mask` is true at their real
+    tokens. Row `i` draws from `fold_in(key, i)`.
+    """
+    check_request(max_tokens, sampling, key)
+    check_padded(model.config, tokens, mask, max_tokens)
+    batch, stops = Padded.of(jnp.asarray(tokens), jnp.asarray(mask)), tuple(model.frame.stop_ids)
+    return continue_padded(model.config, model.weights, batch, max_tokens, sampling, key, stops)

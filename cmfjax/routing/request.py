@@ -1,0 +1,234 @@
+"""The whole request as a pure function: from token ids to φ, the decision and its lane's output."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import field
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from cmfjax.cmf.kinds import kind_of
+from cmfjax.errors import InputError
+from cmfjax.model import Model
+from cmfjax.model.chat.frame import Frame
+from cmfjax.model.decode.padded import (
+    Generated,
+    Padded,
+    check_padded,
+    continue_padded,
+    next_logits,
+    run_padded,
+)
+from cmfjax.model.decode.paths import padded_length
+from cmfjax.model.decode.sampling import GREEDY, Sampling, check_request
+from cmfjax.pytrees import STATIC, pytree
+from cmfjax.routing.decision import Router, Scores, decide
+from cmfjax.routing.lanes import Lanes
+from cmfjax.routing.phi import span_mean
+
+# Two texts with no token in common, so that what their prompts share is the frame.
+_PROBES = ("Qq", "77")
+
+
+class Routed(NamedTuple):
+    """Every array has a leading axis of prompts."""
+
+    phi: jax.Array
+    scores: Scores
+    """`scores.target` is the router's choice, as an index into `RoutedModel.names`."""
+    lane: jax.Array
+    """The lane that runs, indexed alike. It is 0, the backbone, if the choice has no lane."""
+
+
+# So that an exported function that returns these can be written to a file.
+for _result in (Routed, Generated):
+    jax.export.register_namedtuple_serialization(
+        _result, serialized_name=f"cmfjax.{_result.__name__}"
+    )
+jax.export.register_pytree_node_serialization(
+    Scores,
+    serialized_name="cmfjax.Scores",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
+
+
+@pytree
+class _Lane:
+    model: Model
+    row: int = field(metadata=STATIC)
+    before: tuple[int, ...] = field(metadata=STATIC)
+    after: tuple[int, ...] = field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, model: Model, row: int) -> "_Lane":
+        first, second = map(model.frame.encode_prompt, _PROBES)
+        return cls(model, row, _shared(first, second), _shared(first[::-1], second[::-1])[::-1])
+
+
+def _shared(a: list[int], b: list[int]) -> tuple[int, ...]:
+    return tuple(x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
+
+
+@pytree
+class RoutedModel:
+    """A file's router and lanes as one pytree. Pass it to a jitted function as an argument.
+
+    Its methods take `tokens` `[B, T]`, the ids of one user message in each row with no chat frame,
+    and a `mask` that is true at the real ones. Each lane puts its own frame around them.
+    """
+
+    router: Router
+    _lanes: tuple[_Lane, ...]
+    names: tuple[str, ...] = field(metadata=STATIC)
+    """`backbone`, then the skill of each of the router's rows."""
+    _phi_layer: int = field(metadata=STATIC)
+    _phi_prefix: tuple[int, ...] = field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, lanes: Lanes) -> "RoutedModel":
+        """Loads every lane that the router can choose, and shares the arrays of `lanes`.
+
+        A record that changes no weights, such as a lookup table, is chosen as in `Lanes`, and the
+        backbone runs in its place.
+        """
+        policy = lanes.policy
+        if policy.router is None:
+            why = policy.obstacle or "it has only the legacy router"
+            raise InputError(f"{lanes.file.path} cannot be routed on the device: {why}")
+        loaded = [_Lane.of(lanes.lane(), 0)]
+        for row, name in enumerate(policy.skills, 1):
+            record = lanes.file.skill(name)
+            if name in policy.candidates and kind_of(record).overlay is not None:
+                model, contract = lanes.lane(name), record.get("prompt_contract")
+                if contract is None or model.frame.satisfies(contract, _PROBES[0]):
+                    loaded.append(_Lane.of(model, row))
+        spec, names = lanes.file.header["router"]["phi"], ("backbone", *policy.skills)
+        prefix = tuple(spec.get("prefix_ids", ()))
+        return cls(policy.router, tuple(loaded), names, spec["layer"], prefix)
+
+    @property
+    def frame(self) -> Frame:
+        """The backbone's, whose `decode` turns a reply's ids into text."""
+        return self._lanes[0].model.frame
+
+    def encode(
+        self, texts: Sequence[str], length: int | None = None, *, exact: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`tokens` and `mask` for `texts`, padded to `length`. It runs on the host.
+
+        A template may trim a text, or share a token with it. With `exact`, such a text is refused,
+        since `Lanes` would run other ids for it.
+        """
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise InputError("give a list of texts; for conversations, use Lanes")
+        rows = [self.frame.encode_plain(text) for text in texts]
+        longest = max(map(len, rows), default=0)
+        if length is not None and length < longest:
+            raise InputError(f"a text has {longest} tokens, which do not fit a length of {length}")
+        tokens = np.zeros((len(rows), length or padded_length(longest)), np.int32)
+        for index, (text, ids) in enumerate(zip(texts, rows, strict=True)):
+            tokens[index, : len(ids)] = ids
+            for lane in self._lanes if exact else ():
+                if [*lane.before, *ids, *lane.after] != lane.model.frame.encode_prompt(text):
+                    raise InputError(
+                        f"text {index + 1} has other tokens inside the chat frame than alone; "
+                        "strip the white space around it, or pass exact=False"
+                    )
+        return tokens, np.arange(tokens.shape[1])[None] < np.array([*map(len, rows)])[:, None]
+
+    def route(self, tokens: ArrayLike, mask: ArrayLike) -> Routed:
+        """The decision alone, which runs the backbone only as far as the router's layer."""
+        return _route(self, *self._checked(tokens, mask, 0))
+
+    def __call__(self, tokens: ArrayLike, mask: ArrayLike) -> tuple[Routed, jax.Array]:
+        """The decision, and the logits `[B, V]` of each reply's first token on its own lane."""
+        return _request(self, *self._checked(tokens, mask, 0))
+
+    def generate(
+        self,
+        tokens: ArrayLike,
+        mask: ArrayLike,
+        max_tokens: int,
+        *,
+        sampling: Sampling = GREEDY,
+        key: jax.Array | None = None,
+    ) -> tuple[Routed, Generated]:
+        """The decision, and each lane's replies. Row `i` draws from `fold_in(key, i)`."""
+        check_request(max_tokens, sampling, key)
+        return _generate(self, *self._checked(tokens, mask, max_tokens), max_tokens, sampling, key)
+
+    def _checked(self, tokens: Any, mask: Any, new_tokens: int) -> tuple[jax.Array, jax.Array]:
+        framing = max(len(lane.before) + len(lane.after) for lane in self._lanes)
+        check_padded(self._lanes[0].model.config, tokens, mask, framing + new_tokens)
+        return tokens, mask
+
+
+@jax.jit
+def _route(routed: RoutedModel, tokens: jax.Array, mask: jax.Array) -> Routed:
+    backbone, prefix = routed._lanes[0].model, routed._phi_prefix
+    batch, layers = Padded.of(tokens, mask, prefix), range(routed._phi_layer + 1)
+    states = run_padded(backbone.config, backbone.weights, batch, layers).hidden
+    mean = span_mean(states, len(prefix), batch.lengths)
+    length = jnp.linalg.norm(mean, axis=1, keepdims=True)
+    phi = mean / jnp.where(length == 0, 1, length)
+    with backbone.config.applied():
+        scores = decide(routed.router, phi)
+    has_lane = jnp.isin(scores.target, jnp.array([lane.row for lane in routed._lanes], jnp.int32))
+    return Routed(phi, scores, jnp.where(has_lane, scores.target, 0))
+
+
+def _on_lanes(
+    routed: RoutedModel,
+    tokens: jax.Array,
+    mask: jax.Array,
+    run: Callable[[Model, Padded], Any],
+    blank: Any,
+) -> tuple[Routed, Any]:
+    """Each row's part of what `run` gives on its lane. A lane that no row takes is skipped."""
+
+    def add(lane: _Lane, own: jax.Array, others: Any) -> Any:
+        batch = Padded.of(tokens, mask, lane.before, lane.after)
+        found = run(lane.model, batch._replace(lengths=jnp.where(own, batch.lengths, 0)))
+        return jax.tree.map(
+            lambda new, old: jnp.where(jnp.expand_dims(own, range(1, new.ndim)), new, old),
+            found,
+            others,
+        )
+
+    decided, result = _route(routed, tokens, mask), blank
+    for lane in routed._lanes:
+        own = decided.lane == lane.row
+        result = lax.cond(own.any(), partial(add, lane, own), lambda others: others, result)
+    return decided, result
+
+
+@jax.jit
+def _request(routed: RoutedModel, tokens: jax.Array, mask: jax.Array) -> tuple[Routed, jax.Array]:
+    def run(model: Model, batch: Padded) -> jax.Array:
+        return next_logits(model.config, model.weights, batch)[0]
+
+    blank = jnp.zeros((tokens.shape[0], routed._lanes[0].model.config.vocab), jnp.float32)
+    return _on_lanes(routed, tokens, mask, run, blank)
+
+
+@partial(jax.jit, static_argnames=("max_tokens", "sampling"))
+def _generate(
+    routed: RoutedModel,
+    tokens: jax.Array,
+    mask: jax.Array,
+    max_tokens: int,
+    sampling: Sampling,
+    key: jax.Array | None,
+) -> tuple[Routed, Generated]:
+    def run(model: Model, batch: Padded) -> Generated:
+        stops = tuple(model.frame.stop_ids)
+        return continue_padded(model.config, model.weights, batch, max_tokens, sampling, key, stops)
+
+    zeros, rows = partial(jnp.zeros, dtype=jnp.int32), tokens.shape[0]
+    return _on_lanes(routed, tokens, mask, run, Generated(zeros((rows, max_tokens)), zeros(rows)))
