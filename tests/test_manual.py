@@ -39,7 +39,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def test_no_example_is_left_out():
     counts = {page.stem: page.read_text("utf-8").count("```python") for page in PAGES}
     once = ["dueling", "formats", "gates", "guard", "lifecycle", "models", "traces", "views"]
-    expected = dict.fromkeys(once, 1) | {"kernels": 4, "replay": 2}
+    expected = dict.fromkeys(once, 1) | {"jax": 4, "kernels": 4, "replay": 2}
     assert {page: count for page, count in counts.items() if count} == expected
 
 
@@ -81,6 +81,16 @@ def test_guard():
     step = {"params": jnp.eye(3), "grads": jnp.ones((3, 3)), "loss": jnp.float32(1)}
     names = run(*examples("guard.md"), apply=lambda w, x: x @ w, **given, **step)
     np.testing.assert_allclose(names["state"].params, np.eye(3) - 1e-3, atol=1e-6)
+
+
+def test_jax(taught, genome, capsys):
+    shutil.copy(taught.path, "banking.cmf")
+    shutil.copy(genome, "base.cmf")
+    names = run("\n".join(examples("jax.md")))
+    refusal, verdict, lanes = capsys.readouterr().out.splitlines()
+    assert f"# {refusal}" in examples("jax.md")[0]
+    assert verdict.startswith("verified") and "backbone" in lanes
+    assert jax.eval_shape(names["skill_loss"], names["params"], names["draft"]).shape == ()
 
 
 def test_kernels(genome, monkeypatch):
