@@ -23,8 +23,8 @@ from tests.promises import interface
 CHECKED_ELSEWHERE = {"key", "rise", "limit"}
 # Every shape is right for these.
 ELEMENTWISE = {"cmfjax.dueling.decode_actions"}
-# These only hold or move coordinates, whose shape `select` checks when it reads them.
-CARRIERS = {"cmfjax.training.strict.advance", "cmfjax.training.strict.StrictGuard.init"}
+# These only pass on the coordinates and the selection that `select` checks and makes.
+CARRIERS = {f"cmfjax.training.strict.{n}" for n in ("advance", "StrictGuard.init", "refusal_of")}
 
 
 def public_functions():

@@ -103,11 +103,9 @@ class RoutedModel:
             raise InputError(f"{lanes.file.path} cannot be routed on the device: {why}")
         loaded = [_Lane.of(lanes.lane(), 0)]
         for row, name in enumerate(policy.skills, 1):
-            record = lanes.file.skill(name)
-            if name in policy.candidates and kind_of(record).overlay is not None:
-                model, contract = lanes.lane(name), record.get("prompt_contract")
-                if contract is None or model.frame.satisfies(contract, _PROBES[0]):
-                    loaded.append(_Lane.of(model, row))
+            has_lane = kind_of(lanes.file.skill(name)).overlay is not None
+            if has_lane and name in policy.candidates and not lanes._objection(name, _PROBES[0]):
+                loaded.append(_Lane.of(lanes.lane(name), row))
         spec, names = lanes.file.header["router"]["phi"], ("backbone", *policy.skills)
         prefix = tuple(spec.get("prefix_ids", ()))
         return cls(policy.router, tuple(loaded), names, spec["layer"], prefix)

@@ -48,7 +48,7 @@ class Draft:
         layers: int | None = None,
         rank: int = 16,
     ) -> "Draft":
-        """For the `.cmf` file at `path`. `examples` decide which requests the skill may be sent.
+        """For the `.cmf` file at `path`. `examples` decide the skill's chat frame.
 
         `layers` counts from the top. By default LoRA adapts all, and `ffn` replaces the last fifth.
         """
@@ -64,7 +64,7 @@ class Draft:
         most, usual = (depth, depth) if method == "lora" else (depth - 1, len(last_fifth(depth)))
         if not 1 <= (count := usual if layers is None else layers) <= most:
             raise InputError(f"{method} can change 1 to {most} layers of this model, not {count}")
-        backbone = loader.load()
+        backbone = replace(loader.load(), frame=loader.frames.for_learning(examples))
         contract = backbone.frame.contract_for(row.request for row in examples)
         chosen = LoraMethod(rank) if method == "lora" else FfnMethod()
         return cls(backbone, loader.file.path, chosen, range(depth - count, depth), contract)
@@ -107,5 +107,6 @@ class Draft:
             expect_shape(name, leaf, model.shape, meaning="the shape that init gives")
             if not np.isfinite(leaf).all():
                 raise InputError(f"{name} holds NaN or infinity, so nothing was appended")
-        origin = {"tool": f"cmfjax {cmfjax.__version__}", "trained_by": "its user's own loop"}
+        habits = self.backbone.frame.habits
+        origin = {"tool": f"cmfjax {cmfjax.__version__}", "frame": habits and habits.to_json()}
         self._method.append(self._path, skill_id, params, self._contract, origin)
