@@ -1,5 +1,6 @@
 """Commands that fit the router, measure gates and change a skill's status."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated
 
@@ -22,8 +23,9 @@ from cmfjax.cli.options import (
     SkillId,
 )
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
+from cmfjax.cli.route_text import route_eval_lines, warn_of_other_backend
 from cmfjax.cli.runtime import configure_jax
-from cmfjax.files import Json, read_json_object, sha256_file
+from cmfjax.files import Json, read_bytes, read_json_object, sha256_file
 
 commands = typer.Typer()
 
@@ -140,6 +142,11 @@ def logits_compare(
 
     report = logits_compare(a, b, only_indices)
     say_json(report)
+    if report["lookup_mode_b"] and not report["b_key_first_known"]:
+        note(
+            f"warning: {b} has a lookup mode and no key_first_indices, so prompts that a table "
+            "took from the backbone were not counted; dump it again"
+        )
     if not report["g2_pass"]:
         fail("G2 failed")
 
@@ -175,21 +182,11 @@ def route_eval(
             progress=progress,
         )
     _warn_if_unchecked(report)
-    if fitted := report["phi_backend_fitted"]:
-        note(f"warning: φ was fitted on the {fitted} backend, and this is {report['phi_backend']}")
+    warn_of_other_backend(lanes.file)
     if as_json:
         say_json(report)
     else:
-        for kind in ("misrouted", "near_threshold"):
-            for row in report[kind]:
-                score = "none" if row["score"] is None else f"{row['score']:.4f}"
-                place = f"{kind.replace('_', ' ')}, line {row['line']}"
-                say(f"{place}: to {row['target']}, score {score}: {row['prompt'][:100]!r}")
-        say(
-            f"{report['accepted']} of {report['n']} went to {expect}; "
-            f"error upper95 {report['error_upper95']:.4f}; "
-            f"candidates judged on these prompts: {len(report['judged_candidates'])}"
-        )
+        say("\n".join(route_eval_lines(report)))
     gate = report["gate"]
     if expect == "backbone":
         for key, count in list(report["key_first_keys"].items())[:10]:
@@ -270,6 +267,7 @@ def skill_gate(
     from cmfjax.gates import GateError, skill_gate
 
     reports = [read_json_object(path) for path in gate or []]
+    digest = hashlib.sha256(b"".join(map(read_bytes, gate))).hexdigest() if gate else None
     try:
         result = skill_gate(
             file,
@@ -278,6 +276,7 @@ def skill_gate(
             status,
             allow_unmeasured=allow_unmeasured,
             allow_failed=allow_failed,
+            gate_sha256=digest,
         )
     except GateError as error:
         if as_json:

@@ -10,6 +10,7 @@ import typer
 
 from cmfjax.cli.options import FrameName, JsonFlag, LookupMode, ModelFile, PromptColumn
 from cmfjax.cli.output import note, progress_bars, say, say_json
+from cmfjax.cli.route_text import warn_of_other_backend
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.data.answers import with_calls
 from cmfjax.data.conversations import Request, as_conversation, with_arguments, with_system
@@ -99,6 +100,8 @@ def run(
         frame=frame,
         drop_unseen=drop_unseen,
     )
+    if route == "auto":
+        warn_of_other_backend(lanes.file)
     if prompt is not None:
         decision, stream = lanes.stream(
             requests[0], max_tokens, route=route, sampling=sampling, key=key

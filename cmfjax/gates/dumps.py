@@ -94,6 +94,7 @@ def dump_logits(
     settings = Settings.resolve(growth=growth, lookup_mode=lookup_mode)
     loader = Loader(file, settings, frame=frame, dated=False)
     lanes = Lanes(loader, include_quarantine=include_quarantine)
+    _remove_older(Path(out), model, prompts)
     route = route or ("auto" if file.header.get("router") else "none")
     decisions = lanes.decide(texts, route, progress)
     codes, shape = route_codes(file, decisions), (tokens + 1, lanes.config.vocab)
@@ -105,7 +106,6 @@ def dump_logits(
             stream.write(RECORD_HEADER.pack(index, codes[index], *shape))
             stream.write(logits.astype("<f4", copy=False).data)
             progress("Dumping logits", done, len(texts))
-        meta_path(out).unlink(missing_ok=True)  # an old sidecar must never describe this dump
     meta = describe_run(lanes, decisions, forward_path) | {
         "dump": str(out),
         "model": str(model),
@@ -127,6 +127,15 @@ def dump_logits(
         "meta": str(meta_path(out)),
         "bytes": Path(out).stat().st_size,
     }
+
+
+def _remove_older(out: Path, *inputs: StrPath) -> None:
+    """Before the work, or a run that fails would leave an older dump to be compared as its own."""
+    if out.exists() and any(map(out.samefile, inputs)):
+        raise InputError(f"{out} is an input of this dump; choose another --out")
+    with explain_os_errors("replace", out):
+        meta_path(out).unlink(missing_ok=True)
+        out.unlink(missing_ok=True)
 
 
 def describe_run(lanes: Lanes, decisions: Sequence[Decision], path: ForwardPath) -> Json:

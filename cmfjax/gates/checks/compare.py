@@ -134,6 +134,7 @@ def compare_runs(
         "path_b": b.meta.get("path"),
         "path_indices": only and only.get("path"),
         "forward_path": b.meta.get("forward_path"),
+        "lookup_mode_b": b.meta.get("lookup_mode"),
         "growth_b": b.meta.get("growth"),
         "shell_b": b.meta.get("shell"),
         "matched": len(matched),

@@ -40,11 +40,13 @@ def skill_gate(
     *,
     allow_unmeasured: bool = False,
     allow_failed: bool = False,
+    gate_sha256: str | None = None,
 ) -> Json:
     """Store gate `reports` in a skill's record and set its status, in one header append.
 
     Reports stored earlier count while their fingerprints hold, so after a refit only the two
-    `route-eval` runs are needed again. Either override is written to the lineage.
+    `route-eval` runs are needed again. Either override is written to the lineage, and so is
+    `gate_sha256`: that of the reports' files or, by default, of the gate as it is stored.
 
     Raises:
         GateError: `status` is `active` and a gate failed or is missing. The file is unchanged.
@@ -54,7 +56,7 @@ def skill_gate(
     foreign = [report for report, result in recognised if not result]
     overrides = {"allow_unmeasured": allow_unmeasured, "allow_failed": allow_failed}
     allowed = [flag for flag, given in overrides.items() if given]
-    return set_status(path, skill_id, results, requested(status), allowed, foreign)
+    return set_status(path, skill_id, results, requested(status), allowed, foreign, gate_sha256)
 
 
 def set_status(
@@ -64,6 +66,7 @@ def set_status(
     status: Status,
     allowed: Collection[str] = (),
     foreign: Sequence[Json] = (),
+    gate_sha256: str | None = None,
 ) -> Json:
     """`skill_gate`, given results. `foreign` holds the reports of other tools."""
     file = cmf.open(path)
@@ -81,7 +84,7 @@ def set_status(
         "status_from": record.get("status"),
         "status_to": status.value,
         "gate_status": gate.get("status"),
-        "gate_sha256": sha256_json(gate),
+        "gate_sha256": gate_sha256 or sha256_json(gate),
         "gate_sets": uses_in([*(result.report for result in results), *foreign]),
     } | problems
     if status == Status.ACTIVE:

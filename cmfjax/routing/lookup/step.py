@@ -32,6 +32,11 @@ class LookupStep:
             self._tables[skill] = Table(self.file, skill)
         return self._tables[skill]
 
+    def entry_of(self, skill: str, name: str) -> int | None:
+        """The entry that a prompt's source name resolves to, to compare with the one it hit."""
+        match = self.table(skill).find(name) if self.is_table(skill) else None
+        return match.entry if match else None
+
     def apply(self, decision: Decision, turns: Sequence[str], may_take: Sequence[str]) -> Decision:
         """Consult a table that was picked, or let one of `may_take` take a backbone decision."""
         if decision.skill is not None and self.is_table(decision.skill):
