@@ -4,6 +4,8 @@ Shapes: `value` is `[..., Z]`, `advantages` holds one `[..., A_d, Z]` for each o
 `actions` is `[..., D]`. The leading axes are the batch, and may be absent.
 """
 
+from cmfjax.dueling.acting import Selection, select_actions
+from cmfjax.dueling.atom_use import AtomStatistics, atom_statistics
 from cmfjax.dueling.diagnostics import Diagnostics, DiagnosticSettings
 from cmfjax.dueling.distribution import (
     Streams,
@@ -35,12 +37,15 @@ from cmfjax.dueling.support import linear_atoms
 from cmfjax.dueling.targets import NStep, double_q_target, n_step_return
 
 __all__ = [
+    "AtomStatistics",
     "DiagnosticSettings",
     "Diagnostics",
     "DuelingHead",
     "Loss",
     "NStep",
+    "Selection",
     "Streams",
+    "atom_statistics",
     "atoms_from_ranges",
     "boltzmann",
     "categorical_loss",
@@ -63,6 +68,7 @@ __all__ = [
     "q_quantiles",
     "q_variance",
     "quantile_blend",
+    "select_actions",
     "split_branch_major",
     "thompson",
 ]

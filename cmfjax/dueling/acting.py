@@ -86,12 +86,14 @@ def _select(
 
     gaps = q_gap(q, legal=masks)
     may_default = (jax.nn.one_hot(default, q[0].shape[-1], dtype=bool) & masks[0]).any(-1)
-    unsure = (gaps[..., 0] < threshold) & may_default
+    unsure = (gaps[..., 0] < threshold.astype(gaps.dtype)) & may_default
     actions = intents.at[..., 0].set(jnp.where(unsure, default, intents[..., 0]))
 
-    chances = jnp.stack([epsilon * scale for scale in scales], -1)
+    chances = jnp.stack([epsilon * scale.astype(epsilon.dtype) for scale in scales], -1)
     uniform = greedy([jnp.zeros_like(x) for x in q], legal=masks, key=uniform_key)
-    actions = jnp.where(jax.random.uniform(explore_key, chances.shape) < chances, uniform, actions)
+    actions = jnp.where(
+        jax.random.uniform(explore_key, chances.shape, chances.dtype) < chances, uniform, actions
+    )
 
     ranges = jnp.stack(list(map(_legal_range, q, masks)), -1)
     convictions = jnp.minimum(gaps / jnp.where(ranges > 0, ranges, 1), 1)

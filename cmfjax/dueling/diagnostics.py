@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from cmfjax import kernels
 from cmfjax.dueling.checks import Branches, check_actions, check_streams
 from cmfjax.dueling.distribution import center
 from cmfjax.errors import InputError
@@ -99,25 +100,26 @@ def _update(
     def moving(previous: jax.Array, observed: jax.Array, rate: float) -> jax.Array:
         return jnp.where(old.count == 0, observed, previous + rate * (observed - previous))
 
-    def picked_mean(index: int, centered: jax.Array) -> jax.Array:
-        by_action = centered.mean(-1)
+    def picked_mean(index: int, by_action: jax.Array) -> jax.Array:
         if actions is None:
             return by_action.max(-1).mean()
         return jnp.take_along_axis(by_action, actions[..., index, None], axis=-1).mean()
 
-    centered = center(advantages)
+    moments = [kernels.advantage_moments(x) for x in advantages]
     value_part = jnp.abs(value.mean())
-    advantage_part = jnp.abs(jnp.stack([picked_mean(*pair) for pair in enumerate(centered)]))
+    advantage_part = jnp.abs(
+        jnp.stack([picked_mean(i, x.action_means) for i, x in enumerate(moments)])
+    )
     share = value_part / (value_part + advantage_part + 1e-6)
-    variance = jnp.stack([(x**2).mean() for x in centered])
-    magnitudes = jnp.abs(jnp.concatenate([x.ravel() for x in centered]))
+    variance = jnp.stack([x.variance.mean() for x in moments])
+    magnitudes = jnp.abs(jnp.concatenate([x.ravel() for x in center(advantages)]))
     bound = settings.clip_factor * _upper_quantile(magnitudes, settings.clip_level)
     bound = jnp.clip(bound, settings.clip_min, settings.clip_max)
     new = replace(
         old,
         count=old.count + 1,
         value_mean=value.mean(),
-        advantage_mean=jnp.stack([x.mean() for x in advantages]),
+        advantage_mean=jnp.stack([x.mean.mean() for x in moments]),
         advantage_variance=moving(old.advantage_variance, variance, settings.rate),
         value_share=moving(old.value_share, share, settings.rate),
         clip_bound=moving(old.clip_bound, bound, settings.clip_rate),

@@ -19,7 +19,6 @@ from cmfjax.dueling.checks import (
     expect_branches,
     expect_shape,
     per_sample,
-    with_rank,
 )
 from cmfjax.dueling.support import Atoms, branch_supports
 from cmfjax.kernels.dueling import action_logits, centered, unnormalised
@@ -71,7 +70,9 @@ def q_quantiles(
     wanted = as_float(levels)
     expect_shape("levels", wanted, (None,), meaning="a list of probabilities")
     per_sample("levels", levels, wanted.shape, 0, 1)  # type: ignore[arg-type]
-    return _each_branch(lambda *branch: _quantiles(*branch, wanted), value, advantages, atoms)
+    return _each_branch(
+        lambda *branch: kernels.quantiles(*branch, wanted), value, advantages, atoms
+    )
 
 
 def chosen_logits(value: jax.Array, advantage: jax.Array, action: jax.Array) -> jax.Array:
@@ -99,14 +100,3 @@ def _variance(value: jax.Array, advantage: jax.Array, atoms: jax.Array) -> jax.A
     deviation = atoms[..., None, :] - kernels.expected_q(value, advantage, atoms)[..., None]
     mass = unnormalised(value, advantage)
     return (mass * deviation**2).sum(-1) / mass.sum(-1)
-
-
-@jax.jit
-def _quantiles(
-    value: jax.Array, advantage: jax.Array, atoms: jax.Array, levels: jax.Array
-) -> jax.Array:
-    cdf = unnormalised(value, advantage).cumsum(-1)[..., None, :]
-    total = cdf[..., -1:]
-    index = (cdf >= with_rank(levels.astype(cdf.dtype)[:, None], cdf.ndim) * total).argmax(-1)
-    found = jnp.take_along_axis(atoms[..., None, :], index, axis=-1)
-    return jnp.where(jnp.isnan(total[..., 0]), jnp.nan, found)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from cmfjax import kernels
 from cmfjax.dueling.checks import as_float, expect_shape
 from cmfjax.dueling.support import check_support
+from cmfjax.kernels.dispatch import picks_kernel, takes
 
 
 def project(target_atoms: ArrayLike, probs: ArrayLike, atoms: ArrayLike) -> jax.Array:
@@ -28,6 +30,9 @@ def project(target_atoms: ArrayLike, probs: ArrayLike, atoms: ArrayLike) -> jax.
 @jax.jit
 def project_together(targets: jax.Array, probs: jax.Array, atoms: jax.Array) -> jax.Array:
     """Project `D` distributions that share their positions: `[..., K, D]` to `[..., Z, D]`."""
+    if picks_kernel("project", fits=takes(targets, probs, atoms)):
+        each = [kernels.project(targets, one, atoms) for one in jnp.unstack(probs, axis=-1)]
+        return jnp.stack(each, -1)
     *batch, sources, together = probs.shape
     rows, count = math.prod(batch), atoms.shape[-1]
     atoms = atoms.reshape(-1, count)

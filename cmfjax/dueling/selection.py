@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cmfjax import kernels
 from cmfjax.dueling.checks import (
     Branches,
     check_scores,
@@ -19,7 +20,7 @@ from cmfjax.dueling.checks import (
     known,
     per_sample,
 )
-from cmfjax.dueling.distribution import expected_q, q_logits, q_quantiles
+from cmfjax.dueling.distribution import q_quantiles
 from cmfjax.dueling.support import Atoms, branch_supports
 from cmfjax.errors import InputError
 
@@ -83,17 +84,13 @@ def thompson(
     `random_ties=False` favours the first action.
     """
     value, branches = check_streams(value, advantages)
-    t = jnp.maximum(per_sample("temperature", temperature, value.shape[:-1], 0), floor)[..., None]
+    t = jnp.maximum(per_sample("temperature", temperature, value.shape[:-1], 0), floor)
     supports = branch_supports(atoms, value, len(branches))
     tie_key, *keys = jax.random.split(key, len(branches) + 1)
-    draws = [
-        jnp.take_along_axis(support, jax.random.categorical(branch_key, logits), axis=-1)
-        for support, logits, branch_key in zip(
-            supports, q_logits(value, branches), keys, strict=True
-        )
+    scores = [
+        kernels.thompson_scores(value, x, support, jax.random.gumbel(own, x.shape, x.dtype), t)
+        for x, support, own in zip(branches, supports, keys, strict=True)
     ]
-    means = expected_q(value, branches, atoms)
-    scores = [(1 - t) * mean + t * draw for mean, draw in zip(means, draws, strict=True)]
     return greedy(scores, legal=legal, key=tie_key if random_ties else None)
 
 

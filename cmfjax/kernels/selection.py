@@ -33,7 +33,7 @@ def quantiles(
     chex.assert_shape(value, (*batch, count))
     chex.assert_rank(levels, 1)
     fits = actions <= MOST_ACTIONS and actions * len(levels) <= _MOST_QUANTILES
-    operands = value, advantage, jnp.broadcast_to(atoms, value.shape), levels
+    operands = value, advantage, jnp.broadcast_to(atoms, value.shape), levels.astype(value.dtype)
     if not picks_kernel("quantiles", impl, fits and takes(*operands)):
         return _quantiles(*operands)
 

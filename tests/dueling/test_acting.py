@@ -6,9 +6,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import entropy
 
-from cmfjax.dueling import quantile_blend
-from cmfjax.dueling.acting import select_actions
-from cmfjax.dueling.atom_use import atom_statistics
+from cmfjax.dueling import atom_statistics, quantile_blend, select_actions
 from cmfjax.errors import InputError
 
 KEY, ATOMS, N = jax.random.key(0), np.array([-1.0, 0, 1], np.float32), 4000
