@@ -1,4 +1,8 @@
-"""The durable journal: one SQLite file. Records have the same fields as areev's."""
+"""The durable journal: one SQLite file. Records have the same fields as areev's.
+
+Version 2 stores a checkpoint as a patch of the one before, and leaves out an effect's input where
+that is the last checkpoint's context. A journal of version 1 stays one, with both written whole.
+"""
 
 import json
 import sqlite3
@@ -10,9 +14,10 @@ from typing import Any
 from cmfjax.errors import FormatError
 from cmfjax.files import Json, StrPath, explain_os_errors, read_json
 from cmfjax.replay.catalog import Catalog
+from cmfjax.replay.patches import patch_between, patched
 from cmfjax.replay.runs import Recording
 
-_APPLICATION, _VERSION = int.from_bytes(b"cmfj", "big"), 1
+_APPLICATION, _VERSION = int.from_bytes(b"cmfj", "big"), 2
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS definitions (address TEXT UNIQUE, section TEXT, body TEXT);
@@ -48,9 +53,23 @@ def open_store(path: StrPath, writable: bool) -> Iterator["Store"]:
         store.close()
 
 
+def _shortened(fields: Json, written: dict[str, Json]) -> Json:
+    before = written.get(fields["run_id"])
+    if fields.get("checkpoint"):
+        state = written[fields["run_id"]] = fields["context"]["scheduler"]
+        if before:
+            decisions = {"decisions": fields["context"]["decisions"]}
+            return fields | {"context": decisions, "patch": patch_between(before, state)}
+    elif before and fields.get("input") is before["context"]:
+        return {name: value for name, value in fields.items() if name != "input"}
+    return fields
+
+
 class Store:
     def __init__(self, path: StrPath, writable: bool) -> None:
-        self._path = path
+        self._path, self._version = path, _VERSION
+        self._written: dict[str, Json] = {}
+        """By run: the last checkpoint's state, if this connection wrote it."""
         uri = f"{Path(path).resolve().as_uri()}?mode={'rwc' if writable else 'ro'}"
         with self._explained():
             self._db = sqlite3.connect(uri, uri=True, timeout=30)
@@ -63,8 +82,12 @@ class Store:
             raise FormatError(
                 f"{self._path} is not a cmfjax journal; read areev's with `cmfjax replay import`"
             )
-        if (version := self._query("PRAGMA user_version")[0][0]) != _VERSION:
-            raise FormatError(f"{self._path} has journal version {version}, not {_VERSION}")
+        [(self._version,)] = self._query("PRAGMA user_version")
+        if not 1 <= self._version <= _VERSION:
+            raise FormatError(
+                f"{self._path} has journal version {self._version}, and this cmfjax reads 1 to "
+                f"{_VERSION}"
+            )
 
     def close(self) -> None:
         self._db.close()
@@ -98,19 +121,22 @@ class Store:
 
     def append(self, records: list[Json]) -> int:
         """Store all or none. An effect keeps its first intent and result. Counts the new ones."""
+        written = dict(self._written)
         rows = [
             (
                 fields["run_id"],
                 "checkpoints" if fields.get("checkpoint") else "journal",
                 fields.get("tool_call_id"),
                 fields.get("status") != "pending",
-                json.dumps(fields),
+                json.dumps(_shortened(fields, written) if self._version > 1 else fields),
             )
             for fields in records
         ]
         query = "INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?, ?)"
         with self._explained(), self._db:
-            return self._db.executemany(query, rows).rowcount
+            count = self._db.executemany(query, rows).rowcount
+        self._written = written
+        return count
 
     def read(self, run_id: str | None = None) -> Recording:
         """Every run, or one."""
@@ -136,8 +162,19 @@ class Store:
             for name, section, text in self._query(query, *values):
                 if name not in runs:
                     raise FormatError(f"{self._path} has records of '{name}' and no manifest")
-                runs[name][section].append({"fields": json.loads(text)})
+                earlier = runs[name][section]
+                earlier.append({"fields": self._whole(json.loads(text), earlier)})
         return Recording.from_json(body | {"runs": list(runs.values())}, str(self._path))
+
+    def _whole(self, fields: Any, earlier: list[Json]) -> Any:
+        if not isinstance(fields, dict) or "patch" not in fields:
+            return fields
+        try:
+            state = patched(earlier[-1]["fields"]["context"]["scheduler"], fields["patch"])
+            return fields | {"context": fields["context"] | {"scheduler": state}}
+        except (ValueError, LookupError, TypeError) as error:
+            place = f"run '{fields.get('run_id')}', checkpoints[{len(earlier)}]"
+            raise FormatError(f"{self._path}: {place}: its patch is damaged: {error}") from None
 
     def _query(self, query: str, *values: Any) -> list[Any]:
         with self._explained():

@@ -5,7 +5,8 @@ from contextlib import closing
 import pytest
 
 from cmfjax.errors import FormatError
-from cmfjax.replay import Ask, Completed, Plan, Runner, load, shadow
+from cmfjax.replay import Ask, Completed, Plan, Runner, load, shadow, verify
+from cmfjax.replay.store import open_store
 from tests.replay.generate import chain
 
 TOOLS = {"a": lambda _: {"n": 1}, "b": lambda _: Completed(None, usd_micros=7), "spare": dict}
@@ -107,3 +108,31 @@ def test_a_candidate_can_be_named_by_its_stored_hash(store, cli):
     assert (report["candidate_plan"], report["totals"]["same"]) == (address, 2)
     outcome = cli("replay", "shadow", store, "--plan", "0" * 64)
     assert (outcome.code, "RUN-E004" in outcome.err, address in outcome.err) == (2, True, True)
+
+
+def test_a_journal_grows_in_step_with_its_chain(tmp_path):
+    sizes = []
+    for count in (30, 300):
+        names, path = [f"n{i:03}" for i in range(count)], tmp_path / f"{count}.db"
+        Runner(path, dict.fromkeys(names, lambda _: 1)).run(chain(*names), "r")
+        with closing(sqlite3.connect(path)) as db:
+            sizes += db.execute("SELECT sum(length(fields)) FROM records").fetchone()
+    assert sizes[1] < 11 * sizes[0]
+    assert verify(load(path).runs[0]).verified
+
+
+def test_a_patch_that_does_not_fit_names_its_checkpoint(store):
+    damage = "json_set(fields, '$.patch.attempt', json_object('7', json_array(1)))"
+    execute(store, f"UPDATE records SET fields = {damage} WHERE fields LIKE '%\"patch\"%'")
+    with pytest.raises(FormatError, match=r"checkpoints\[1\]: its patch is damaged"):
+        load(store)
+
+
+def test_a_journal_of_version_1_goes_on_in_its_own_format(tmp_path):
+    with open_store(path := tmp_path / "runs.db", writable=True):
+        pass
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 1")
+    Runner(path, TOOLS).run(chain("a", "b"), "r")
+    assert b'"patch"' not in path.read_bytes()
+    assert verify(load(path).runs[0]).verified
