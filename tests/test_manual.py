@@ -16,7 +16,6 @@ from cmfjax.routing import Lanes
 from cmfjax.teach import teach
 from cmfjax.training import strict
 from tests.support import tiny
-from tools.examples import strict_roster
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,7 +38,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def test_no_example_is_left_out():
     counts = {page.stem: page.read_text("utf-8").count("```python") for page in PAGES}
     once = ["dueling", "formats", "gates", "guard", "lifecycle", "models", "traces", "views"]
-    expected = dict.fromkeys(once, 1) | {"jax": 4, "kernels": 4, "replay": 2}
+    expected = dict.fromkeys(once, 1) | {"jax": 4, "kernels": 4, "replay": 3}
     assert {page: count for page, count in counts.items() if count} == expected
 
 
@@ -121,9 +120,9 @@ def test_teaching_on_a_mesh_and_with_a_metric(genome, lesson):
 
 
 def test_replay():
-    of_a_loop, of_a_plan = examples("replay.md")
+    of_a_loop, of_a_plan, of_a_model = examples("replay.md")
     assert run(of_a_loop)["verdict"].status == "diverged"
-    assert run(of_a_plan)["state"].status == "completed"
+    assert run(of_a_plan)["state"].status == run(of_a_model)["state"].status == "completed"
 
 
 def test_traces():
@@ -137,11 +136,8 @@ def test_views(genome):
         *examples("views.md"),
         jax=jax,
         strict=strict,
-        rows=strict_roster.ROWS,
-        objective=strict_roster.OBJECTIVE,
-        domain=strict_roster.DOMAIN,
-        task=strict_roster.TASK,
-        candidates=strict.pack_origins([strict_roster.RERUN]),
+        examples=[([10, 11], [12]), ([13], [14, 15])],
+        anchors=[([16, 17], [18, 19]), ([25], [3, 4, 3])],
         optimizer=optax.sgd(1e-4),
         forward=jax.jit(lambda *args: model.forward(loaded.config, *args)),
         params=loaded.weights,
