@@ -15,7 +15,8 @@ def test_it_learns_refuses_the_planted_step_and_passes_the_gates(genome, lesson,
     config = tiny.teach_config(genome, lesson, tmp_path / "parcels.cmf")
     adapter, refusals = strict_skill.learn(config, RECIPE)
 
-    roster = strict_skill.make_roster(load(genome), read_examples(config.examples), RECIPE)
+    model = load(genome, frame=strict_skill.FRAME)
+    roster = strict_skill.make_roster(model, read_examples(config.examples), RECIPE)
     refusal = refusals[RECIPE.planted_step]
     assert (refusal.reason, refusal.canary) != (Reason.NONE, Canary.NONE)
     assert refusal.identity == roster.canaries[refusal.canary - 1, 24:].tobytes()

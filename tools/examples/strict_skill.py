@@ -30,6 +30,7 @@ from cmfjax.model.nn.forward import embed, readout, run_layers
 from cmfjax.teach import TeachConfig, teach
 from cmfjax.training import strict
 
+FRAME = "cmf-im-v1"  # the shortest, as it has no system prompt
 ANCHOR_PROMPTS = ("Why is the sky blue?", "What is the capital of France?")
 ADAPTED = {
     "attention": ("self_attn", {"q": "q", "k": "k", "v": "v", "out": "o"}),
@@ -197,7 +198,7 @@ def save_for_peft(folder, adapter, recipe):
 
 
 def learn(config, recipe):
-    model = load(config.model)
+    model = load(config.model, frame=FRAME)
     roster = make_roster(model, read_examples(config.examples), recipe)
     print(f"roster {roster.identity.hex()[:16]}: {len(roster)} views of {roster.domain.window}")
     frozen = run_frozen_layers(model, roster, model.config.layers - recipe.layers)
@@ -224,7 +225,7 @@ def learn(config, recipe):
 def gate(config, recipe, adapter):
     with tempfile.TemporaryDirectory() as folder:
         save_for_peft(Path(folder), adapter, recipe)
-        report = teach(replace(config, adapter=Path(folder)))
+        report = teach(replace(config, adapter=Path(folder), frame=FRAME))
     for verdict in report["verdicts"]:
         print("pass" if verdict["pass"] else "FAIL", verdict["gate"], verdict["evidence"], sep="  ")
     return report
