@@ -101,6 +101,7 @@ def head(trunk, atoms):
 
 
 CASES = {
+    "atom_statistics": (dueling.atom_statistics, VALUE, ADVANTAGES),
     "atoms_from_ranges": (
         partial(dueling.atoms_from_ranges, atom_count=3),
         np.float32([[0, 2, 1]]),
@@ -127,10 +128,12 @@ CASES = {
     "q_quantiles": (partial(dueling.q_quantiles, levels=[0.5]), *STREAMS),
     "q_variance": (dueling.q_variance, *STREAMS),
     "quantile_blend": (dueling.quantile_blend, *STREAMS, 0.5),
+    "select_actions": (partial(dueling.select_actions, KEY), VALUE, ADVANTAGES * 2, ATOMS),
     "split_branch_major": (lambda x: dueling.split_branch_major(x, (1,), 5), ATOMS),
     "thompson": (partial(dueling.thompson, KEY), *STREAMS),
     "compare_logits": (kernels.compare_logits, VALUE, VALUE),
     "cross_entropy": (kernels.cross_entropy, VALUE, ACTIONS[:, 0]),
+    "ordered_projection": (kernels.project, VALUE, VALUE, ATOMS),
     "kl_divergence": (kernels.kl_divergence, VALUE, VALUE),
     "decide": (routing.decide, ROUTER, VALUE),
     "digest": (loop.digest, VALUE),
