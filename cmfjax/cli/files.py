@@ -20,6 +20,9 @@ def convert(
         str,
         typer.Option(help="f32, f16, bf16, q8, q8_2f, q4, q4t or q4tp; auto keeps the source's."),
     ] = "auto",
+    revision: Annotated[
+        str | None, typer.Option(help="A commit, tag or branch on the hub. Or write ID@REVISION.")
+    ] = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -27,7 +30,13 @@ def convert(
     from cmfjax.model import convert
 
     with progress_bars() as progress:
-        convert(model, output, quant, overwrite=force, progress=progress)
+        convert(
+            f"{model}@{revision}" if revision else model,
+            output,
+            quant,
+            overwrite=force,
+            progress=progress,
+        )
     info(output, None, as_json)
 
 

@@ -63,6 +63,9 @@ def run(
     temperature: Annotated[float | None, typer.Option(help="[default: 0.7]")] = None,
     top_k: Annotated[int | None, typer.Option(help="0 for no limit.  [default: 40]")] = None,
     top_p: Annotated[float | None, typer.Option(help="[default: 0.9]")] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="[default: the model's, when sampling]")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
     task: Annotated[
         str | None, typer.Option("--task", "-t", help="A mask of the file, or none.")
@@ -87,6 +90,7 @@ def run(
     from cmfjax.routing import Lanes
 
     asked = {"temperature": 0.0 if greedy else temperature, "top_k": top_k, "top_p": top_p}
+    asked["repetition_penalty"] = repetition_penalty
     given: dict = {name: value for name, value in asked.items() if value is not None}
     sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
     rows = read_prompts(prompts_jsonl, Columns(prompt_column)) if prompts_jsonl else []

@@ -84,6 +84,8 @@ class _Arch(Shape):
     rope_freq_factors: list[float] | None = None
     query_pre_attn_scalar: float | None = None
     rope_local_base_freq: float | None = None
+    no_rope_layers: list[Count] | None = None
+    residual_multiplier: float | None = None
     logit_multiplier: float | None = None
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None

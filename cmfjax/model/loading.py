@@ -197,16 +197,17 @@ class _Reader:
         prefix = f"model.layers.{index}"
         after_attention = self.vector(f"{prefix}.post_attention_layernorm.weight")
         before_ffn = self.vector_if_present(f"{prefix}.pre_feedforward_layernorm.weight")
+        after_ffn = self.vector_if_present(f"{prefix}.post_feedforward_layernorm.weight")
         mlp = f"{prefix}.mlp"
         return Layer(
-            attention_norm=self.vector(f"{prefix}.input_layernorm.weight"),
+            attention_norm=self.vector_if_present(f"{prefix}.input_layernorm.weight"),
             attention=self.attention(f"{prefix}.self_attn"),
-            attention_out_norm=None if before_ffn is None else after_attention,
-            ffn_norm=after_attention if before_ffn is None else before_ffn,
+            attention_out_norm=None if after_ffn is None else after_attention,
+            ffn_norm=after_attention if after_ffn is None else before_ffn,
             ffn=self.moe(mlp, index)
             if layout.has_experts(self.loader.file.tensors, mlp)
             else self.ffn(mlp),
-            ffn_out_norm=self.vector_if_present(f"{prefix}.post_feedforward_layernorm.weight"),
+            ffn_out_norm=after_ffn,
         )
 
     def attention(self, prefix: str) -> Attention:

@@ -22,6 +22,7 @@ from cmfjax.model import Model, Sampling, stream
 from cmfjax.model.decode.generation import generate_numbered, greedy_logits
 from cmfjax.model.decode.paths import ForwardPath, check_prompts
 from cmfjax.model.decode.sampling import GREEDY
+from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
@@ -211,8 +212,15 @@ class Lanes:
                 yield indices[row], logits
 
     def sampling_for(self, lane: str | None, asked: Sampling | None) -> Sampling:
-        """`asked`, or else greedy for a skill and the usual sampling for the backbone."""
-        return asked or (Sampling() if lane is None else GREEDY)
+        """`asked`, or else greedy for a skill and the usual sampling for the backbone.
+
+        Sampling that names no repetition penalty gets the one that the model came with.
+        """
+        chosen = asked or (Sampling() if lane is None else GREEDY)
+        if chosen.temperature == 0 or chosen.repetition_penalty is not None:
+            return chosen
+        penalty = recommended_sampling(self.file).get("repetition_penalty")
+        return replace(chosen, repetition_penalty=penalty)
 
     def _limit(self, job: Job, max_tokens: int | None) -> int:
         room = self.config.max_positions - len(job.ids)

@@ -162,7 +162,8 @@ def _prefilled(
         lengths = np.array([len(prompts[i]) for i in group.indices] + padding, np.int32)
         logits = readout(model.config, model.weights, group.last_hidden)
         keys = row_keys(key, np.array(group.indices + padding, np.int32))
-        state = begin(sampling, group.cache, jnp.asarray(lengths), logits, keys, stop_ids)
+        ids = [prompts[index] for index in group.indices]
+        state = begin(sampling, group.cache, jnp.asarray(lengths), logits, keys, stop_ids, ids)
         yield _Decoder(model, sampling, stop_ids, group.indices, model.config.layout.by_rows(state))
 
 

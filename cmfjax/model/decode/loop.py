@@ -1,5 +1,6 @@
 """The decoding loop, which runs on the device."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cmfjax.model.decode.sampling import Sampling, pick
+from cmfjax.model.decode.sampling import Sampling, penalised, pick
 from cmfjax.model.nn.attention import KeysValues
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.forward import embed, readout, run_layers
@@ -22,7 +23,7 @@ class DecodeState:
 
     cache: tuple[KeysValues, ...]
     tokens: jax.Array
-    """`[B, capacity]`: picked tokens, each at its position in the sequence."""
+    """`[B, capacity]`: the prompt, and then the picked tokens."""
     newest: jax.Array
     """`[B]`: the position of the newest token."""
     logits: jax.Array
@@ -31,7 +32,11 @@ class DecodeState:
     keys: jax.Array
 
 
-def _pick_all(sampling: Sampling, keys: jax.Array, at: jax.Array, logits: jax.Array) -> jax.Array:
+def _pick_all(
+    sampling: Sampling, keys: jax.Array, at: jax.Array, logits: jax.Array, tokens: jax.Array
+) -> jax.Array:
+    if sampling.penalises:
+        logits = jax.vmap(partial(penalised, sampling))(logits, tokens, at)
     return jax.vmap(partial(pick, sampling))(jax.vmap(jax.random.fold_in)(keys, at), logits)
 
 
@@ -40,18 +45,18 @@ def row_keys(key: jax.Array | None, indices: jax.Array) -> jax.Array:
     return jax.vmap(partial(jax.random.fold_in, jax.random.key(0) if key is None else key))(indices)
 
 
-@partial(jax.jit, static_argnames=("sampling", "capacity"))
+@partial(jax.jit, static_argnames="sampling")
 def _first_tokens(
     sampling: Sampling,
-    capacity: int,
+    prompts: jax.Array,
     keys: jax.Array,
     lengths: jax.Array,
     logits: jax.Array,
     stop_ids: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    first = _pick_all(sampling, keys, lengths, logits)
-    places = jnp.arange(capacity, dtype=lengths.dtype)[None]
-    tokens = jnp.where(places == lengths[:, None], first[:, None], 0)
+    first = _pick_all(sampling, keys, lengths, logits, prompts)
+    at_end = jnp.arange(prompts.shape[1], dtype=lengths.dtype)[None] == lengths[:, None]
+    tokens = jnp.where(at_end, first[:, None], prompts)
     return tokens, (lengths == 0) | (first[:, None] == stop_ids[None]).any(1)
 
 
@@ -62,10 +67,13 @@ def begin(
     logits: jax.Array,
     keys: jax.Array,
     stop_ids: jax.Array,
+    prompts: Sequence[Sequence[int] | np.ndarray] = (),
 ) -> DecodeState:
     """Pick each sequence's first token from its prefill. Rows of length 0 are padding."""
-    capacity = cache[0][0].shape[2]
-    tokens, finished = _first_tokens(sampling, capacity, keys, lengths, logits, stop_ids)
+    known = np.zeros((len(lengths), cache[0][0].shape[2]), np.int32)
+    for row, prompt in zip(known, prompts, strict=False):
+        row[: len(prompt)] = prompt
+    tokens, finished = _first_tokens(sampling, known, keys, lengths, logits, stop_ids)
     return DecodeState(cache, tokens, lengths, logits, finished, keys)
 
 
@@ -79,7 +87,7 @@ def _append(
     sampling: Sampling, state: DecodeState, logits: jax.Array, stop_ids: jax.Array
 ) -> DecodeState:
     logits, rows = logits[:, 0], jnp.arange(logits.shape[0])
-    picked = _pick_all(sampling, state.keys, state.newest + 1, logits)
+    picked = _pick_all(sampling, state.keys, state.newest + 1, logits, state.tokens)
     return replace(
         state,
         tokens=state.tokens.at[rows, state.newest + 1].set(picked, mode="drop"),

@@ -15,10 +15,18 @@ class Sampling:
     temperature: float = 0.7
     top_k: int = 40
     top_p: float = 0.9
+    repetition_penalty: float | None = None
+    """Above 1, it comes first and lowers each token of the prompt and of the reply so far."""
 
     def __post_init__(self) -> None:
         if not (self.temperature >= 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
             raise InputError(f"{self} needs temperature >= 0, top_k >= 0 and top_p in (0, 1]")
+        if self.repetition_penalty is not None and not self.repetition_penalty > 0:
+            raise InputError(f"repetition_penalty must be positive, not {self.repetition_penalty}")
+
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty not in (None, 1)
 
 
 GREEDY = Sampling(temperature=0.0)
@@ -29,6 +37,15 @@ def check_request(new_tokens: int, sampling: Sampling, key: jax.Array | None) ->
         raise InputError(f"ask for at least one token, not {new_tokens}")
     if key is None and sampling.temperature > 0:
         raise InputError("sampling needs a key, such as jax.random.key(0)")
+
+
+def penalised(
+    sampling: Sampling, logits: jax.Array, tokens: jax.Array, count: jax.Array
+) -> jax.Array:
+    """`logits` `[V]` after the repetition penalty on the first `count` of `tokens`."""
+    penalty, used = sampling.repetition_penalty or 1, jnp.arange(tokens.shape[0], dtype=count.dtype) < count
+    seen = jnp.zeros(len(logits), bool).at[tokens].max(used)
+    return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
 def pick(sampling: Sampling, key: jax.Array, logits: jax.Array) -> jax.Array:

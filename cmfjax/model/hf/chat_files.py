@@ -1,8 +1,10 @@
 """The files of a checkpoint that say how to talk to it."""
 
+from importlib import import_module
 from pathlib import Path
 
 from cmfjax import cmf
+from cmfjax.errors import UnsupportedError
 from cmfjax.files import Json, read_bytes, read_json_object
 from cmfjax.model.chat.frames import Frames
 from cmfjax.model.chat.vocabulary import Vocabulary
@@ -30,7 +32,7 @@ def _sampling(config: object) -> Json:
 
 
 def read_chat_files(folder: Path) -> Frames:
-    vocabulary = Vocabulary(read_bytes(folder / "tokenizer.json"))
+    vocabulary = Vocabulary(_tokenizer_json(folder))
     settings = optional_json(folder / "tokenizer_config.json")
     configs = [optional_json(folder / f"{name}.json") for name in ("generation_config", "config")]
     named, templates = _special_tokens(settings), _templates(folder, settings)
@@ -50,6 +52,22 @@ def read_chat_files(folder: Path) -> Frames:
     older = _special_tokens(optional_json(folder / "special_tokens_map.json"))
     extras = {"special_tokens": older | named, "tool_template": templates.get("tool_use")}
     return Frames(vocabulary, header, {key: value for key, value in extras.items() if value})
+
+
+def _tokenizer_json(folder: Path) -> bytes:
+    """transformers knows how to make one from each older kind of tokenizer."""
+    if (folder / "tokenizer.json").is_file():
+        return read_bytes(folder / "tokenizer.json")
+    lacking = f"{folder} has no tokenizer.json"
+    if not any((folder / name).is_file() for name in ("tokenizer.model", "merges.txt")):
+        raise UnsupportedError(f"{lacking}; save it with a fast tokenizer")
+    try:
+        loaded = import_module("transformers").AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False
+        )
+        return loaded.backend_tokenizer.to_str().encode()
+    except Exception as error:  # it raises whatever its converters do
+        raise UnsupportedError(f"{lacking}, and transformers could not make one: {error}") from None
 
 
 def _special_tokens(settings: Json) -> dict[str, str]:

@@ -19,6 +19,8 @@ from cmfjax.files import Json, StrPath, staging, write_json
 from cmfjax.model.chat.frame import RAW, Frame
 from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.hf.export_config import config_from_file
+from cmfjax.model.hf.families import FAMILIES
+from cmfjax.model.hf.tensor_names import exported_names
 from cmfjax.model.inspect.scoring import agreement
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn import layout
@@ -112,10 +114,18 @@ def _write_weights(
             return file.dequantize(name)
         return file.raw(name).view(dtypes.FLOATS[dtype]).reshape(file.tensors[name].shape)
 
+    arch_name = file.header["arch"]["arch_name"]
+    parts = exported_names(sources, FAMILIES[arch_name].spelling if arch_name in FAMILIES else "")
+
+    def joined(name: str) -> np.ndarray:
+        arrays = [values(sources[part]) for part in parts[name]]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
     shards: list[list[str]] = [[]]
     filled = total = 0
-    for name, source in sources.items():
-        size = math.prod(file.tensors[source].shape) * dtypes.FLOATS[dtype].itemsize
+    for name in parts:
+        count = sum(math.prod(file.tensors[sources[part]].shape) for part in parts[name])
+        size = count * dtypes.FLOATS[dtype].itemsize
         if filled and filled + size > _SHARD_BYTES:
             shards.append([])
             filled = 0
@@ -125,7 +135,7 @@ def _write_weights(
     for number, names in enumerate(shards, 1):
         part = "" if len(shards) == 1 else f"-{number:05}-of-{len(shards):05}"
         path = folder / f"model{part}.safetensors"
-        save_file({name: values(sources[name]) for name in names}, path, {"format": "pt"})
+        save_file({name: joined(name) for name in names}, path, {"format": "pt"})
         weight_map |= dict.fromkeys(names, path.name)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}

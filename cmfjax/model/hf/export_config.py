@@ -51,11 +51,38 @@ def config_from_file(file: cmf.CmfFile) -> Json:
             "attn_logit_softcapping": ours.attention_softcap,
             "final_logit_softcapping": ours.logit_softcap,
         }
-    if family.local_rope:
-        config["rope_local_base_freq"] = float(
-            arch.get("rope_local_base_freq") or config["rope_theta"]
-        )
-    if moe := ours.moe:
+    local_base = float(arch.get("rope_local_base_freq") or config["rope_theta"])
+    if family.local_rope and family.gemma:
+        config["rope_local_base_freq"] = local_base
+    elif family.local_rope:
+        scaling = config.pop("rope_scaling") or {"rope_type": "default"}
+        config["rope_parameters"] = {
+            "full_attention": scaling | {"rope_theta": config["rope_theta"]},
+            "sliding_attention": {"rope_type": "default", "rope_theta": local_base},
+        }
+    if family.skips_rope:
+        config["no_rope_layers"] = [int(i not in ours.unrotated) for i in range(ours.layers)]
+    if family.multipliers:
+        config |= {
+            "embedding_multiplier": ours.embedding_scale,
+            "attention_multiplier": ours.attention_scale,
+            "residual_multiplier": ours.residual_scale,
+            "logits_scaling": 1 / ours.logit_scale,
+        }
+    if family.spelling == "fused":
+        config["partial_rotary_factor"] = arch.get("partial_rotary_factor", 1.0)
+        config["original_max_position_embeddings"] = ours.max_positions
+    if model_type == "ministral3":
+        # Its attention reads these two whatever the kind of RoPE.
+        scaling = {"rope_type": "default", "original_max_position_embeddings": ours.max_positions}
+        scaling |= config.pop("rope_scaling") or {}
+        config["rope_parameters"] = scaling | {
+            "rope_theta": config["rope_theta"],
+            "llama_4_scaling_beta": 0.0,
+        }
+    if ours.moe and family.spelling == "mixtral":
+        config |= {"num_local_experts": ours.moe.experts, "num_experts_per_tok": ours.moe.top_k}
+    elif moe := ours.moe:
         dense = [
             i for i in range(ours.layers) if f"model.layers.{i}.mlp.gate.weight" not in file.tensors
         ]
@@ -72,6 +99,10 @@ def config_from_file(file: cmf.CmfFile) -> Json:
 
 def _rope_scaling(file: cmf.CmfFile) -> Json | None:
     arch, provenance = file.header["arch"], file.header.get("provenance")
+    if arch.get("yarn") and (short := arch.get("rope_freq_factors")):
+        amplitude = arch["yarn"].get("attention_factor", 1.0)
+        both = {"short_factor": short, "long_factor": short}
+        return {"rope_type": "longrope", "factor": 1.0, "attention_factor": amplitude} | both
     if arch.get("yarn"):
         return {"rope_type": "yarn"} | {k: v for k, v in arch["yarn"].items() if v is not None}
     factors = arch.get("rope_freq_factors")

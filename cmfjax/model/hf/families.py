@@ -23,6 +23,12 @@ class Family:
     """Settings that the config and the `arch` spell alike."""
     local_rope: bool = False
     experts: bool = False
+    spelling: str = "plain"
+    """Of its tensors: `plain`, `fused` or `mixtral`."""
+    multipliers: bool = False
+    """Granite's, of the embeddings, attention scores, residuals and logits."""
+    skips_rope: bool = False
+    """Whether some layers apply none."""
 
 
 _QWEN = Family(
@@ -39,6 +45,8 @@ _GEMMA_DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_OLMO = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
 FAMILIES = {
     "llama": Family("Llama", {"max_position_embeddings": 2048}, lists_layer_types=False),
     "mistral": Family(
@@ -46,6 +54,49 @@ FAMILIES = {
         {"max_position_embeddings": 131072, "sliding_window": 4096},
         lambda *_: True,
         lists_layer_types=False,
+    ),
+    "ministral": Family("Ministral", _MISTRAL | {"sliding_window": 4096}, lambda *_: True),
+    "ministral3": Family(
+        "Ministral3",
+        _MISTRAL | {"max_position_embeddings": 262144, "head_dim": 128, "rms_norm_eps": 1e-5},
+        lambda *_: True,
+        lists_layer_types=False,
+    ),
+    "mixtral": Family(
+        "Mixtral",
+        _MISTRAL
+        | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8}
+        | {"num_experts_per_tok": 2, "norm_topk_prob": True},
+        lambda *_: True,
+        lists_layer_types=False,
+        experts=True,
+        spelling="mixtral",
+    ),
+    "smollm3": Family(
+        "SmolLM3",
+        {"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6}
+        | {"tie_word_embeddings": True, "no_rope_layer_interval": 4},
+        lambda config, layer: layer in unrotated_layers(config),
+        window_switch=True,
+        skips_rope=True,
+    ),
+    "phi3": Family(
+        "Phi3",
+        {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
+        | {"rms_norm_eps": 1e-5},
+        lambda *_: True,
+        lists_layer_types=False,
+        spelling="fused",
+    ),
+    "granite": Family(
+        "Granite", {"max_position_embeddings": 2048}, lists_layer_types=False, multipliers=True
+    ),
+    "olmo2": Family("Olmo2", _OLMO, lists_layer_types=False),
+    "olmo3": Family(
+        "Olmo3",
+        _OLMO | {"sliding_window": 4096, "rope_theta": 5e5},
+        lambda _, layer: (layer + 1) % 4 != 0,
+        local_rope=True,
     ),
     "qwen2": _QWEN,
     "qwen3": replace(_QWEN, class_name="Qwen3", defaults=_QWEN.defaults | {"head_dim": 128}),
@@ -78,6 +129,13 @@ FAMILIES = {
         local_rope=True,
     ),
 }
+
+
+def unrotated_layers(config: Json) -> list[int]:
+    """SmolLM3's `no_rope_layers` holds 1 where a layer does rotate."""
+    layers, rotates = range(config["num_hidden_layers"]), config.get("no_rope_layers")
+    rotates = rotates or [(i + 1) % config["no_rope_layer_interval"] for i in layers]
+    return [layer for layer in layers if not rotates[layer]]
 
 
 def family_of(model_type: object) -> Family:

@@ -9,7 +9,7 @@ import math
 from cmfjax.cmf.jsontext import short_float32, short_float64
 from cmfjax.errors import UnsupportedError
 from cmfjax.files import Json
-from cmfjax.model.hf.families import Family, family_of
+from cmfjax.model.hf.families import Family, family_of, unrotated_layers
 from cmfjax.model.nn.rope import llama3_factors
 
 _ACTIVATIONS = {
@@ -23,7 +23,11 @@ _REFUSED_IF_SET = ("quantization_config", "use_bidirectional_attention", "mlp_bi
 
 
 def text_config(config: Json) -> Json:
-    """The language model's settings, which a multimodal Gemma 3 nests and gives only in part."""
+    """The language model's settings, which multimodal models nest and give only in part."""
+    if config.get("model_type") == "mistral3":
+        outer = {key: config.get(key) for key in _REFUSED_IF_SET}
+        tied = {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
+        return {"model_type": "mistral"} | outer | tied | config["text_config"]
     if config.get("model_type") != "gemma3":
         return config
     defaults = {"model_type": "gemma3_text", "num_attention_heads": 8, "vocab_size": 262208}
@@ -73,9 +77,23 @@ def arch_from_config(config: Json) -> Json:
     if family.gemma:
         arch |= {"norm_style": "gemma", "embed_multiplier": short_float32(math.sqrt(hidden))}
     arch |= {key: short_float64(config[key]) for key in family.numbers if config.get(key)}
+    if family.skips_rope and unrotated_layers(config):
+        arch["no_rope_layers"] = unrotated_layers(config)
+    if family.multipliers:
+        arch |= _multipliers(config)
     if family.experts:
         arch["moe"] = _moe(config)
     return arch
+
+
+def _multipliers(config: Json) -> Json:
+    found = {
+        "embed_multiplier": short_float32(config.get("embedding_multiplier", 1)),
+        "logit_multiplier": short_float32(1 / config.get("logits_scaling", 1)),
+        "residual_multiplier": short_float64(config.get("residual_multiplier", 1)),
+    }
+    scalar = short_float64(config.get("attention_multiplier", 1) ** -2)
+    return {k: v for k, v in found.items() if v != 1} | {"query_pre_attn_scalar": scalar}
 
 
 def _layer_types(family: Family, config: Json) -> list[str]:
@@ -100,10 +118,15 @@ def _rope(family: Family, config: Json, head_dim: int) -> Json:
         local = by_layer_type.get("sliding_attention") or {}
         if local.get("rope_type", "default") != "default":
             raise UnsupportedError("RoPE scaling of sliding-window layers is not implemented")
-        local_base = local.get("rope_theta") or config["rope_local_base_freq"]
+        local_base = local.get("rope_theta") or config.get(
+            "rope_local_base_freq", config["rope_theta"]
+        )
         arch["rope_local_base_freq"] = short_float64(local_base)
-    if settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise UnsupportedError("the setting partial_rotary_factor is not implemented")
+    share = settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1
+    if share != 1:
+        if family.spelling != "fused":
+            raise UnsupportedError("the setting partial_rotary_factor is implemented only for Phi")
+        arch["partial_rotary_factor"], head_dim = short_float32(share), int(head_dim * share)
     base = short_float64(settings.get("rope_theta") or config.get("rope_theta", 10000))
     arch["rope_theta"] = base
     original = {"original_max_position_embeddings": config["max_position_embeddings"]}
@@ -118,16 +141,37 @@ def _rope(family: Family, config: Json, head_dim: int) -> Json:
             arch["rope_freq_factors"] = [short_float64(factor) for factor in factors]
         case "yarn":
             arch["yarn"] = _yarn(settings)
+        case "longrope" | "su":
+            arch |= _longrope(config, settings)
         case other:
             raise UnsupportedError(f"RoPE scaling of type {other!r} is not implemented")
+    if settings.get("llama_4_scaling_beta"):
+        # Up to here, its scaling of queries is exactly 1.
+        limits = (settings["original_max_position_embeddings"], config["max_position_embeddings"])
+        arch["max_position_embeddings"] = min(limits)
     return arch
 
 
+def _longrope(config: Json, settings: Json) -> Json:
+    """Only the original context is kept: beyond it, transformers swaps every frequency."""
+    key, longest = "original_max_position_embeddings", config["max_position_embeddings"]
+    original = config.get(key, settings[key])
+    stretch = max(settings.get("factor", longest / original), 1)
+    amplitude = settings.get("attention_factor", math.sqrt(1 + math.log(stretch, original)))
+    return {
+        "max_position_embeddings": min(original, longest),
+        "rope_freq_factors": [*map(short_float64, settings["short_factor"])],
+        "yarn": _yarn({"factor": 1, key: original, "attention_factor": amplitude}),
+    }
+
+
 def _yarn(settings: Json) -> Json:
-    if not settings.get("truncate", True) or settings.get("mscale_all_dim"):
-        raise UnsupportedError("YaRN with truncate off or mscale_all_dim is not implemented")
+    if not settings.get("truncate", True):
+        raise UnsupportedError("YaRN with truncate off is not implemented")
     factor = settings["factor"]
-    amplitude = settings.get("attention_factor", 0.1 * math.log(max(factor, 1)) + 1)
+    growth, scales = 0.1 * math.log(max(factor, 1)), ("mscale", "mscale_all_dim")
+    above, below = map(settings.__getitem__, scales) if all(map(settings.get, scales)) else (1, 0)
+    amplitude = settings.get("attention_factor", (growth * above + 1) / (growth * below + 1))
     return {
         "factor": short_float32(factor),
         "original_max_position_embeddings": settings["original_max_position_embeddings"],
@@ -141,7 +185,9 @@ def _moe(config: Json) -> Json:
     moe = {
         "num_experts": config.get("num_experts") or config["num_local_experts"],
         "top_k": config["num_experts_per_tok"],
-        "moe_intermediate_size": config["moe_intermediate_size"],
+        "moe_intermediate_size": config[
+            "intermediate_size" if config["model_type"] == "mixtral" else "moe_intermediate_size"
+        ],
         "norm_topk_prob": bool(config.get("norm_topk_prob")),
     }
     if shared := config.get("shared_expert_intermediate_size"):

@@ -98,8 +98,8 @@ def attend(
         queries, keys = parts[0].shape[-1], parts[1].shape[-1]
         parts = jnp.split(biased, [queries, queries + keys], -1)
     q, k, v = (part.reshape(batch, length, -1, config.head_dim) for part in parts)
-    q = tap("q_post_rope", rotate(rms_norm(config, weights.q_norm, q), scope.cos, scope.sin))
-    k = tap("k_post_rope", rotate(rms_norm(config, weights.k_norm, k), scope.cos, scope.sin))
+    q = tap("q_post_rope", rotate(_norm_heads(config, weights.q_norm, q), scope.cos, scope.sin))
+    k = tap("k_post_rope", rotate(_norm_heads(config, weights.k_norm, k), scope.cos, scope.sin))
     if cache is None:
         cache = k.swapaxes(1, 2), v.swapaxes(1, 2)
     else:
@@ -110,6 +110,13 @@ def attend(
     else:
         mixed = _mix_tiles(config, q[0], k[0], v[0], scope.mask, scope.rows, tap)
     return tap("attention", mixed.reshape(batch, length, -1)), cache
+
+
+def _norm_heads(config: ModelConfig, weight: jax.Array | None, x: jax.Array) -> jax.Array:
+    """Each head alone or, as OLMo does, all of them together: the weight's size tells."""
+    if weight is None or len(weight) == config.head_dim:
+        return rms_norm(config, weight, x)
+    return rms_norm(config, weight, x.reshape(*x.shape[:2], -1)).reshape(x.shape)
 
 
 def _mix(

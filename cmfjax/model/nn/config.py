@@ -8,7 +8,7 @@ from cmfjax import devices
 from cmfjax.errors import FormatError, UnsupportedError
 from cmfjax.files import Json
 from cmfjax.kernels import Impl, use
-from cmfjax.model.nn.rope import Rope, global_rope, plain_rope
+from cmfjax.model.nn.rope import Rope, global_rope, plain_rope, rotated_width
 from cmfjax.model.settings import Settings
 
 _IMPLEMENTED = {
@@ -17,7 +17,7 @@ _IMPLEMENTED = {
     "max_position_embeddings", "rope_theta", "tie_word_embeddings", "hidden_act", "yarn", "moe",
     "embed_multiplier", "query_pre_attn_scalar", "rope_local_base_freq", "rope_freq_factors",
     "attn_logit_softcapping", "final_logit_softcapping", "logit_multiplier", "sliding_window",
-    "sliding_window_pattern",
+    "sliding_window_pattern", "partial_rotary_factor", "no_rope_layers", "residual_multiplier",
 }  # fmt: skip
 _IMPLEMENTED_MOE = {
     "num_experts", "top_k", "moe_intermediate_size", "norm_topk_prob",
@@ -25,7 +25,7 @@ _IMPLEMENTED_MOE = {
 }  # fmt: skip
 # A draft head only speeds up other runtimes.
 _HARMLESS = {"mtp"}
-_NEUTRAL_VALUES = {"partial_rotary_factor": 1, "num_loops": 1, "routed_scaling_factor": 1}
+_NEUTRAL_VALUES = {"num_loops": 1, "routed_scaling_factor": 1}
 _MAX_HEAD_DIM = 4096
 
 
@@ -64,6 +64,9 @@ class ModelConfig:
     logit_softcap: float | None
     tied: bool
     moe: MoeConfig | None
+    unrotated: tuple[int, ...] = ()
+    """The layers that apply no RoPE."""
+    residual_scale: float = 1.0
     precision: str = "highest"
     """Matmul precision. JAX's default would round float32 products to TF32 on a GPU."""
     packed: bool = False
@@ -96,7 +99,7 @@ class ModelConfig:
             max_positions=arch["max_position_embeddings"],
             windows=_windows(arch),
             rope=rope,
-            window_rope=plain_rope(local_base, head_dim) if local_base else rope,
+            window_rope=plain_rope(local_base, rotated_width(arch)) if local_base else rope,
             norm_eps=float(arch["rms_norm_eps"]),
             norm_offset=float(arch.get("norm_style") == "gemma"),
             activation=arch.get("hidden_act", "silu"),
@@ -107,6 +110,8 @@ class ModelConfig:
             logit_softcap=float(arch.get("final_logit_softcapping") or 0) or None,
             tied=arch.get("tie_word_embeddings", False),
             moe=_moe(arch["moe"]) if arch.get("moe") else None,
+            unrotated=tuple(arch.get("no_rope_layers") or ()),
+            residual_scale=float(arch.get("residual_multiplier") or 1),
         ).under(Settings.for_gates())
 
     def under(self, settings: Settings) -> "ModelConfig":

@@ -35,7 +35,7 @@ class Output:
 @partial(jax.jit, static_argnames="config")
 def _attention_half(
     config: ModelConfig,
-    norm: jax.Array,
+    norm: jax.Array | None,
     weights: Attention,
     x: jax.Array,
     scope: Scope,
@@ -62,13 +62,18 @@ def _tokenwise_half(
         x, mixed = (values.reshape(-1, values.shape[-1])[keep] for values in (x, mixed))
     with config.applied():
         attended = tap("attn_out", layer.attention.out(mixed, config.precision))
-        x = tap("post_attn_residual", x + rms_norm(config, layer.attention_out_norm, attended))
+        x = tap("post_attn_residual", _add(config, x, layer.attention_out_norm, attended))
         normed = tap("ffn_norm", rms_norm(config, layer.ffn_norm, x))
         if isinstance(layer.ffn, Moe):
             update = tap("moe_ffn_out", mixture(config, layer.ffn, normed, tap))
         else:
             update = tap("ffn_out", gated_ffn(config, layer.ffn, normed, tap))
-    return tap("post_ffn_residual", x + rms_norm(config, layer.ffn_out_norm, update))
+    return tap("post_ffn_residual", _add(config, x, layer.ffn_out_norm, update))
+
+
+def _add(config: ModelConfig, x: jax.Array, norm: jax.Array | None, branch: jax.Array) -> jax.Array:
+    normed = rms_norm(config, norm, branch)
+    return x + (normed if config.residual_scale == 1 else normed * config.residual_scale)
 
 
 def run_layers(
@@ -110,6 +115,8 @@ def run_layers(
     for index in layers:
         past = None if cache is None else cache[index]
         layer, scope = weights.layers[index], scopes[config.windows[index]]
+        if index in config.unrotated:
+            scope = replace(scope, cos=jnp.ones_like(scope.cos), sin=jnp.zeros_like(scope.sin))
         mixed, present = _attention_half(
             config, layer.attention_norm, layer.attention, hidden, scope, past, index
         )

@@ -53,11 +53,14 @@ def _layer_shapes(
     norms = ["input_layernorm", "post_attention_layernorm"]
     if prefix + "pre_feedforward_layernorm.weight" in present:
         norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+    elif prefix + "post_feedforward_layernorm.weight" in present:
+        norms = ["post_attention_layernorm", "post_feedforward_layernorm"]
     shapes |= {f"{norm}.weight": (hidden,) for norm in norms}
     if prefix + "self_attn.q_proj.bias" in present:
         shapes |= {f"self_attn.{part}_proj.bias": (n,) for part, n in widths.items()}
-    if prefix + "self_attn.q_norm.weight" in present:
-        shapes |= {f"self_attn.{part}_norm.weight": (config.head_dim,) for part in "qk"}
+    if q_norm := present.get(prefix + "self_attn.q_norm.weight"):
+        sizes = widths if q_norm == (queries,) else dict.fromkeys("qk", config.head_dim)
+        shapes |= {f"self_attn.{part}_norm.weight": (sizes[part],) for part in "qk"}
     if moe is None or not has_experts(present, prefix + "mlp"):
         return shapes | _ffn_shapes("mlp", hidden, config.ffn_width)
     descriptor = (

@@ -24,6 +24,9 @@ class Rope:
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Dimensions beyond those that the tables cover pass unchanged."""
+    if (width := 2 * cos.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :width], cos, sin), x[..., width:]], axis=-1)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -34,9 +37,16 @@ def plain_rope(base: float, head_dim: int) -> Rope:
     return Rope(tuple((float(base) ** -(np.arange(0, head_dim, 2) / head_dim)).tolist()))
 
 
+def rotated_width(arch: Json) -> int:
+    share = arch.get("partial_rotary_factor", 1)
+    if not 0 < share <= 1 or (width := int(arch["head_dim"] * share)) % 2 or not width:
+        raise FormatError(f"partial_rotary_factor {share} must leave an even part of each head")
+    return width
+
+
 def global_rope(arch: Json) -> Rope:
     """The rotation of full-attention layers, with the file's scaling applied."""
-    base, head_dim = arch.get("rope_theta", 10000.0), arch["head_dim"]
+    base, head_dim = arch.get("rope_theta", 10000.0), rotated_width(arch)
     frequencies = np.array(plain_rope(base, head_dim).frequencies)
     amplitude = 1.0
     if yarn := arch.get("yarn"):

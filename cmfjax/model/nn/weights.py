@@ -41,10 +41,10 @@ class Attention:
 
 @pytree
 class Layer:
-    attention_norm: jax.Array
+    attention_norm: jax.Array | None
     attention: Attention
     attention_out_norm: jax.Array | None
-    ffn_norm: jax.Array
+    ffn_norm: jax.Array | None
     ffn: Ffn | Moe
     ffn_out_norm: jax.Array | None
 

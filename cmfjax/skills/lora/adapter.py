@@ -15,6 +15,7 @@ from cmfjax import cmf
 from cmfjax.cmf.kinds import lora
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.files import Json, StrPath, read_json_object, sha256_file
+from cmfjax.model.hf.tensor_names import cmf_name
 from cmfjax.skills.lora.record import Module, append_lora_skill
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -25,7 +26,7 @@ _UNDERSTOOD = {
     "init_lora_weights", "target_modules", "exclude_modules", "layers_to_transform",
     "layers_pattern", "lora_dropout", "base_model_name_or_path", "revision", "task_type",
     "inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size",
-    "eva_config", "runtime_config", "ensure_weight_tying", "unsloth_fixed",
+    "eva_config", "runtime_config", "ensure_weight_tying",
 }  # fmt: skip
 # The others, such as PiSSA, OLoRA and LoftQ, also change the backbone's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -56,7 +57,7 @@ class Adapter:
                     f"{folder}: {name} needs lora_A and lora_B of rank {rank}, as {_CONFIG} says"
                 )
             scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-            modules[name] = Module(a, b, scale)
+            modules[cmf_name(name) or name] = Module(a, b, scale)
         hashes = {name: sha256_file(folder / name) for name in (_CONFIG, _WEIGHTS)}
         return cls(folder, modules, config.get("base_model_name_or_path"), hashes)
 
@@ -87,7 +88,7 @@ def _refuse_unsupported(folder: Path, config: Json) -> None:
     if config.get("peft_type") != "LORA":
         raise UnsupportedError(f"{folder}: peft_type is {config.get('peft_type')!r}, not LORA")
     for key in sorted(config.keys() - _UNDERSTOOD):
-        if config[key] and config[key] != "none":
+        if not key.startswith("unsloth_") and config[key] and config[key] != "none":
             raise UnsupportedError(f"{folder}: {key} = {config[key]!r:.60} is not supported")
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         raise UnsupportedError(
@@ -104,7 +105,8 @@ def _read_factors(path: Path) -> dict[str, dict[str, np.ndarray]]:
         with safe_open(path, "numpy") as stored:
             for key in stored.keys():  # noqa: SIM118
                 match = _FACTOR.fullmatch(key)
-                if not match or not lora.MODULE.fullmatch(match[1]):
+                module = (match and cmf_name(match[1])) or ""
+                if not match or not lora.MODULE.fullmatch(module):
                     raise UnsupportedError(
                         f"{path}: the tensor {key} is not supported; only attention and FFN "
                         "projections can be adapted"
