@@ -51,4 +51,6 @@ def decision_digest(header: Json) -> str:
             for skill in scored_classes(header)
         ],
     }
+    if any(rules := [origin_field(skill, "follow_ups") for skill in scored_classes(header)]):
+        decision["follow_ups"] = rules
     return sha256_json(decision)

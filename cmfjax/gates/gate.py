@@ -70,6 +70,8 @@ class Trial:
     allow_worse: bool = False
     min_score: float | None = None
     train_rows: Sequence[Row] = ()
+    conversations: Sequence[Row] = ()
+    """Held-out conversations whose last message, such as "And tomorrow?", training also had."""
     trust_sidecar: bool = True
     """Whether gates consult it. An audit has done so already, and survives a damaged one."""
 

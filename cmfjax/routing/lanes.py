@@ -26,6 +26,7 @@ from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
+from cmfjax.routing.follow_ups import follow, stored_rules
 from cmfjax.routing.legacy import decide_legacy
 from cmfjax.routing.lookup.step import LookupStep, generation_text, key_first_records, stored_answer
 from cmfjax.routing.phi import compute_phi
@@ -70,6 +71,7 @@ class Lanes:
         self._lanes: dict[str | None, Model] = {}
         self.include_quarantine, self.drop_unseen = include_quarantine, drop_unseen
         self.policy = Policy.of(self.file, include_quarantine)
+        self.follow_ups = stored_rules(self.file, self.policy.candidates)
         self.lookup = LookupStep(self.file, self.settings.lookup_mode)
 
     def lane(self, skill: str | None = None) -> Model:
@@ -110,9 +112,9 @@ class Lanes:
             skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
             decisions = [Decision(skill, f"forced: --route {route}")] * len(prompts)
         elif self.policy.router is not None and prompts:
-            phi = self.phi(prompts, progress)
-            with self.config.applied():
-                picks = self.policy.decide(phi)
+            picks = self._pick(prompts, progress)
+            if self.follow_ups:
+                picks = follow(self.follow_ups, self.lane(), self._pick, prompts, picks)
             decisions = [*map(self._enforce_contract, picks, prompts)]
             tables = key_first_records(self.file) if key_first else []
             may_take = [table for table in tables if table in self.policy.candidates]
@@ -221,6 +223,11 @@ class Lanes:
             return chosen
         penalty = recommended_sampling(self.file).get("repetition_penalty")
         return replace(chosen, repetition_penalty=penalty)
+
+    def _pick(self, prompts: Sequence[Request], progress: Progress = silent) -> list[Decision]:
+        phi = self.phi(prompts, progress)
+        with self.config.applied():
+            return self.policy.decide(phi)
 
     def _limit(self, job: Job, max_tokens: int | None) -> int:
         room = self.config.max_positions - len(job.ids)

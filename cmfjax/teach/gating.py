@@ -41,6 +41,7 @@ def run_gates(
         identity_tokens=config.identity_tokens,
         metric=metric or _metric_name(config, inputs),
         previous=config.replace,
+        conversations=inputs.follow_up_gate,
         allow_worse=config.allow_worse,
         min_score=config.min_score,
         train_rows=inputs.train,

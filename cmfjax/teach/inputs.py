@@ -6,9 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cmfjax.data import Row, builtin, read_examples, read_prompts
-from cmfjax.data.conversations import as_conversation, context, with_arguments, with_system
+from cmfjax.data.conversations import (
+    as_conversation,
+    context,
+    user_turns,
+    with_arguments,
+    with_system,
+)
 from cmfjax.data.responses import without_thinking
-from cmfjax.data.rows import distinct, repeats
+from cmfjax.data.rows import distinct, prompt_digest, repeats
 from cmfjax.data.similarity import near_copies
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
@@ -44,6 +50,8 @@ class Inputs:
     """Of each file that the user gave, by setting."""
     near_miss: list[Row] = field(default_factory=list)
     near_miss_gate: list[Row] = field(default_factory=list)
+    follow_up_gate: list[Row] = field(default_factory=list)
+    """New conversations that end in a message of training. They measure only follow-ups."""
 
     @property
     def sets(self) -> dict[str, list[Row]]:
@@ -55,7 +63,7 @@ class Inputs:
         return sha256_json(
             [
                 [(context(r.request), r.prompt, r.response, r.line) for r in rows]
-                for rows in self.sets.values()
+                for rows in [*self.sets.values(), *filter(None, [self.follow_up_gate])]
             ]
         )
 
@@ -130,6 +138,7 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
         under_system(read_examples(path, config.columns.if_present())) if path else parts[name]
         for name, path in given.items()
     )
+    gate, follow_up_gate = _set_follow_ups_apart(gate, [*train, *calibration])
     _require(config.examples, "to train on", train, _MIN_TRAIN, "add examples")
     _require(
         given["gate"] or config.examples, "for the gate", gate, MIN_OWN_PROMPTS, "add examples"
@@ -158,12 +167,39 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
     files = ("examples", "calibration_examples", "gate_examples", "general", "general_gate")
     sha256 = {n: (path := getattr(config, n)) and sha256_file(path) for n in (*files, "near_miss")}
     return Inputs(
-        train, calibration, gate, general, general_gate, excluded, sha256, near_miss, near_miss_gate
+        train,
+        calibration,
+        gate,
+        general,
+        general_gate,
+        excluded,
+        sha256,
+        near_miss,
+        near_miss_gate,
+        follow_up_gate,
     )
 
 
 def _prompts(config: TeachConfig, path: Path | None) -> list[Row]:
     return read_prompts(path, config.columns.if_present()) if path else []
+
+
+def _set_follow_ups_apart(
+    gate: Sequence[Row], taught: Sequence[Row]
+) -> tuple[list[Row], list[Row]]:
+    """Follow-ups such as "And tomorrow?" recur, so there the conversation must be new."""
+
+    def turns(row: Row) -> tuple[str, ...]:
+        return (*map(prompt_digest, user_turns(row.request)), row.digest)
+
+    endings = {row.digest for row in taught if user_turns(row.request)}
+    known = {*map(turns, taught)}
+    apart = {
+        row
+        for row in gate
+        if user_turns(row.request) and row.digest in endings and turns(row) not in known
+    }
+    return [row for row in gate if row not in apart], [row for row in gate if row in apart]
 
 
 def _refuse_unlearned(train: Sequence[Row], gate: Sequence[Row]) -> None:

@@ -13,6 +13,7 @@ from cmfjax import cmf
 from cmfjax.cmf.append import seal
 from cmfjax.cmf.status import Status
 from cmfjax.data import Row
+from cmfjax.data.conversations import user_turns
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.files import Json
 from cmfjax.gates.gate import Metric, gate_lanes
@@ -29,6 +30,7 @@ from cmfjax.routing import Lanes
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
+from cmfjax.routing.fitting.follow_ups import continuing, fit_follow_ups, store_follow_ups
 from cmfjax.routing.fitting.search import Fixed
 from cmfjax.routing.fitting.thresholds import Goal
 from cmfjax.skills.lora.adapter import Adapter, append_adapter
@@ -186,7 +188,7 @@ class Stages:
             fixed=Fixed(config.router_rank, config.router_margin),
             goal=Goal(config.false_accept_bound, len(distinct(inputs.general_gate))),
         )
-        return fit_router(
+        fitted = fit_router(
             self.candidate,
             config.id,
             skill,
@@ -197,6 +199,19 @@ class Stages:
             near_miss=left_alone("near_miss") if inputs.near_miss else None,
             leave_out=[config.replace] if config.replace else [],
         )
+        self._fit_follow_ups(seen)
+        return fitted
+
+    def _fit_follow_ups(self, taught: Sequence[Row]) -> None:
+        """Only if the gate has conversations with which to measure the rule."""
+        inputs, skill = self.inputs, self.config.id
+        if not any(user_turns(row.request) for row in taught):
+            return
+        lanes = gate_lanes(self.candidate, include_quarantine=True, packed=self.config.packed)
+        if not continuing(lanes, skill, [*inputs.gate, *inputs.follow_up_gate]):
+            return
+        if rule := fit_follow_ups(lanes, skill, taught, inputs.general):
+            store_follow_ups(lanes.file, skill, rule)
 
     def gate(self, done: Json) -> Json:
         config, reference = self.config, self._reference

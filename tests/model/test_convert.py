@@ -122,3 +122,17 @@ def test_a_multimodal_gemma_gives_its_language_model(shared, tmp_path):
     assert respelled(source, tmp_path / "both", nested, tensors) == respelled(
         source, tmp_path / "text"
     )
+
+
+def test_a_pinned_revision_reaches_the_hub(checkpoint, tmp_path, monkeypatch, cli):
+    asked = []
+
+    def download(name, file="", *, revision, **_):
+        asked.append((name, revision))
+        return checkpoint / file
+
+    for function in ("hf_hub_download", "snapshot_download"):
+        monkeypatch.setattr(f"huggingface_hub.{function}", download)
+    flags = ("--model", "some/model", "--revision", "v2", "--output", tmp_path / "m.cmf")
+    assert cli("convert", *flags).code == 0
+    assert set(asked) == {("some/model", "v2")}

@@ -5,6 +5,11 @@ import numpy as np
 import pytest
 
 from cmfjax.model import convert, export, forward, load
+from cmfjax.model.inspect.teacher_forcing import score_replies
+from cmfjax.packing import Example
+from cmfjax.skills.ffn.record import append_ffn_skill
+from cmfjax.skills.tuning.training import Recipe, train_skill
+from cmfjax.training import Bounds
 from tests.support import tiny
 
 pytestmark = pytest.mark.transformers
@@ -73,6 +78,18 @@ def test_it_matches_transformers_and_exports_back(tmp_path, family):
     back, info = AutoModelForCausalLM.from_pretrained(tmp_path / "back", output_loading_info=True)
     assert not any(info.values())
     np.testing.assert_allclose(theirs(back), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "phi3"])
+def test_it_learns(tmp_path, family):
+    saved(tmp_path, family.split()[0], **FAMILIES[family])
+    convert(tmp_path, tmp_path / "m.cmf")
+    model, task = load(tmp_path / "m.cmf"), [Example([5, n], [7, 2]) for n in range(8, 12)]
+    recipe = Recipe(range(1, 2), 6, 1e-2, 4, 1, 0.0, Bounds(-1, 100), 6, 0)
+    params = train_skill(model, task, task[:1], task[:1], recipe).params
+    append_ffn_skill(tmp_path / "m.cmf", "ok", params, model.frame.contract, {})
+    before, after = (score_replies(load(tmp_path / "m.cmf", s), task).loss for s in (None, "ok"))
+    assert after.mean() < before.mean() - 0.1
 
 
 @pytest.mark.parametrize("layout", ["head only", "base model", "pickled"])

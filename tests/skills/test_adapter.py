@@ -145,3 +145,15 @@ def test_an_adapter_made_by_peft_on_smollm2(smollm2, tmp_path):
         3,
         [3],
     )
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model", "language_model.model"])
+def test_an_adapter_of_a_multimodal_model_from_unsloth_is_read(tmp_path, prefix):
+    from safetensors.numpy import save_file
+
+    config = '{"peft_type": "LORA", "r": 2, "lora_alpha": 4, "unsloth_training_method": "lora"}'
+    (tmp_path / "adapter_config.json").write_text(config)
+    key, values = f"base_model.model.{prefix}.layers.1.self_attn.q_proj", np.ones((2, 2), "f4")
+    factors = {f"{key}.lora_{name}.weight": values for name in "AB"}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    assert [*Adapter.read(tmp_path).modules] == ["model.layers.1.self_attn.q_proj"]

@@ -10,6 +10,7 @@ from cmfjax.data import Row
 from cmfjax.data.similarity import near_copies
 from cmfjax.errors import InputError
 from cmfjax.files import Json
+from cmfjax.gates.checks.follow_ups import describe_follow_ups, measure_follow_ups
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Sample, Trial
 from cmfjax.gates.leakage import refuse_leaks, router_report
@@ -73,7 +74,11 @@ class Recall(_Routing):
     name, title, command = "g3_recall", "G3 recall", "route-eval --expect ID"
 
     def measure(self, trial: Trial) -> Json:
-        return _measure(trial.own, trial.skill, trial.false_accept_bound, trial.trust_sidecar)
+        report = _measure(trial.own, trial.skill, trial.false_accept_bound, trial.trust_sidecar)
+        if follow_ups := measure_follow_ups(trial):
+            report["follow_ups"] = follow_ups
+            report["gate"]["pass"] &= follow_ups["pass"]
+        return report
 
     def wrote(self, report: Json) -> bool:
         return report.get("expect", "backbone") != "backbone"
@@ -88,7 +93,7 @@ class Recall(_Routing):
         return (
             f"{report['accepted']} of {report['n']} reach the skill: "
             f"{report['in_scope_recall']:.3f} ({low:.3f} to {high:.3f}); needs {MIN_RECALL}"
-        )
+        ) + (f"; {describe_follow_ups(report['follow_ups'])}" if "follow_ups" in report else "")
 
     def advise(self, report: Json) -> str:
         return (

@@ -118,8 +118,8 @@ def _rope(family: Family, config: Json, head_dim: int) -> Json:
         local = by_layer_type.get("sliding_attention") or {}
         if local.get("rope_type", "default") != "default":
             raise UnsupportedError("RoPE scaling of sliding-window layers is not implemented")
-        local_base = local.get("rope_theta") or config.get(
-            "rope_local_base_freq", config["rope_theta"]
+        local_base = (
+            local.get("rope_theta") or config.get("rope_local_base_freq") or config["rope_theta"]
         )
         arch["rope_local_base_freq"] = short_float64(local_base)
     share = settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1
@@ -155,7 +155,7 @@ def _rope(family: Family, config: Json, head_dim: int) -> Json:
 def _longrope(config: Json, settings: Json) -> Json:
     """Only the original context is kept: beyond it, transformers swaps every frequency."""
     key, longest = "original_max_position_embeddings", config["max_position_embeddings"]
-    original = config.get(key, settings[key])
+    original = config.get(key) or settings[key]
     stretch = max(settings.get("factor", longest / original), 1)
     amplitude = settings.get("attention_factor", math.sqrt(1 + math.log(stretch, original)))
     return {

@@ -42,6 +42,9 @@ def trace_transformers(
     if model.config._attn_implementation != "eager":
         raise UnsupportedError('load the model with attn_implementation="eager" to trace it')
     captured, decoder = trace.Capture(), model.model
+    first = decoder.layers[0]
+    if not (hasattr(first, "input_layernorm") and hasattr(first.self_attn, "q_proj")):
+        raise UnsupportedError(f"transformers' {type(model).__name__} does not have our stages")
 
     def record(layer: int | None, stage: str, value: Any) -> None:
         if stage in stages and (layer is None or layers is None or layer in layers):

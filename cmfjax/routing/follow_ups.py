@@ -1,0 +1,99 @@
+"""Keeping "And tomorrow?" with the skill that took the turn before it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cmfjax.cmf import CmfFile, schema
+from cmfjax.cmf.records import origin_field
+from cmfjax.data.conversations import Request, last_text, user_turns
+from cmfjax.errors import FormatError, UnsupportedError, naming
+from cmfjax.files import Json
+from cmfjax.model import Model
+from cmfjax.routing.phi import compute_phi
+from cmfjax.routing.policy import Decision
+
+VERSION = 1
+_TURNS_BACK = 8
+
+
+class _Stored(schema.Shape):
+    layer: schema.Count
+    prefix_ids: list[schema.Count]
+    direction: list[float]
+    threshold: float
+
+
+@dataclass(frozen=True)
+class FollowUps:
+    """A line in φ between a skill's follow-ups and general prompts.
+
+    It names its own layer and prefix, so that a refit of the router leaves it valid.
+    """
+
+    layer: int
+    prefix_ids: list[int]
+    direction: list[float]
+    threshold: float
+
+    def to_json(self) -> Json:
+        return {"version": VERSION} | vars(self)
+
+    def accepts(self, backbone: Model, texts: Sequence[str]) -> np.ndarray:
+        phi = compute_phi(backbone, texts, [self.layer], self.prefix_ids)[self.layer]
+        # Row by row, since a matrix product's last bits depend on the number of rows.
+        return (phi * np.array(self.direction)).sum(1) > self.threshold
+
+
+def stored_rules(file: CmfFile, skills: Collection[str]) -> dict[str, FollowUps]:
+    rules, arch = {}, file.header["arch"]
+    for skill in skills:
+        if (stored := origin_field(file.skill(skill), "follow_ups")) is None:
+            continue
+        with naming(f"{file.path}: skill {skill!r}"):
+            if isinstance(stored, dict) and stored.get("version") != VERSION:
+                raise UnsupportedError("its rule for follow-ups is of a later kind; upgrade cmfjax")
+            schema.check(_Stored, stored, "origin.follow_ups")
+            rule = rules[skill] = FollowUps(**{key: stored[key] for key in _Stored.model_fields})
+            if len(rule.direction) != arch["hidden_size"] or rule.layer >= arch["num_layers"]:
+                raise FormatError("its rule for follow-ups does not fit this model")
+    return rules
+
+
+def follow(
+    rules: Mapping[str, FollowUps],
+    backbone: Model,
+    route: Callable[[Sequence[str]], list[Decision]],
+    requests: Sequence[Request],
+    decisions: Sequence[Decision],
+) -> list[Decision]:
+    """Give a message that the router declined to the skill that it follows up on.
+
+    Nothing is remembered between requests: the earlier turns are routed again, from the oldest.
+    """
+    chains = {
+        index: [*user_turns(request)[-_TURNS_BACK:], last_text(request)]
+        for index, request in enumerate(requests)
+        if decisions[index].skill is None and user_turns(request)
+    }
+    if not chains:
+        return [*decisions]
+    earlier = [*dict.fromkeys(text for chain in chains.values() for text in chain[:-1])]
+    picks = {text: pick.skill for text, pick in zip(earlier, route(earlier), strict=True)}
+    later = [*dict.fromkeys(text for chain in chains.values() for text in chain[1:])]
+    follows = {
+        (skill, text)
+        for skill in rules.keys() & picks.values()
+        for text, accepted in zip(later, rules[skill].accepts(backbone, later), strict=True)
+        if accepted
+    }
+    followed = [*decisions]
+    for index, (*before, last) in chains.items():
+        skill = None
+        for text in before:
+            skill = picks[text] or (skill if (skill, text) in follows else None)
+        if (skill, last) in follows:
+            reason = f"a follow-up to a turn of {skill}"
+            followed[index] = replace(decisions[index], skill=skill, reason=reason)
+    return followed
