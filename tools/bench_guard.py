@@ -177,7 +177,7 @@ def main():
     if args.model is None:
         compare_with_apply_if_finite(args.rounds)
         return
-    backbone = load(args.model)
+    backbone = load(args.model, frame="classic")
     time_steps(backbone, args)
     measure_memory(backbone.config)
 

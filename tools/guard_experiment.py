@@ -220,7 +220,7 @@ def main():
     parser.add_argument("model", help="a .cmf file")
     parser.add_argument("--plot", default="guard.png")
     args = parser.parse_args()
-    backbone = load(args.model)
+    backbone = load(args.model, frame="classic")
     experiment = Experiment(backbone, *freeze_data(backbone))
     print(f"Before training: {experiment.score(experiment.start)}")
     print_table("No retention loss", forgot := forgetting(experiment))

@@ -15,7 +15,7 @@ from tests.support import tiny
     ("config", "message"),
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not implemented"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "'dynamic' is not implemented"),
         ({"hidden_act": "relu"}, "'relu' is not implemented"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),

@@ -31,7 +31,7 @@ def test_families_match_transformers(shared, tmp_path, family):
 @pytest.mark.parametrize("path", ["batched", "single"])
 def test_smollm2_matches_transformers(shared, smollm2, path):
     expected = np.load(shared / "hf/smollm2.npz")
-    logits = dumped(load(smollm2), shared / "hf/smollm2.prompts.jsonl", path)
+    logits = dumped(load(smollm2, frame="classic"), shared / "hf/smollm2.prompts.jsonl", path)
     assert np.abs(np.take_along_axis(logits, expected["ids"], -1) - expected["logits"]).max() < 2e-3
     best = np.take_along_axis(expected["ids"], expected["logits"].argmax(-1)[..., None], -1)
     np.testing.assert_array_equal(logits.argmax(-1), best[..., 0])

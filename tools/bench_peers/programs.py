@@ -38,7 +38,7 @@ class Bench:
 
     @cached_property
     def ours(self):
-        return load(self.cmf_file("auto"))
+        return load(self.cmf_file("auto"), frame="classic")
 
     @cached_property
     def transformers(self):
