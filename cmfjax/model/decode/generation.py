@@ -162,8 +162,12 @@ def _prefilled(
         lengths = np.array([len(prompts[i]) for i in group.indices] + padding, np.int32)
         logits = readout(model.config, model.weights, group.last_hidden)
         keys = row_keys(key, np.array(group.indices + padding, np.int32))
-        ids = [prompts[index] for index in group.indices]
-        state = begin(sampling, group.cache, jnp.asarray(lengths), logits, keys, stop_ids, ids)
+        ids = np.zeros((len(lengths), group.cache[0][0].shape[2]), np.int32)
+        for row, index in enumerate(group.indices):
+            ids[row, : lengths[row]] = prompts[index]
+        state = begin(
+            sampling, group.cache, jnp.asarray(lengths), logits, keys, stop_ids, jnp.asarray(ids)
+        )
         yield _Decoder(model, sampling, stop_ids, group.indices, model.config.layout.by_rows(state))
 
 

@@ -1,6 +1,5 @@
 """The decoding loop, which runs on the device."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -67,13 +66,13 @@ def begin(
     logits: jax.Array,
     keys: jax.Array,
     stop_ids: jax.Array,
-    prompts: Sequence[Sequence[int] | np.ndarray] = (),
+    prompts: jax.Array,
 ) -> DecodeState:
     """Pick each sequence's first token from its prefill. Rows of length 0 are padding."""
-    known = np.zeros((len(lengths), cache[0][0].shape[2]), np.int32)
-    for row, prompt in zip(known, prompts, strict=False):
-        row[: len(prompt)] = prompt
-    tokens, finished = _first_tokens(sampling, known, keys, lengths, logits, stop_ids)
+    known = jnp.pad(prompts, ((0, 0), (0, cache[0][0].shape[2] - prompts.shape[1])))
+    tokens, finished = _first_tokens(
+        sampling, known.astype(jnp.int32), keys, lengths, logits, stop_ids
+    )
     return DecodeState(cache, tokens, lengths, logits, finished, keys)
 
 

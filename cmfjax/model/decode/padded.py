@@ -116,7 +116,7 @@ def continue_padded(
     room = ((0, 0), (0, 0), (0, max_tokens), (0, 0))
     cache = jax.tree.map(lambda x: jnp.pad(x, room), cache)
     keys, stops = row_keys(key, jnp.arange(logits.shape[0])), jnp.asarray(stop_ids, jnp.int32)
-    state = begin(sampling, cache, batch.lengths, logits, keys, stops)
+    state = begin(sampling, cache, batch.lengths, logits, keys, stops, batch.tokens)
     state = decode(config, sampling, weights, state, max_tokens - 1, stops)
     lengths = jnp.where(batch.lengths > 0, state.newest - batch.lengths + 1, 0)
     steps = jnp.arange(max_tokens, dtype=jnp.int32)[None]

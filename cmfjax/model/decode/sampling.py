@@ -43,7 +43,10 @@ def penalised(
     sampling: Sampling, logits: jax.Array, tokens: jax.Array, count: jax.Array
 ) -> jax.Array:
     """`logits` `[V]` after the repetition penalty on the first `count` of `tokens`."""
-    penalty, used = sampling.repetition_penalty or 1, jnp.arange(tokens.shape[0], dtype=count.dtype) < count
+    penalty, used = (
+        sampling.repetition_penalty or 1,
+        jnp.arange(tokens.shape[0], dtype=count.dtype) < count,
+    )
     seen = jnp.zeros(len(logits), bool).at[tokens].max(used)
     return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
