@@ -1,5 +1,6 @@
 import itertools
 import shutil
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 
 from cmfjax import testing, trace
 from cmfjax.errors import InputError
+from cmfjax.routing import Lanes
 
 OWN, GENERAL = "PARCEL #0003 >> SOUTH SOUTH", "Who wrote Hamlet?"
 
@@ -45,3 +47,17 @@ def test_traces_agree():
     testing.assert_traces_agree(a, b, atol=0.5)
     with pytest.raises(AssertionError, match=r"layer 1, x \(different\).*\[0, 1\], 1 and 1.5"):
         testing.assert_traces_agree(a, b)
+
+
+def test_a_lane_that_differs_though_the_bytes_do_not(genome, taught, monkeypatch):
+    honest = Lanes.lane
+
+    def lane(self, skill=None):
+        model = honest(self, skill)
+        gain = np.float32(1.001 if self.file.path == taught.path else 1)
+        weights = replace(model.weights, final_norm=gain * model.weights.final_norm)
+        return replace(model, weights=weights)
+
+    monkeypatch.setattr(Lanes, "lane", lane)
+    with pytest.raises(AssertionError, match=r"1 of 1 prompts differ.*Hamlet.*at final_norm"):
+        testing.assert_backbone_unchanged(genome, taught.path, [GENERAL])

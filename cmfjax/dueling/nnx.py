@@ -11,8 +11,6 @@ from cmfjax.dueling.checks import check_sizes, expect_shape
 from cmfjax.dueling.distribution import Streams
 from cmfjax.dueling.head import run_head
 
-__all__ = ["DuelingHead"]
-
 
 class DuelingHead(nnx.Module):
     """`cmfjax.dueling.DuelingHead` for a trunk of width `features`, with the same layer names."""

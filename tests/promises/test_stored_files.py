@@ -136,3 +136,14 @@ def test_a_checkpoint_of_the_guard():
     restored = restore_checkpoint("checkpoint", like)
     assert (restored["guard"].step, restored["key"]) == (1, jax.random.key(7))
     np.testing.assert_allclose(restored["guard"].params, np.eye(3) - 0.01, atol=1e-6)
+
+
+def test_a_checkpoint_of_the_guard_continues_though_it_holds_nan():
+    guard = Guard(optax.adam(0.01), ModelAnchors(lambda w, x: x @ w, jnp.eye(3), jnp.arange(3)))
+    like = jax.eval_shape(lambda: {"guard": guard.init(jnp.eye(3)), "key": jax.random.key(0)})
+    state = restore_checkpoint("checkpoint", like)["guard"]
+    assert np.isnan(state.worst).all()
+    with jax.debug_nans():
+        state, report = jax.jit(guard.update)(state, jnp.ones((3, 3)), 1.0, True)
+    assert (state.step, report.verdict.retention) == (2, 0)
+    np.testing.assert_allclose(state.accepted.params, np.eye(3) - 0.02, atol=1e-5)

@@ -1,5 +1,8 @@
 """The pure request against `Lanes`, which packs, buckets and decodes in its own way."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import chex
 import jax
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 from cmfjax.errors import InputError
 from cmfjax.model import Sampling, generate, generate_padded
 from cmfjax.routing import Lanes, RoutedModel
+from tests.support import tables
 
 PROMPTS = ["PARCEL #0003 >> SOUTH SOUTH", "Who wrote Hamlet?", "PARCEL #0010 >> NORTH NORTH", ""]
 
@@ -83,3 +87,38 @@ def test_bad_input(routed, genome):
         routed.encode("Who wrote Hamlet?")
     with pytest.raises(InputError, match="no router"):
         RoutedModel.of(Lanes(genome))
+
+
+def test_a_text_that_merges_with_the_frame_is_refused(routed):
+    frame = routed.frame
+    trimming = SimpleNamespace(
+        encode_plain=frame.encode_plain,
+        encode_prompt=lambda text: frame.encode_prompt(text.strip()),
+    )
+    lane = routed._lanes[0]
+    changed = replace(routed, _lanes=(replace(lane, model=replace(lane.model, frame=trimming)),))
+    with pytest.raises(InputError, match="text 2 has other tokens"):
+        changed.encode(["Hi", "Hi "])
+    assert changed.encode(["Hi "], exact=False)[1].any()
+
+
+def test_a_table_is_chosen_and_the_backbone_runs(genome, tmp_path):
+    lanes = Lanes(tables.build_routed(genome, tmp_path), include_quarantine=True)
+    routed, asked = RoutedModel.of(lanes), [tables.asking("balsam fir")]
+    decided = routed.route(*routed.encode(asked))
+    assert routed.names[decided.scores.target[0]] == lanes.decide(asked)[0].picked == "plants"
+    assert decided.lane.tolist() == [0]
+
+
+def test_generation_traces_under_export_vmap_and_the_stricter_modes(routed):
+    tokens, mask = routed.encode(PROMPTS)
+
+    def reply(tokens, mask):
+        return routed.generate(tokens, mask, 3, sampling=Sampling(), key=jax.random.key(0))
+
+    shapes = jax.export.symbolic_args_specs((tokens, mask), "b, _")
+    assert str(jax.export.export(jax.jit(reply))(*shapes).out_avals[-2].shape) == "(b, 3)"
+    assert jax.eval_shape(jax.vmap(reply), tokens[None], mask[None])[1].tokens.shape == (1, 4, 3)
+    for mode in (jax.enable_x64(), jax.numpy_dtype_promotion("strict")):
+        with mode:
+            assert jax.eval_shape(reply, tokens, mask)[0].phi.dtype == np.float32

@@ -125,7 +125,8 @@ def decode(
 
     def step(carry: tuple[jax.Array, DecodeState]) -> tuple[jax.Array, DecodeState]:
         stepped = _step(config, sampling, weights, carry[1], stop_ids)
-        return carry[0] + 1, config.layout.by_rows(stepped)
+        # Splitting needs the number of rows, which `jax.export` may leave open.
+        return carry[0] + 1, config.layout.by_rows(stepped) if config.layout.count > 1 else stepped
 
     def unfinished(carry: tuple[jax.Array, DecodeState]) -> jax.Array:
         return (carry[0] < steps) & ~carry[1].finished.all()
