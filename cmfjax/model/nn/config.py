@@ -64,15 +64,15 @@ class ModelConfig:
     logit_softcap: float | None
     tied: bool
     moe: MoeConfig | None
-    unrotated: tuple[int, ...] = ()
-    """The layers that apply no RoPE."""
-    residual_scale: float = 1.0
     precision: str = "highest"
     """Matmul precision. JAX's default would round float32 products to TF32 on a GPU."""
     packed: bool = False
     """Whether quantised weights stay packed, which changes the last bits of each product."""
     kernels: Impl = "auto"
     layout: devices.Layout = devices.ONE_DEVICE
+    unrotated: tuple[int, ...] = ()
+    """The layers that apply no RoPE."""
+    residual_scale: float = 1.0
 
     @property
     def layers(self) -> int:
