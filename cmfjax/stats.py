@@ -7,14 +7,14 @@ import numpy as np
 from scipy import special
 
 
-def upper95(count: int, total: int) -> float:
+def upper95(count: float, total: float) -> float:
     """Upper end of the Clopper-Pearson interval for `count` of `total`."""
     if count >= total:
         return 1.0
     return float(special.betaincinv(count + 1, total - count, 0.975))
 
 
-def lower95(count: int, total: int) -> float:
+def lower95(count: float, total: float) -> float:
     return 1.0 - upper95(total - count, total)
 
 

@@ -3,11 +3,12 @@
 from cmfjax.cmf.kinds.experts import EXPERTS
 from cmfjax.cmf.kinds.ffn import FFN
 from cmfjax.cmf.kinds.kind import Kind
+from cmfjax.cmf.kinds.labels import LABELS
 from cmfjax.cmf.kinds.lookup import LOOKUP
 from cmfjax.cmf.kinds.lora import LORA
 from cmfjax.files import Json
 
-KINDS = {kind.name: kind for kind in (FFN, EXPERTS, LOOKUP, LORA)}
+KINDS = {kind.name: kind for kind in (FFN, EXPERTS, LOOKUP, LORA, LABELS)}
 
 
 def kind_of(skill: Json) -> Kind:

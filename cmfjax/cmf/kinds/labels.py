@@ -1,0 +1,70 @@
+"""The `labels` record, which is cmfjax's own: a head that picks one of a closed set of answers."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from cmfjax.cmf import schema
+from cmfjax.cmf.kinds.kind import (
+    PROOF,
+    QUALITY,
+    ROUTING,
+    Contents,
+    Entries,
+    Kind,
+    check_layers,
+    require,
+)
+from cmfjax.errors import UnsupportedError
+from cmfjax.files import Json
+
+VERSION = 1
+
+
+class _Versioned(schema.Shape):
+    version: schema.Count
+
+
+class _Head(schema.Shape):
+    names: Annotated[list[schema.Name], Field(min_length=2)]
+    state_layers: Annotated[list[schema.Count], Field(min_length=1)]
+    prefix_ids: list[schema.Count]
+    rank: Annotated[int, Field(ge=1)]
+    buckets: Annotated[int, Field(ge=1)]
+    min_confidence: float
+    min_similarity: float
+    min_precision: float | None = None
+
+
+def tensor_shapes(head: Json, hidden: int) -> dict[str, tuple[int, ...]]:
+    width, labels = hidden * len(head["state_layers"]), len(head["names"])
+    return {
+        "centre": (width,),
+        "scales": (width,),
+        "basis": (head["rank"], width),
+        "gains": (head["rank"],),
+        "means": (labels, width),
+        "rarity": (head["buckets"],),
+        "lexicon": (head["buckets"], labels),
+        "mix": (2,),
+    }
+
+
+def _check(contents: Contents, skill: Json, tensors: Entries, earlier: list[Json]) -> None:
+    head, arch = skill["labels"], contents.header["arch"]
+    schema.check(_Versioned, head, "labels")
+    if head["version"] != VERSION:
+        raise UnsupportedError(
+            f"skill {skill['id']!r} has labels version {head['version']}; upgrade cmfjax"
+        )
+    schema.check(_Head, head, "labels")
+    check_layers(contents, skill, has_layers=False)
+    require(len(set(head["names"])) == len(head["names"]), "it lists a label twice")
+    require(max(head["state_layers"]) < arch["num_layers"], "it reads a layer that is out of range")
+    shapes = tensor_shapes(head, arch["hidden_size"])
+    wanted = {f"labels.{name}": ("f32", shape) for name, shape in shapes.items()}
+    found = {leaf: (entry.dtype, entry.shape) for leaf, entry in tensors.items()}
+    require(found == wanted, f"its tensors must be {wanted}")
+
+
+LABELS = Kind("labels", "labels", _check, PROOF + ROUTING + QUALITY, field_is_weights=True)
