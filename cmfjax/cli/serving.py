@@ -1,0 +1,98 @@
+"""The `serve` and `chat` commands."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cmfjax.cli.options import ModelFile, Packed
+from cmfjax.cli.output import note, say
+from cmfjax.cli.runtime import configure_jax
+from cmfjax.errors import InputError, UnsupportedError
+
+commands = typer.Typer()
+
+
+@commands.command()
+def serve(
+    file: ModelFile,
+    host: Annotated[str, typer.Option()] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 for any free one.")] = 8000,
+    name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="CMFJAX_API_KEY")] = None,
+    path: Annotated[str, typer.Option(help="batched for many clients, or single for one.")] = "batched",
+    keep_unseen: Annotated[
+        bool, typer.Option("--keep-unseen", help="Let a system prompt or turns that a skill never saw turn it off.")
+    ] = False,
+    max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
+    max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
+    max_body_bytes: Annotated[int, typer.Option(min=1)] = 1 << 20,
+    log: Annotated[Path | None, typer.Option(help="Append each prompt and its route here.")] = None,
+    shadow: Annotated[
+        bool, typer.Option("--shadow", help="With --log: record what skills in quarantine would take.")
+    ] = False,
+    packed: Packed = False,
+) -> None:
+    """Serve a file behind the OpenAI API. Needs cmfjax[serve]."""
+    if path not in ("batched", "single"):
+        raise InputError(f"unknown path {path!r}; choose batched or single")
+    if shadow and not log:
+        raise InputError("--shadow needs --log, where it records what it finds")
+    configure_jax()
+    try:
+        from cmfjax.server.running import ServeConfig, prepared
+    except ImportError as error:
+        raise UnsupportedError(f"serving needs {error.name}; install cmfjax[serve]") from None
+
+    if host not in ("127.0.0.1", "::1", "localhost") and not api_key:
+        note(f"warning: anyone who can reach {host} can use this model; set --api-key")
+    config = ServeConfig(
+        file, host, port, name, api_key, "single" if path == "single" else "batched", packed, not keep_unseen,
+        max_requests, max_context, max_body_bytes, log, shadow,
+    )
+    note(f"Loading {file} and compiling")
+    with prepared(config) as (run, _, bound), suppress(KeyboardInterrupt):
+        note(f"Ready at http://{f'[{host}]' if ':' in host else host}:{bound}/v1")
+        run()
+
+
+@commands.command()
+def chat(
+    file: ModelFile,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", min=1)] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    packed: Packed = False,
+) -> None:
+    """Talk to a file, and see each turn's route. /reset forgets the turns; Ctrl-D ends."""
+    configure_jax()
+    import jax
+
+    from cmfjax.data import Conversation
+    from cmfjax.routing import Lanes
+
+    lanes, key = Lanes(file, packed=packed, drop_unseen=True), jax.random.key(seed)
+    start = [{"role": "system", "content": system}] if system else []
+    messages = [*start]
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip() in ("", "/reset"):
+            messages = [*start] if line.strip() else messages
+            continue
+        asked, key = [*messages, {"role": "user", "content": line.strip()}], jax.random.fold_in(key, 1)
+        try:
+            decision, stream = lanes.stream(Conversation.of(asked), max_tokens, sampling=None, key=key)
+        except InputError as error:
+            note(f"error: {error}; /reset forgets the earlier turns")
+            continue
+        say(f"[{decision.target}] ", end="")
+        for text in stream:
+            say(text, end="")
+        reply = stream.reply()
+        calls = "".join(f"{call.name}({call.arguments})" for call in reply.tool_calls)
+        say(calls)
+        messages = [*asked, {"role": "assistant", "content": reply.text + calls}]

@@ -1,0 +1,184 @@
+"""Continuous batching: one thread routes requests, and steps every batch that holds any."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from cmfjax.errors import CmfjaxError, InputError
+from cmfjax.model import Model
+from cmfjax.model.decode.paths import ForwardPath, check_prompts
+from cmfjax.model.decode.slots import Shape, Slots
+from cmfjax.routing import Decision, Lanes, Reply
+from cmfjax.server.picking import Picker
+from cmfjax.server.sequences import Delta, Event, Order, Sequence
+
+_USUAL_TOKENS = 128
+_log = logging.getLogger("cmfjax.server")
+
+
+class BusyError(CmfjaxError):
+    """The queue is full."""
+
+
+@dataclass
+class _Pool:
+    slots: Slots
+    running: dict[int, Sequence] = field(default_factory=dict)
+
+
+class Engine:
+    """A request keeps the lanes that routed it, so `lanes` may be swapped at any time."""
+
+    def __init__(
+        self,
+        lanes: Lanes,
+        path: ForwardPath = "batched",
+        max_requests: int = 64,
+        max_context: int = 2048,
+        observe: Callable[[Lanes, list[Order], list[Decision]], object] | None = None,
+    ) -> None:
+        self.lanes, self.path, self._observe = lanes, path, observe
+        self.max_requests, self.max_context = max_requests, max_context
+        self._arrived: list[Order] = []
+        self._open: set[Order] = set()
+        self._waiting: list[Sequence] = []
+        self._pools: dict[tuple[Model, Shape], _Pool] = {}
+        self._changed, self._closing = threading.Condition(), False
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._open)
+
+    def submit(self, order: Order) -> None:
+        with self._changed:
+            if self.in_flight >= self.max_requests or self._closing:
+                raise BusyError(f"{self.in_flight} requests are in progress; try again later")
+            self._open.add(order)
+            self._arrived.append(order)
+            self._changed.notify()
+
+    def run(self) -> None:
+        """Work until `close`, and then until every request has ended."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._open or self._closing)
+                if not self._open:
+                    return
+            self.turn()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+
+    def turn(self) -> None:
+        """Route what has arrived, start what has room, and add one token to all that runs."""
+        with self._changed:
+            arrived, self._arrived = self._arrived, []
+        by_route = defaultdict(list)
+        for order in self._still_wanted(arrived):
+            by_route[order.route].append(order)
+        for orders in by_route.values():
+            self._route(self.lanes, orders)
+        self._start_waiting()
+        for key, pool in [*self._pools.items()]:
+            wanted = self._still_wanted(sequence.order for sequence in pool.running.values())
+            pool.running = {row: s for row, s in pool.running.items() if s.order in wanted}
+            if pool.running:
+                self._feed(pool, pool.slots.step, {r: s.generated[-1] for r, s in pool.running.items()})
+            if not pool.running:
+                del self._pools[key]
+
+    def _still_wanted(self, orders: Iterable[Order]) -> list[Order]:
+        listed = [*orders]
+        self._open.difference_update(order for order in listed if order.cancelled.is_set())
+        return [order for order in listed if order in self._open]
+
+    def _end(self, order: Order, last: Event) -> None:
+        if isinstance(last, Exception) and not isinstance(last, CmfjaxError):
+            _log.error("a request failed", exc_info=last)
+        self._open.discard(order)
+        order.emit(last)
+
+    def _route(self, lanes: Lanes, orders: list[Order]) -> None:
+        try:
+            decisions = lanes.decide([order.request for order in orders], orders[0].route)
+        except Exception as error:
+            if len(orders) == 1:
+                return self._end(orders[0], error)
+            # One bad request must not fail those that came with it.
+            for order in orders:
+                self._route(lanes, [order])
+            return None
+        if self._observe:
+            self._observe(lanes, orders, decisions)
+        for order, decision in zip(orders, decisions, strict=True):
+            try:
+                self._prepare(lanes, order, decision)
+            except Exception as error:
+                self._end(order, error)
+        return None
+
+    def _prepare(self, lanes: Lanes, order: Order, decision: Decision) -> None:
+        if order.max_tokens == 0:
+            return self._end(order, Reply("", decision))
+        job = lanes.job(order.request, decision)
+        if job.stored_answer is not None:
+            if order.schema is not None:
+                raise InputError(f"{decision.target} gives stored answers, which cannot follow a schema")
+            order.emit(decision)
+            order.emit(Delta(job.stored_answer, "", None))
+            return self._end(order, job.reply())
+        if order.raw and job.lane is None:
+            job = replace(job, ids=job.frame.with_bos(job.frame.encode(str(order.request))))
+        model, context = lanes.lane(job.lane), min(self.max_context, lanes.config.max_positions)
+        limit = order.max_tokens or max(min(_USUAL_TOKENS, context - len(job.ids)), 1)
+        check_prompts(replace(model.config, max_positions=context), [job.ids], limit)
+        sampling = lanes.sampling_for(job.lane, None)
+        if order.sampling:
+            sampling = replace(lanes.sampling_for(None, None), **order.sampling)
+        picker = Picker(model, sampling, order.seed, order.schema)
+        self._waiting.append(Sequence(order, job, model, limit, picker))
+        order.emit(decision)
+        return None
+
+    def _start_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        starting: dict[tuple[Model, Shape], dict[int, list[int]]] = defaultdict(dict)
+        for sequence in (s for s in waiting if self._still_wanted([s.order])):
+            ids, model = sequence.job.ids, sequence.model
+            key = model, Shape.of(model, len(ids), sequence.limit, self.path)
+            if key not in self._pools:
+                self._pools[key] = _Pool(Slots(*key))
+            pool = self._pools[key]
+            if (row := min({*range(key[1].rows)} - pool.running.keys(), default=None)) is None:
+                self._waiting.append(sequence)
+            else:
+                pool.running[row], starting[key][row] = sequence, ids
+        for key, prompts in starting.items():
+            self._feed(self._pools[key], self._pools[key].slots.start, prompts)
+
+    def _feed(self, pool: _Pool, run: Callable[[dict], dict], inputs: dict) -> None:
+        try:
+            found = run(inputs)
+        except Exception as error:  # the batch's cache is lost with it
+            while pool.running:
+                self._end(pool.running.popitem()[1].order, error)
+            return
+        for row, logits in found.items():
+            try:
+                last: Event | None = pool.running[row].advance(logits)
+            except Exception as error:
+                last = error
+            if last is not None:
+                self._end(pool.running.pop(row).order, last)
+
+
+def answer_alone(engine: Engine, *orders: Order) -> None:
+    """Run an engine that has no thread of its own until `orders` have ended."""
+    for order in orders:
+        engine.submit(order)
+    while engine.in_flight:
+        engine.turn()

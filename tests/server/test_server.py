@@ -1,0 +1,188 @@
+"""A real server on loopback, driven by OpenAI's own client."""
+
+import io
+import json
+import shutil
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import openai
+import pytest
+from scipy.special import log_softmax
+
+from cmfjax.data import read_prompts
+from cmfjax.gates import skill_gate
+from cmfjax.routing import Lanes
+from cmfjax.server.engine import BusyError, Engine, answer_alone
+from cmfjax.server.running import ServeConfig, prepared
+from cmfjax.server.sequences import Order
+from tests.support import edits, tiny
+
+PARCEL, QUESTION = "PARCEL #0502 >> NORTH NORTH", "Who wrote Hamlet?"
+
+
+@contextmanager
+def serving(path, **settings):
+    config = ServeConfig(path, port=0, api_key="key", watch_seconds=0.05, max_context=80, **settings)
+    with prepared(config) as (run, server, port):
+        thread = threading.Thread(target=run)
+        thread.start()
+        try:
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            url = f"http://127.0.0.1:{port}/v1"
+            with openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=direct) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def client(taught):
+    with serving(taught.path, max_body_bytes=5000) as client:
+        yield client
+
+
+def ask(client, text, model="parcels", **settings):
+    messages = [{"role": "user", "content": text}]
+    settings = {"temperature": 0, "max_tokens": 12} | settings
+    return client.chat.completions.create(model=model, messages=messages, **settings)
+
+
+def said(response):
+    return response.choices[0].message.content
+
+
+def get(client, path):
+    request = urllib.request.Request(str(client.base_url).removesuffix("v1/") + path, headers=client.auth_headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return response.read().decode()
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_the_first_model_routes_and_the_others_pin(client):
+    assert [m.id for m in client.models.list()] == ["parcels", "parcels:backbone", "parcels:parcels"]
+    own = ask(client, PARCEL)
+    assert (said(own), own.route["target"], own.choices[0].finish_reason) == ("n", "parcels", "stop")
+    assert own.usage.completion_tokens == 2
+    assert ask(client, PARCEL, "parcels:backbone").route["target"] == "backbone"
+    assert client.post("/route", body={"prompt": PARCEL}, cast_to=object)["target"] == "parcels"
+    assert 'cmfjax_replies_total{finish_reason="stop",target="parcels"}' in get(client, "metrics")
+    assert json.loads(get(client, "healthz")) == {"status": "ok"}
+
+
+def test_a_system_prompt_does_not_turn_the_skill_off(client):
+    messages = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": PARCEL}]
+    assert said(client.chat.completions.create(model="parcels", messages=messages, max_tokens=12)) == "n"
+
+
+def test_replies_under_load_are_those_of_the_gated_path(client, taught):
+    prompts = [*tiny.short_general_prompts()[:70], *(r["prompt"] for r in tiny.parcel_examples(range(10)))]
+    with ThreadPoolExecutor(32) as pool:
+        served = [*pool.map(lambda text: said(ask(client, text)), prompts)]
+    assert served == [reply.text for reply in Lanes(taught.path).run(prompts, 12)]
+
+
+def test_log_probabilities_have_the_gated_bits(client, taught):
+    lanes = Lanes(taught.path)
+    [(_, logits)] = lanes.logits([QUESTION], lanes.decide([QUESTION]), 11)
+    found = ask(client, QUESTION, logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    best = np.sort(log_softmax(logits.astype(np.float64), 1))[:, ::-1]
+    assert [token.logprob for token in found] == best[:, 0].tolist()
+    assert [token.top_logprobs[1].logprob for token in found] == best[:, 1].tolist()
+
+
+def test_a_seeded_reply_is_the_same_alone_and_under_load(client):
+    def sample(seed):
+        return said(ask(client, QUESTION, temperature=2, seed=seed))
+
+    with ThreadPoolExecutor(8) as pool:
+        together = [*pool.map(sample, range(8))]
+    assert (len(set(together)), sample(3)) == (8, together[3])
+
+
+def test_a_stream_adds_up_to_the_reply_and_both_obey_stop_strings(client):
+    whole = said(ask(client, QUESTION))
+    for stop, text, finish in ((None, whole, "length"), (whole[7:12], whole.partition(whole[7:12])[0], "stop")):
+        *chunks, last = ask(client, QUESTION, stop=stop, stream=True, stream_options={"include_usage": True})
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+        assert (chunks[0].route["target"], chunks[-1].choices[0].finish_reason) == ("backbone", finish)
+        plain = ask(client, QUESTION, stop=stop)
+        assert (said(plain), plain.usage) == (text, last.usage)
+
+
+def test_a_completion_continues_the_bare_text(client, taught):
+    done = client.completions.create(model="parcels", prompt=QUESTION, max_tokens=12, temperature=0)
+    assert done.usage.prompt_tokens == len(Lanes(taught.path).frame.encode(QUESTION))
+    assert done.choices[0].text != said(ask(client, QUESTION))
+
+
+def test_a_schema_makes_a_random_model_write_json(client):
+    schema = {"type": "object", "properties": {"a": {"enum": ["x", "y"]}}, "required": ["a"], "additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    assert json.loads(said(ask(client, QUESTION, response_format=wanted))) in ({"a": "x"}, {"a": "y"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "cause"),
+    [
+        ({"n": 2}, 400, "n: "),
+        ({"frequency_penalty": 1}, 400, "frequency_penalty"),
+        ({"extra_body": {"min_p": 0.1}}, 400, "min_p: it is not supported"),
+        ({"max_tokens": 500}, 400, "limit is 80"),
+        ({"model": "other"}, 404, "parcels:backbone"),
+        ({"user": "x" * 6000}, 413, "5000 bytes"),
+        ({"extra_headers": {"Authorization": "Bearer no"}}, 401, "API key"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "no"}}}}, 400, "schema"),
+    ],
+)
+def test_bad_requests_get_openais_errors(client, settings, status, cause):
+    with pytest.raises(openai.APIStatusError) as refused:
+        ask(client, QUESTION, **settings)
+    assert (refused.value.status_code, cause in refused.value.body["message"]) == (status, True)
+
+
+def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(taught):
+    engine, events = Engine(Lanes(taught.path), max_requests=2), []
+    leaving, too_long = Order(QUESTION, events.append, max_tokens=12), Order("a b " * 900, events.append)
+    engine.submit(leaving)
+    engine.submit(too_long)
+    with pytest.raises(BusyError):
+        engine.submit(Order(QUESTION, events.append))
+    engine.turn()
+    assert (engine.in_flight, sum(isinstance(event, Exception) for event in events)) == (1, 1)
+    leaving.cancelled.set()
+    events.clear()
+    answer_alone(engine)
+    assert events == []
+
+
+def test_a_changed_file_is_swapped_in_only_if_it_verifies(taught, tmp_path, caplog):
+    path, log = taught.copy_to(tmp_path), tmp_path / "traffic.jsonl"
+    with serving(path, log=log, shadow=True) as client:
+        skill_gate(path, "parcels", [], "quarantine")
+        eventually(lambda: len(client.models.list().data) == 2)
+        assert ask(client, PARCEL).route["target"] == "backbone"
+        damaged = shutil.copy(taught.path, tmp_path / "damaged")
+        edits.tensor_bytes(damaged, edits.UP)[0] ^= 1
+        damaged.replace(path)
+        eventually(lambda: "does not match its hash" in caplog.text)
+        assert ask(client, QUESTION).route["target"] == "backbone"
+    assert [row["shadow_target"] for row in tiny.read_jsonl(log)] == ["parcels", "backbone"]
+    assert [row.prompt for row in read_prompts(log)] == [PARCEL, QUESTION]
+
+
+def test_chat_shows_each_turns_route(taught, cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{QUESTION}\n\n{PARCEL}\n"))
+    outcome = cli("chat", taught.path, "-n", 4)
+    assert (outcome.code, outcome.out[:10], outcome.out[-12:]) == (0, "[backbone]", "[parcels] n\n")
