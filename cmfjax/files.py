@@ -1,16 +1,20 @@
 """Reading and publishing files so that a failure never leaves half of one."""
 
+import glob
 import hashlib
 import json
 import math
 import os
+import re
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO, TypeAlias
 
 import portalocker
+import psutil
 
 from cmfjax.errors import InputError, LockedError
 
@@ -26,9 +30,14 @@ def explain_os_errors(action: str, path: StrPath) -> Iterator[None]:
         raise InputError(f"cannot {action} {path}: {error.strerror or error}") from error
 
 
-def refuse_existing(path: StrPath, overwrite: bool) -> None:
-    """Check, before any long work, that `path` can become an output file."""
+def refuse_existing(path: StrPath, overwrite: bool, inputs: Iterable[StrPath | None] = ()) -> None:
+    """Check, before any long work, that `path` can become an output file made from `inputs`."""
     path = Path(path)
+    for source in map(Path, filter(None, inputs)):
+        if path.exists() and source.exists() and path.samefile(source):
+            raise InputError(
+                f"{path} is also an input, and would be destroyed; choose another name"
+            )
     if path.is_dir():
         raise InputError(f"{path} is a folder; name an output file")
     if os.path.lexists(path) and not overwrite:
@@ -42,6 +51,7 @@ def publish(path: StrPath) -> Iterator[BinaryIO]:
     """Write beside `path`, and rename into place only once the whole file is on disk."""
     path = Path(path)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    _remove_abandoned(path)
     try:
         with explain_os_errors("write", path):
             with partial.open("w+b") as stream:
@@ -50,7 +60,23 @@ def publish(path: StrPath) -> Iterator[BinaryIO]:
                 os.fsync(stream.fileno())
             partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # a read-only disk refuses even this
+            partial.unlink()
+
+
+def publish_copy(source: Path, folder: Path) -> Path:
+    with publish(folder / source.name) as stream, source.open("rb") as original:
+        shutil.copyfileobj(original, stream)
+    return folder / source.name
+
+
+def _remove_abandoned(output: Path) -> None:
+    """What a killed process had written of this output."""
+    for path in output.parent.glob(f"{glob.escape(output.name)}.*.partial"):
+        writer = re.search(r"\.([0-9]{1,9})\.partial$", path.name)
+        if writer and not psutil.pid_exists(int(writer[1])):
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @contextmanager
@@ -59,7 +85,9 @@ def staging(destination: Path) -> Iterator[Path]:
     parent = destination.resolve().parent
     with explain_os_errors("write", destination):
         parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f"{destination.name}.", parent) as scratch:
+        _remove_abandoned(parent / destination.name)
+        ends = f".{os.getpid()}.partial", f"{destination.name}."
+        with tempfile.TemporaryDirectory(*ends, parent) as scratch:
             yield Path(scratch) / destination.resolve().name
 
 
@@ -125,6 +153,11 @@ def finite_json(value: Any) -> Any:
 def write_json(path: StrPath, value: Any) -> None:
     with publish(path) as stream:
         stream.write(json.dumps(finite_json(value), indent=1, ensure_ascii=False).encode() + b"\n")
+
+
+def model_stem(path: Path) -> str:
+    """The name that a model's report and sidecar begin with. Only `.cmf` is an extension."""
+    return path.name.removesuffix(".cmf")
 
 
 def sha256_file(path: StrPath) -> str:

@@ -8,11 +8,23 @@ import re
 import signal
 import sys
 import warnings
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
-from cmfjax.cli import audit, files, gates, growth, lookup, replay, running, teaching, traces
+import cmfjax
+from cmfjax.cli import (
+    audit,
+    files,
+    gates,
+    growth,
+    lookup,
+    replay,
+    running,
+    serving,
+    teaching,
+    traces,
+)
 from cmfjax.cli.output import note
 from cmfjax.errors import CmfjaxError
 
@@ -31,8 +43,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (teaching, running, files, gates, audit, lookup, growth, traces, replay):
+for group in (teaching, running, serving, files, gates, audit, lookup, growth, traces, replay):
     app.add_typer(group.commands)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"cmfjax {cmfjax.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def main(args: list[str] | None = None) -> None:
@@ -44,6 +74,13 @@ def main(args: list[str] | None = None) -> None:
             app(args, prog_name="cmfjax")
     except CmfjaxError as error:
         _stop(str(error))
+    except OSError as error:
+        # What could not be written would fail again when Python flushes it at exit.
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _stop(f"{error.filename or 'the output'}: {error.strerror or error}")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise

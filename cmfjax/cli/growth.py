@@ -81,7 +81,7 @@ def growth_eval(
     if shell not in (None, "on", "off", "both") or path not in ("per-op", "batched"):
         raise InputError("--shell must be on, off or both, and --path must be per-op")
     if indices_out:
-        refuse_existing(indices_out, force)
+        refuse_existing(indices_out, force, [file, prompts_jsonl])
     configure_jax()
     from cmfjax import cmf
     from cmfjax.data import Columns, read_prompts

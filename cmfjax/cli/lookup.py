@@ -60,8 +60,10 @@ def lookup_build(
 
     if general_stop_out and not general_prompts:
         raise InputError("--general-stop-out needs --general-prompts")
+    inputs = [entries, drop_keys, probe_prompts, general_prompts]
+    refuse_existing(out, force, inputs)  # the base may be the output, which only adds to it
     for path in filter(None, (general_stop_out, fit_questions, gate_questions)):
-        refuse_existing(path, force)
+        refuse_existing(path, force, [base, *inputs])
     probe, general = (
         [row.prompt for row in read_prompts(path)] if path else []
         for path in (probe_prompts, general_prompts)

@@ -1,6 +1,7 @@
 """Process-wide JAX settings. The command line may set them; the library never does."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from cmfjax.cli.allocator import keep_freed_memory
@@ -13,10 +14,14 @@ def configure_jax() -> None:
 
     if jax.config.values["jax_compilation_cache_dir"]:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cmfjax" / "xla"
-    try:
+    if folder := cache_folder("xla"):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def cache_folder(name: str) -> Path | None:
+    """None under a read-only home, which costs time and nothing else."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cmfjax" / name
+    with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return  # a read-only home costs compile time and nothing else
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return folder if os.access(folder, os.W_OK) else None

@@ -22,16 +22,22 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 for any free one.")] = 8000,
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="CMFJAX_API_KEY")] = None,
-    path: Annotated[str, typer.Option(help="batched for many clients, or single for one.")] = "batched",
+    path: Annotated[
+        str, typer.Option(help="batched for many clients, or single for one.")
+    ] = "batched",
     keep_unseen: Annotated[
-        bool, typer.Option("--keep-unseen", help="Let a system prompt or turns that a skill never saw turn it off.")
+        bool,
+        typer.Option(
+            "--keep-unseen", help="Let a system prompt or turns that a skill never saw turn it off."
+        ),
     ] = False,
     max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
     max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
     max_body_bytes: Annotated[int, typer.Option(min=1)] = 1 << 20,
     log: Annotated[Path | None, typer.Option(help="Append each prompt and its route here.")] = None,
     shadow: Annotated[
-        bool, typer.Option("--shadow", help="With --log: record what skills in quarantine would take.")
+        bool,
+        typer.Option("--shadow", help="With --log: record what skills in quarantine would take."),
     ] = False,
     packed: Packed = False,
 ) -> None:
@@ -49,8 +55,19 @@ def serve(
     if host not in ("127.0.0.1", "::1", "localhost") and not api_key:
         note(f"warning: anyone who can reach {host} can use this model; set --api-key")
     config = ServeConfig(
-        file, host, port, name, api_key, "single" if path == "single" else "batched", packed, not keep_unseen,
-        max_requests, max_context, max_body_bytes, log, shadow,
+        file,
+        host,
+        port,
+        name,
+        api_key,
+        "single" if path == "single" else "batched",
+        packed,
+        not keep_unseen,
+        max_requests,
+        max_context,
+        max_body_bytes,
+        log,
+        shadow,
     )
     note(f"Loading {file} and compiling")
     with prepared(config) as (run, _, bound), suppress(KeyboardInterrupt):
@@ -83,9 +100,14 @@ def chat(
         if line.strip() in ("", "/reset"):
             messages = [*start] if line.strip() else messages
             continue
-        asked, key = [*messages, {"role": "user", "content": line.strip()}], jax.random.fold_in(key, 1)
+        asked, key = (
+            [*messages, {"role": "user", "content": line.strip()}],
+            jax.random.fold_in(key, 1),
+        )
         try:
-            decision, stream = lanes.stream(Conversation.of(asked), max_tokens, sampling=None, key=key)
+            decision, stream = lanes.stream(
+                Conversation.of(asked), max_tokens, sampling=None, key=key
+            )
         except InputError as error:
             note(f"error: {error}; /reset forgets the earlier turns")
             continue

@@ -118,7 +118,7 @@ def diff(
     from cmfjax.trace.compare import describe_place
 
     if plot:
-        refuse_existing(plot, force)
+        refuse_existing(plot, force, [a, b])
     report = diff(a, b, atol=atol, rtol=rtol, stages=stages)
     if plot:
         from cmfjax.trace.plot import plot_errors

@@ -26,7 +26,7 @@ def extract(
         with explain_os_errors("create", out):
             Path(out).mkdir(parents=True, exist_ok=True)
     for path in targets.values():
-        refuse_existing(path, overwrite)
+        refuse_existing(path, overwrite, [part.path for part in file.parts])
     for tensor, path in targets.items():
         data = file.raw(tensor) if dtype == "raw" else encode(dtype, file.dequantize(tensor))
         with publish(path) as stream:

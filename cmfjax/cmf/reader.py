@@ -3,7 +3,7 @@
 import hashlib
 import mmap
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,8 +33,10 @@ class Part:
     envelope: Envelope
     header: Json
     entries: Mapping[str, Entry]
+    refuse_if_rewritten: Callable[[], None] = lambda: None
 
     def span(self, span: Span) -> np.ndarray:
+        self.refuse_if_rewritten()
         return self.content[span.offset : span.end]
 
     def payload(self, name: str) -> np.ndarray:
@@ -151,7 +153,34 @@ def map_part(path: Path, descriptor: int) -> Part:
         header = jsontext.loads(part.span(spans.header).tobytes(), "the header")
         part = replace(part, header=header, entries=entries)
         check_contents(Contents(header, entries, part.payload), spans, part.sections)
-    return part
+    return replace(part, refuse_if_rewritten=_Original(part, os.fstat(descriptor)).check)
+
+
+class _Original:
+    """Notices when another file is copied over a mapped one, whose bytes then change under it.
+
+    An append or a rename changes nothing that was mapped, and passes.
+    """
+
+    def __init__(self, part: Part, opened: os.stat_result) -> None:
+        self._part, self._path, self._seen = part, part.path.absolute(), opened
+        self._digest = self._describe()
+
+    def check(self) -> None:
+        try:
+            now = self._path.stat()
+        except OSError:
+            return
+        unchanged = (now.st_size, now.st_mtime_ns) == (self._seen.st_size, self._seen.st_mtime_ns)
+        if unchanged or not os.path.samestat(now, self._seen):
+            return
+        if now.st_size < len(self._part.content) or self._describe() != self._digest:
+            raise InputError(f"{self._part.path} was overwritten while it was open; open it again")
+        self._seen = now
+
+    def _describe(self) -> bytes:
+        spans = self._part.envelope.header, self._part.envelope.directory
+        return hashlib.sha256(b"".join(self._part.span(span).data for span in spans)).digest()
 
 
 def check_contents(contents: Contents, spans: Envelope, sections: dict[str, np.ndarray]) -> None:

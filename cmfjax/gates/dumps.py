@@ -87,7 +87,7 @@ def dump_logits(
         raise InputError(f"unknown path {path!r}; choose per-op (batched) or auto (single)")
     if tokens < 0:
         raise InputError("--tokens cannot be negative")
-    refuse_existing(out, overwrite)
+    refuse_existing(out, overwrite, [model, prompts])
     file = cmf.open(model)
     refuse_masks(file)
     texts = [row.request for row in read_prompts(prompts, columns)]

@@ -16,7 +16,7 @@ import numpy as np
 from cmfjax.cmf import CmfFile
 from cmfjax.data import Row
 from cmfjax.errors import FormatError
-from cmfjax.files import Json, publish, read_bytes
+from cmfjax.files import Json, publish, read_bytes, sha256_file
 
 _VERSION = 1
 
@@ -119,4 +119,9 @@ def recorded_digest(header: Json) -> str | None:
 def find_sidecar(file: CmfFile) -> Path | None:
     """Found by digest and not by name, so that renaming or copying the model keeps the link."""
     digest = recorded_digest(file.header)
-    return min(file.path.parent.glob("*" + _suffix(digest)), default=None) if digest else None
+    if digest is None:
+        return None
+    folders = dict.fromkeys([file.path.parent, file.path.resolve().parent])
+    found = [path for folder in folders for path in sorted(folder.glob("*" + _suffix(digest)))]
+    intact = (path for path in found if len(found) == 1 or sha256_file(path) == digest)
+    return next(intact, found[0] if found else None)

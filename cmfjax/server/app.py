@@ -31,7 +31,9 @@ def create_app(engine: Engine, name: str, api_key: str | None, max_body_bytes: i
     """`name` is the model that routes by itself. Those that pin a lane are `name:LANE`."""
     api = _Api(engine, name, api_key, max_body_bytes)
 
-    def post(path: str, body: type[protocol.Body], writer: type[responses.CompletionWriter] | None) -> Route:
+    def post(
+        path: str, body: type[protocol.Body], writer: type[responses.CompletionWriter] | None
+    ) -> Route:
         return Route(path, partial(api.answer, body, writer), methods=["POST"])
 
     routes = [
@@ -73,7 +75,9 @@ class _Events(StreamingResponse):
                 yield f"data: {json.dumps(chunk)}\n\n"
             yield "data: [DONE]\n\n"
 
-        super().__init__(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        super().__init__(
+            lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+        )
         self._order = order
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -91,8 +95,12 @@ class _Api:
         self._replies = counter("replies", "Finished replies.", ["target", "finish_reason"])
         self._tokens = counter("tokens", "Tokens of finished replies.", ["kind"])
         self._refusals = counter("errors", "Error responses.", ["status"])
-        self._seconds = prometheus.Histogram("cmfjax_reply_seconds", "Time to a whole reply.", registry=registry)
-        in_flight = prometheus.Gauge("cmfjax_requests_in_flight", "Queued or running.", registry=registry)
+        self._seconds = prometheus.Histogram(
+            "cmfjax_reply_seconds", "Time to a whole reply.", registry=registry
+        )
+        in_flight = prometheus.Gauge(
+            "cmfjax_requests_in_flight", "Queued or running.", registry=registry
+        )
         in_flight.set_function(lambda: engine.in_flight)
 
     async def refuse(self, request: Request, error: Exception) -> Response:
@@ -102,21 +110,30 @@ class _Api:
 
     async def models(self, request: Request) -> Response:
         self._authorise(request)
-        listed = [{"id": n, "object": "model", "created": 0, "owned_by": "cmfjax"} for n in self._routes()]
+        listed = [
+            {"id": n, "object": "model", "created": 0, "owned_by": "cmfjax"} for n in self._routes()
+        ]
         return JSONResponse({"object": "list", "data": listed})
 
     async def metrics(self, request: Request) -> Response:
         self._authorise(request)
-        return Response(prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+        return Response(
+            prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST
+        )
 
     async def answer(
-        self, shape: type[protocol.Body], writing: type[responses.CompletionWriter] | None, request: Request
+        self,
+        shape: type[protocol.Body],
+        writing: type[responses.CompletionWriter] | None,
+        request: Request,
     ) -> Response:
         self._authorise(request)
         body = shape.model_validate_json(await self._read(request))
         model, routes = body.model or self.name, self._routes()
         if model not in routes:
-            raise HTTPException(404, f"there is no model {model[:80]!r}; choose {', '.join(routes)}")
+            raise HTTPException(
+                404, f"there is no model {model[:80]!r}; choose {', '.join(routes)}"
+            )
         order, receive = self._submit(body, routes[model])
         leaving = asyncio.ensure_future(_until_gone(request, order))
         try:
@@ -136,7 +153,9 @@ class _Api:
         finally:
             leaving.cancel()
 
-    def _submit(self, body: protocol.Body, route: str) -> tuple[Order, Callable[[], Awaitable[Event]]]:
+    def _submit(
+        self, body: protocol.Body, route: str
+    ) -> tuple[Order, Callable[[], Awaitable[Event]]]:
         events: asyncio.Queue[Event] = asyncio.Queue()
         loop, start = asyncio.get_running_loop(), time.monotonic()
 

@@ -87,7 +87,9 @@ class Engine:
             wanted = self._still_wanted(sequence.order for sequence in pool.running.values())
             pool.running = {row: s for row, s in pool.running.items() if s.order in wanted}
             if pool.running:
-                self._feed(pool, pool.slots.step, {r: s.generated[-1] for r, s in pool.running.items()})
+                self._feed(
+                    pool, pool.slots.step, {r: s.generated[-1] for r, s in pool.running.items()}
+                )
             if not pool.running:
                 del self._pools[key]
 
@@ -127,7 +129,9 @@ class Engine:
         job = lanes.job(order.request, decision)
         if job.stored_answer is not None:
             if order.schema is not None:
-                raise InputError(f"{decision.target} gives stored answers, which cannot follow a schema")
+                raise InputError(
+                    f"{decision.target} gives stored answers, which cannot follow a schema"
+                )
             order.emit(decision)
             order.emit(Delta(job.stored_answer, "", None))
             return self._end(order, job.reply())

@@ -11,8 +11,13 @@ from cmfjax.model import Model, Sampling
 
 
 class Picker:
-    def __init__(self, model: Model, sampling: Sampling, seed: int | None, schema: Json | None) -> None:
-        self.sampling, self._rng = sampling, np.random.default_rng(None if seed is None else seed % 2**64)
+    def __init__(
+        self, model: Model, sampling: Sampling, seed: int | None, schema: Json | None
+    ) -> None:
+        self.sampling, self._rng = (
+            sampling,
+            np.random.default_rng(None if seed is None else seed % 2**64),
+        )
         self._matcher = None if schema is None else _matcher(model, schema)
 
     def __call__(self, logits: np.ndarray, seen: Sequence[int]) -> int:
@@ -45,7 +50,9 @@ def _matcher(model: Model, schema: Json):  # type: ignore[no-untyped-def]
         raise UnsupportedError("a JSON schema needs llguidance; install cmfjax[serve]") from None
     tokenizer = _tokenizer(model.frame.tokenizer_json, model.config.vocab, model.frame.end_of_turn)
     spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_json_schema(schema, defaults=spacing), log_level=0)
+    matcher = LLMatcher(
+        tokenizer, LLMatcher.grammar_from_json_schema(schema, defaults=spacing), log_level=0
+    )
     if matcher.is_error():
         raise InputError(f"the JSON schema cannot be used: {matcher.get_error():.200}")
     return matcher

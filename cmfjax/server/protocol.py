@@ -35,7 +35,9 @@ class _Body(BaseModel):
     logit_bias: Annotated[Json, Field(max_length=0)] | None = None
     user: Any = None
 
-    def order(self, request: Request, emit: Callable[[Event], object], route: str, **more: Any) -> Order:
+    def order(
+        self, request: Request, emit: Callable[[Event], object], route: str, **more: Any
+    ) -> Order:
         sampling = self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         more = {"max_tokens": self.max_tokens} | more
@@ -102,7 +104,9 @@ class RouteBody(_Body):
     def to_order(self, emit: Callable[[Event], object], route: str) -> Order:
         if (self.prompt is None) == (self.messages is None):
             raise InputError("give either prompt or messages")
-        request = Conversation.of(self.messages or [], self.tools) if self.prompt is None else self.prompt
+        request = (
+            Conversation.of(self.messages or [], self.tools) if self.prompt is None else self.prompt
+        )
         return self.order(request, emit, route, max_tokens=0)
 
 

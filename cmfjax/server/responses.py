@@ -29,13 +29,19 @@ class CompletionWriter:
     def whole(self, reply: Reply, deltas: Sequence[Delta]) -> Json:
         odds = [delta.odds for delta in deltas if delta.odds]
         choice = self._choice(self._message(reply), odds, reply.finish_reason)
-        return self._head | self._route | {"object": self.whole_object, "choices": [choice], "usage": usage(reply)}
+        return (
+            self._head
+            | self._route
+            | {"object": self.whole_object, "choices": [choice], "usage": usage(reply)}
+        )
 
     def opening(self) -> Json:
         return self.chunk(Delta("", "", None)) | self._route
 
     def chunk(self, delta: Delta) -> Json:
-        return self._chunk([self._choice(self._delta(delta), [delta.odds] if delta.odds else [], None)])
+        return self._chunk(
+            [self._choice(self._delta(delta), [delta.odds] if delta.odds else [], None)]
+        )
 
     def closing(self, reply: Reply) -> Json:
         return self._chunk([self._choice(self._last_delta(reply), [], reply.finish_reason)])
@@ -47,7 +53,12 @@ class CompletionWriter:
         return self._head | {"object": self.chunk_object, "choices": choices}
 
     def _choice(self, content: Json, odds: Sequence[TokenOdds], finish: str | None) -> Json:
-        return {"index": 0, **content, "logprobs": self._odds(odds) if odds else None, "finish_reason": finish}
+        return {
+            "index": 0,
+            **content,
+            "logprobs": self._odds(odds) if odds else None,
+            "finish_reason": finish,
+        }
 
     def _message(self, reply: Reply) -> Json:
         return {"text": reply.text}
@@ -70,11 +81,17 @@ class ChatWriter(CompletionWriter):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening(self) -> Json:
-        return self._chunk([self._choice({"delta": {"role": "assistant", "content": ""}}, [], None)]) | self._route
+        return (
+            self._chunk([self._choice({"delta": {"role": "assistant", "content": ""}}, [], None)])
+            | self._route
+        )
 
     def _message(self, reply: Reply) -> Json:
         content = None if reply.tool_calls and not reply.text else reply.text
-        more = {"tool_calls": [call.to_json() for call in reply.tool_calls], "reasoning_content": reply.thinking}
+        more = {
+            "tool_calls": [call.to_json() for call in reply.tool_calls],
+            "reasoning_content": reply.thinking,
+        }
         return {"message": {"role": "assistant", "content": content} | _present(more)}
 
     def _delta(self, delta: Delta) -> Json:

@@ -83,7 +83,9 @@ def _watch(config: ServeConfig, engine: Engine, loaded: object, stopping: thread
                 engine.lanes = load_warm(config)
                 _log.warning("%s changed, and the new version now answers", config.file)
             except CmfjaxError as error:
-                _log.error("%s changed, but the earlier version still answers: %s", config.file, error)
+                _log.error(
+                    "%s changed, but the earlier version still answers: %s", config.file, error
+                )
 
 
 @contextmanager
@@ -97,12 +99,18 @@ def prepared(config: ServeConfig) -> Iterator[tuple[Callable[[], None], uvicorn.
             listener.bind((config.host, config.port))
         log = TrafficLog(config.log, config.shadow) if config.log else None
         loaded, stopping = _stamp(config.file), threading.Event()
-        engine = Engine(load_warm(config), config.path, config.max_requests, config.max_context, log)
-        app = create_app(engine, config.name or config.file.stem, config.api_key, config.max_body_bytes)
+        engine = Engine(
+            load_warm(config), config.path, config.max_requests, config.max_context, log
+        )
+        app = create_app(
+            engine, config.name or config.file.stem, config.api_key, config.max_body_bytes
+        )
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
         # A reloaded file keeps the precision that the first was loaded under.
         watcher = threading.Thread(
-            target=contextvars.copy_context().run, args=(_watch, config, engine, loaded, stopping), daemon=True
+            target=contextvars.copy_context().run,
+            args=(_watch, config, engine, loaded, stopping),
+            daemon=True,
         )
         worker = threading.Thread(target=engine.run)
         worker.start()

@@ -69,7 +69,10 @@ class Sequence:
         elif token in frame.stop_ids or len(self.generated) == self.limit:
             reply = self.job.reply(self.generated)
         known = Answer(reply.text, reply.thinking) if reply else self._settled(text)
-        fresh = known.text[len(self._sent.text) :], (known.thinking or "")[len(self._sent.thinking or "") :]
+        fresh = (
+            known.text[len(self._sent.text) :],
+            (known.thinking or "")[len(self._sent.thinking or "") :],
+        )
         self._sent = Answer(self._sent.text + fresh[0], (self._sent.thinking or "") + fresh[1])
         odds = None if token in frame.stop_ids else self._odds(logits, token)
         if any(fresh) or odds:
@@ -79,7 +82,9 @@ class Sequence:
     def _settled(self, text: str) -> Answer:
         """Half a character, or the start of a stop string, is held back."""
         text = text.rstrip("\ufffd")
-        starts = (n for stop in self.order.stop for n in range(1, len(stop)) if text.endswith(stop[:n]))
+        starts = (
+            n for stop in self.order.stop for n in range(1, len(stop)) if text.endswith(stop[:n])
+        )
         return self._reader.settled(text[: len(text) - max(starts, default=0)])
 
     def _odds(self, logits: np.ndarray, token: int) -> TokenOdds | None:

@@ -33,8 +33,12 @@ class TrafficLog:
         try:
             if self.shadow:
                 would = lanes.with_quarantine().decide([order.request for order in orders])
-                rows = [row | {"shadow_target": d.target} for row, d in zip(rows, would, strict=True)]
-            self._append("".join(json.dumps(row) + "\n" for row in rows if str(row["prompt"]).strip()))
+                rows = [
+                    row | {"shadow_target": d.target} for row, d in zip(rows, would, strict=True)
+                ]
+            self._append(
+                "".join(json.dumps(row) + "\n" for row in rows if str(row["prompt"]).strip())
+            )
         except CmfjaxError as error:  # a full disk must not cost a client its reply
             _log.error("%s", error)
 

@@ -1,7 +1,7 @@
 """`teach`: run its plan, then publish. Nothing takes the output's name until the very end."""
 
-import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -9,8 +9,8 @@ import cmfjax
 from cmfjax import cmf
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.status import Status
-from cmfjax.errors import InputError
-from cmfjax.files import Json, refuse_existing, sha256_json
+from cmfjax.errors import CmfjaxError, InputError
+from cmfjax.files import Json, model_stem, publish_copy, refuse_existing, sha256_json
 from cmfjax.gates.checks.scorers import Custom
 from cmfjax.gates.dumps import refuse_masks
 from cmfjax.gates.gate import Metric
@@ -57,7 +57,10 @@ def teach(
         keep_work: Record training for `replay_training`, and leave the work folder in place.
         notify: Gets each line of the preflight, before the long work begins.
     """
-    refuse_existing(config.out, overwrite)
+    paths = (
+        value for name, value in vars(config).items() if isinstance(value, Path) and name != "out"
+    )
+    refuse_existing(config.out, overwrite, paths)
     base = _open_base(config)
     config = _resolve_ids(config, base)
     adapter = Adapter.read(config.adapter) if config.adapter else None
@@ -87,6 +90,7 @@ def teach(
         }
         report |= _findings(done, config.out.parent)
         report["notes"] = [] if report["status"] == "refused" else notes(report)
+        out = config.out if Status.ACTIVE.holds(report) else _beside_any_active(config.out)
         report |= {
             "pass": Status.ACTIVE.holds(report),
             "preflight": done["preflight"],
@@ -94,21 +98,29 @@ def teach(
             "peak_memory": peak_memory(),
             "out": None,
             "evidence": None,
-            "reports": [str(path) for path in report_paths(config.out)],
+            "reports": [str(path) for path in report_paths(out)],
         }
         if report["status"] != "refused":
             refuse_existing(config.out, overwrite)
             sidecar = find_sidecar(cmf.open(stages.finished))
             assert sidecar is not None
             report |= {
-                "out": str(config.out),
-                "evidence": str(shutil.copy(sidecar, config.out.parent)),
+                "out": str(out),
+                "evidence": str(publish_copy(sidecar, out.parent)),
             }
-        write_report(report, config.out)
+        write_report(report, out)
         if report["out"]:
             work.retire()
-            stages.finished.replace(config.out)
+            stages.finished.replace(out)
     return report
+
+
+def _beside_any_active(out: Path) -> Path:
+    """Where a failed run goes: never over a model with an active skill, or its report."""
+    with suppress(CmfjaxError):
+        if any(map(Status.ACTIVE.holds, cmf.open(out).skills.values())):
+            return out.with_name(f"{model_stem(out)}.failed.cmf")
+    return out
 
 
 def _open_base(config: TeachConfig) -> cmf.CmfFile | None:

@@ -5,14 +5,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from cmfjax.files import Json, publish, write_json
+from cmfjax.files import Json, model_stem, publish, write_json
 from cmfjax.gates.checks import quality_words
 
 _ANSWERS_SHOWN = 10
 
 
 def report_paths(out: Path) -> tuple[Path, Path]:
-    return out.with_name(f"{out.stem}.report.html"), out.with_name(f"{out.stem}.report.json")
+    stem = model_stem(out)
+    return out.with_name(f"{stem}.report.html"), out.with_name(f"{stem}.report.json")
 
 
 def write_report(report: Json, out: Path) -> None:

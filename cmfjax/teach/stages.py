@@ -15,7 +15,7 @@ from cmfjax.cmf.status import Status
 from cmfjax.data import Row
 from cmfjax.data.conversations import user_turns
 from cmfjax.data.rows import distinct, shuffled
-from cmfjax.files import Json
+from cmfjax.files import Json, model_stem
 from cmfjax.gates.gate import Metric, gate_lanes
 from cmfjax.gates.lifecycle.activation import set_status
 from cmfjax.gates.lifecycle.regate import reactivate
@@ -75,7 +75,7 @@ class Stages:
 
     @property
     def candidate(self) -> Path:
-        return self.folder / f"{self.config.out.stem}.candidate"
+        return self.folder / f"{model_stem(self.config.out)}.candidate"
 
     @property
     def finished(self) -> Path:

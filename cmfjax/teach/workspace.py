@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -63,7 +63,13 @@ def open_workspace(folder: Path, identity: str, keep: bool = False) -> Iterator[
     with explain_os_errors("work in", folder):
         folder.mkdir(exist_ok=True)
         busy = f"{folder} is locked: another teach is writing this output"
-        with marker.open("a+") as lock, exclusive(lock, busy):
+        with ExitStack() as afterwards, marker.open("a+") as lock, exclusive(lock, busy):
+
+            def remove() -> None:
+                _empty(workspace)
+                # On NFS a folder cannot go while its lock file is open.
+                afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
+
             workspace = Workspace(folder, identity)
             if marker.read_text() != identity:
                 _empty(workspace)
@@ -72,10 +78,10 @@ def open_workspace(folder: Path, identity: str, keep: bool = False) -> Iterator[
                 yield workspace
             except InputError:
                 if workspace.seconds.keys() <= _CHEAP_STAGES:  # nothing costly has been done
-                    _remove(workspace)
+                    remove()
                 raise
             if not keep:
-                _remove(workspace)
+                remove()
 
 
 def _empty(workspace: Workspace) -> None:
@@ -83,8 +89,3 @@ def _empty(workspace: Workspace) -> None:
     workspace.retire()
     for stale in set(workspace.folder.iterdir()) - {workspace.folder / _MARKER}:
         shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-
-
-def _remove(workspace: Workspace) -> None:
-    _empty(workspace)
-    shutil.rmtree(workspace.folder)

@@ -27,14 +27,18 @@ PARCEL, QUESTION = "PARCEL #0502 >> NORTH NORTH", "Who wrote Hamlet?"
 
 @contextmanager
 def serving(path, **settings):
-    config = ServeConfig(path, port=0, api_key="key", watch_seconds=0.05, max_context=80, **settings)
+    config = ServeConfig(
+        path, port=0, api_key="key", watch_seconds=0.05, max_context=80, **settings
+    )
     with prepared(config) as (run, server, port):
         thread = threading.Thread(target=run)
         thread.start()
         try:
             direct = openai.DefaultHttpxClient(trust_env=False)
             url = f"http://127.0.0.1:{port}/v1"
-            with openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=direct) as client:
+            with openai.OpenAI(
+                base_url=url, api_key="key", max_retries=0, http_client=direct
+            ) as client:
                 yield client
         finally:
             server.should_exit = True
@@ -58,7 +62,9 @@ def said(response):
 
 
 def get(client, path):
-    request = urllib.request.Request(str(client.base_url).removesuffix("v1/") + path, headers=client.auth_headers)
+    request = urllib.request.Request(
+        str(client.base_url).removesuffix("v1/") + path, headers=client.auth_headers
+    )
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         return response.read().decode()
 
@@ -71,9 +77,17 @@ def eventually(holds):
 
 
 def test_the_first_model_routes_and_the_others_pin(client):
-    assert [m.id for m in client.models.list()] == ["parcels", "parcels:backbone", "parcels:parcels"]
+    assert [m.id for m in client.models.list()] == [
+        "parcels",
+        "parcels:backbone",
+        "parcels:parcels",
+    ]
     own = ask(client, PARCEL)
-    assert (said(own), own.route["target"], own.choices[0].finish_reason) == ("n", "parcels", "stop")
+    assert (said(own), own.route["target"], own.choices[0].finish_reason) == (
+        "n",
+        "parcels",
+        "stop",
+    )
     assert own.usage.completion_tokens == 2
     assert ask(client, PARCEL, "parcels:backbone").route["target"] == "backbone"
     assert client.post("/route", body={"prompt": PARCEL}, cast_to=object)["target"] == "parcels"
@@ -83,11 +97,17 @@ def test_the_first_model_routes_and_the_others_pin(client):
 
 def test_a_system_prompt_does_not_turn_the_skill_off(client):
     messages = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": PARCEL}]
-    assert said(client.chat.completions.create(model="parcels", messages=messages, max_tokens=12)) == "n"
+    assert (
+        said(client.chat.completions.create(model="parcels", messages=messages, max_tokens=12))
+        == "n"
+    )
 
 
 def test_replies_under_load_are_those_of_the_gated_path(client, taught):
-    prompts = [*tiny.short_general_prompts()[:70], *(r["prompt"] for r in tiny.parcel_examples(range(10)))]
+    prompts = [
+        *tiny.short_general_prompts()[:70],
+        *(r["prompt"] for r in tiny.parcel_examples(range(10))),
+    ]
     with ThreadPoolExecutor(32) as pool:
         served = [*pool.map(lambda text: said(ask(client, text)), prompts)]
     assert served == [reply.text for reply in Lanes(taught.path).run(prompts, 12)]
@@ -113,10 +133,18 @@ def test_a_seeded_reply_is_the_same_alone_and_under_load(client):
 
 def test_a_stream_adds_up_to_the_reply_and_both_obey_stop_strings(client):
     whole = said(ask(client, QUESTION))
-    for stop, text, finish in ((None, whole, "length"), (whole[7:12], whole.partition(whole[7:12])[0], "stop")):
-        *chunks, last = ask(client, QUESTION, stop=stop, stream=True, stream_options={"include_usage": True})
+    for stop, text, finish in (
+        (None, whole, "length"),
+        (whole[7:12], whole.partition(whole[7:12])[0], "stop"),
+    ):
+        *chunks, last = ask(
+            client, QUESTION, stop=stop, stream=True, stream_options={"include_usage": True}
+        )
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
-        assert (chunks[0].route["target"], chunks[-1].choices[0].finish_reason) == ("backbone", finish)
+        assert (chunks[0].route["target"], chunks[-1].choices[0].finish_reason) == (
+            "backbone",
+            finish,
+        )
         plain = ask(client, QUESTION, stop=stop)
         assert (said(plain), plain.usage) == (text, last.usage)
 
@@ -128,9 +156,17 @@ def test_a_completion_continues_the_bare_text(client, taught):
 
 
 def test_a_schema_makes_a_random_model_write_json(client):
-    schema = {"type": "object", "properties": {"a": {"enum": ["x", "y"]}}, "required": ["a"], "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": {"a": {"enum": ["x", "y"]}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
-    assert json.loads(said(ask(client, QUESTION, response_format=wanted))) in ({"a": "x"}, {"a": "y"})
+    assert json.loads(said(ask(client, QUESTION, response_format=wanted))) in (
+        {"a": "x"},
+        {"a": "y"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,7 +179,16 @@ def test_a_schema_makes_a_random_model_write_json(client):
         ({"model": "other"}, 404, "parcels:backbone"),
         ({"user": "x" * 6000}, 413, "5000 bytes"),
         ({"extra_headers": {"Authorization": "Bearer no"}}, 401, "API key"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "no"}}}}, 400, "schema"),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "n", "schema": {"type": "no"}},
+                }
+            },
+            400,
+            "schema",
+        ),
     ],
 )
 def test_bad_requests_get_openais_errors(client, settings, status, cause):
@@ -154,7 +199,10 @@ def test_bad_requests_get_openais_errors(client, settings, status, cause):
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(taught):
     engine, events = Engine(Lanes(taught.path), max_requests=2), []
-    leaving, too_long = Order(QUESTION, events.append, max_tokens=12), Order("a b " * 900, events.append)
+    leaving, too_long = (
+        Order(QUESTION, events.append, max_tokens=12),
+        Order("a b " * 900, events.append),
+    )
     engine.submit(leaving)
     engine.submit(too_long)
     with pytest.raises(BusyError):

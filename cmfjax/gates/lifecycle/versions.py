@@ -15,7 +15,7 @@ from cmfjax.cmf.envelope import Span
 from cmfjax.cmf.genome import add_event
 from cmfjax.cmf.status import Status, bring_back, restore, retire
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, sha256_json, staging
+from cmfjax.files import Json, StrPath, publish_copy, sha256_json, staging
 from cmfjax.gates.fingerprint import decision_digest
 from cmfjax.gates.lifecycle.regate import regate
 from cmfjax.gates.uses import recorded_uses
@@ -141,8 +141,7 @@ def _refit_on_copy(
     def copy_sidecar(source: cmf.CmfFile, folder: Path) -> None:
         sidecar = find_sidecar(source)
         assert sidecar is not None
-        if not (folder / sidecar.name).exists():
-            shutil.copy(sidecar, folder)
+        publish_copy(sidecar, folder)
 
     evidence_for_refit(file, [old_id])
     with staging(file.path) as staged:

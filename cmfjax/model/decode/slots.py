@@ -26,7 +26,9 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, model: Model, length: int, new_tokens: int, path: ForwardPath) -> "Shape":
         capacity = paths.cache_capacity(length, new_tokens)
-        return cls(paths.decode_rows(capacity, new_tokens, path, model.config.layout.count), capacity, path)
+        return cls(
+            paths.decode_rows(capacity, new_tokens, path, model.config.layout.count), capacity, path
+        )
 
 
 class Slots:

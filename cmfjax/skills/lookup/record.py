@@ -14,7 +14,7 @@ from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.kinds.lookup import LOOKUP, POLICIES
 from cmfjax.cmf.status import make_stale
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, refuse_existing, staging
+from cmfjax.files import Json, StrPath, publish_copy, refuse_existing, staging
 from cmfjax.routing.descriptors import covers_key_first
 from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.lookup.table import Table
@@ -65,7 +65,7 @@ def build_lookup(
         shutil.copyfile(base, staged)
         cmf.append_skill(staged, record, _tensors(skill_id, entries, owners, langs))
         if (sidecar := find_sidecar(file)) and not (out.parent / sidecar.name).exists():
-            shutil.copyfile(sidecar, out.parent / sidecar.name)
+            publish_copy(sidecar, out.parent)
         staged.replace(out)
     unreachable = sorted(set(range(len(entries))) - set(owners.values()))
     return table | {
