@@ -1,1 +1,1 @@
-"""Serving a file behind the OpenAI API. It needs the `serve` extra; start it with `cmfjax serve`."""
+"""Serving a file behind the OpenAI API. It needs the `serve` extra."""

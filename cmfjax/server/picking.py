@@ -1,4 +1,4 @@
-"""Choosing a request's next token on the host, so that no setting of a client's compiles anything."""
+"""Choosing a request's next token on the host, so that no client's setting compiles anything."""
 
 from collections.abc import Sequence
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""OpenAI's request bodies. A parameter that would change the result is followed, or refused by name."""
+"""OpenAI's request bodies. A parameter that matters is followed, or refused by name."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal

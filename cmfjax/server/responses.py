@@ -15,7 +15,7 @@ def usage(reply: Reply) -> Json:
 
 
 def route(decision: Decision) -> Json:
-    """`confidence` is a label's calibrated probability. Other skills have only the router's score."""
+    """`confidence` is a label's calibrated probability. Other lanes have only a `score`."""
     return {"confidence": None} | decision.to_json()
 
 

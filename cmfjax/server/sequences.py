@@ -1,4 +1,4 @@
-"""One request while it is answered: what was asked, the tokens so far, and the text that is settled."""
+"""One request while it is answered: what was asked, the tokens so far, and the settled text."""
 
 import threading
 from collections.abc import Callable
