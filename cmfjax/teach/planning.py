@@ -22,6 +22,8 @@ _MIN_STEPS, _MAX_EXAMPLES = 60, 7200
 _TOKENS_TO_WRITE, _MAX_EPOCHS = 110_000, 6
 _SCORES_A_RUN = 4
 _RANK = 16
+# A task's own log-probabilities are meant to move far, but a diverging run moves them further.
+_DRIFT_WHILE_LEARNING = 60.0
 # Copying from a prompt needs the middle layers too. The router reads below them.
 _FFN_SHARE_TO_WRITE = 0.6
 _DEEP_FFN = {"learning_rate": 3e-4, "retention_batch_size": 4, "check_every": 8}
@@ -30,9 +32,14 @@ _LORA = {
     "batch_size": 8,
     "retention_batch_size": 2,
     "retention_weight": 0.0,
-    "anchors": 8,
+    "anchors": 4,
     "check_every": 8,
 }
+
+
+def watches_task(config: TeachConfig) -> bool:
+    """With no retention term nothing holds general replies, so the canaries watch the task's."""
+    return config.method == "lora" and not config.retention_weight
 
 
 def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[TeachConfig, str | None]:
@@ -49,8 +56,8 @@ def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[TeachConfi
     config = replace(config, method=method)
     if method == "lora":
         config = config._with_defaults(**_LORA)
-        # With no retention term nothing holds the anchors' tokens, so only drift is bounded.
-        config = config if config.retention_weight else config._with_defaults(retention_bound=-1.0)
+        if watches_task(config):
+            config = config._with_defaults(drift_bound=_DRIFT_WHILE_LEARNING)
     elif not closed:
         config = config._with_defaults(**_DEEP_FFN)
     return config, why

@@ -39,7 +39,7 @@ from cmfjax.teach import learning
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import run_gates
 from cmfjax.teach.inputs import ROUTER_PROMPTS, Inputs
-from cmfjax.teach.planning import CALIBRATION_ROWS, make_recipe
+from cmfjax.teach.planning import CALIBRATION_ROWS, make_recipe, watches_task
 from cmfjax.teach.preflight import preflight
 from cmfjax.teach.retraining import CHECKPOINTS, describe_training
 from cmfjax.teach.verdicts import is_unchanged, verdicts
@@ -132,6 +132,10 @@ class Stages:
         return self.adapter.describe()
 
     def replies(self, done: Json) -> Json:
+        if watches_task(self.config):
+            rows = shuffled(self.inputs.calibration or self.inputs.train)[: self.config.anchors]
+            pairs = [(e.prompt, e.reply) for e in learning.task_examples(rows, self._frame)]
+            return {"anchors": pairs, "retention": pairs[:1]}
         backbone, recipe = learning.in_bare_frame(self._reference.lane(), self._frame), self._recipe
         return learning.collect_replies(self.config, self.inputs, recipe, backbone, self.progress)
 

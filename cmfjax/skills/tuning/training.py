@@ -115,7 +115,9 @@ def train_skill(
                 recorder.tape().save(tape)
             _save(checkpoints, end, (state, curves), watch, keep_older=replayable)
         loss, step = np.mean(curves[step:end, 0]), end
-        progress(Task("Training", f"loss {loss:.3f}{watch.describe()}"), step, recipe.steps)
+        refused = f", {refusals} refused" if (refusals := int(state.refusals)) else ""
+        detail = f"loss {loss:.3f}{watch.describe()}{refused}"
+        progress(Task("Training", detail), step, recipe.steps)
     if tape:
         recorder.tape().save(tape)
     kept = backbone.config.layout.whole(watch.params or state.accepted.params)
