@@ -21,8 +21,13 @@ def compilation_cache(tmp_path_factory):
 
     A cache that is named in the environment is used, which makes later runs much faster.
     """
-    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(tmp_path_factory.mktemp("xla"))
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(shared_by_workers / "xla")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(caches / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("caches"))
     jax.config.update("jax_compilation_cache_dir", folder)
 
 

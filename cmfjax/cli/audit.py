@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import Bound, FrameName, JsonFlag, ModelFile, PromptColumn, ResponseColumn
+from cmfjax.cli.options import (
+    Bound,
+    FrameName,
+    JsonFlag,
+    ModelFile,
+    Precision,
+    PromptColumn,
+    ResponseColumn,
+)
 from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
@@ -35,6 +43,7 @@ def audit(
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
     as_json: JsonFlag = False,
+    precision: Precision = None,
 ) -> None:
     """Check the trunk against the original and rerun the gates, trusting nothing in FILE."""
     by_skill = {}

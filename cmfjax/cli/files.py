@@ -130,19 +130,20 @@ def export(
     file: ModelFile,
     out: Annotated[Path, typer.Option("--out", "--output", help="A new folder.")],
     skill: Annotated[str | None, typer.Option(help="Merge this skill into the weights.")] = None,
+    format: Annotated[str, typer.Option(help="hf, peft or gguf.")] = "hf",
     general: Annotated[
         Path | None, typer.Option(help="Prompts for measuring agreement. Default: built in.")
     ] = None,
     prompt_column: PromptColumn = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a Hugging Face folder. G2 and G3 do not apply to a merged skill: it has no router."""
+    """Write a folder for transformers, peft or llama.cpp. It has no router, so no G2 or G3."""
     configure_jax()
     from cmfjax.data import Columns, read_prompts
     from cmfjax.model import export
 
     rows = read_prompts(general, Columns(prompt_column)) if general else []
-    summary = export(file, out, skill, general=[row.prompt for row in rows] or None)
+    summary = export(file, out, skill, general=[row.prompt for row in rows] or None, format=format)
     if as_json:
         say_json(summary)
     else:

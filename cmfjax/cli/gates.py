@@ -16,6 +16,7 @@ from cmfjax.cli.options import (
     LookupMode,
     MinScore,
     ModelFile,
+    Precision,
     PromptColumn,
     PromptFile,
     Quarantined,
@@ -51,6 +52,7 @@ def route_fit(
     false_accept_bound: Bound = 0.02,
     prompt_column: PromptColumn = None,
     as_json: AlwaysJson = False,
+    precision: Precision = None,
 ) -> None:
     """Fit the router. It finds the layer, rank, margin and novelty limit that are not given."""
     configure_jax()
@@ -105,6 +107,7 @@ def dump_logits(
     prompt_column: PromptColumn = None,
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
+    precision: Precision = None,
 ) -> None:
     """Write every prompt's logits, for logits-compare. The frame is classic by default."""
     configure_jax()
@@ -161,6 +164,7 @@ def route_eval(
     false_accept_bound: Bound = 0.02,
     prompt_column: PromptColumn = None,
     as_json: JsonFlag = False,
+    precision: Precision = None,
 ) -> None:
     """G3: measure false accepts on general prompts, or recall on a skill's."""
     configure_jax()
@@ -215,6 +219,7 @@ def quality_eval(
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
     as_json: AlwaysJson = False,
+    precision: Precision = None,
 ) -> None:
     """Check that a skill's answers to held-out examples are right, and beat the baselines."""
     configure_jax()
@@ -292,7 +297,11 @@ def skill_gate(
 
 
 @commands.command()
-def regate(file: ModelFile, as_json: AlwaysJson = False) -> None:
+def regate(
+    file: ModelFile,
+    as_json: AlwaysJson = False,
+    precision: Precision = None,
+) -> None:
     """Rerun G3 for every active or stale skill from the sidecar, refitting if one was retired."""
     configure_jax()
     from cmfjax.gates import regate
@@ -309,6 +318,7 @@ def rollback(
     file: ModelFile,
     skill_id: Annotated[str, typer.Option("--id", help="Any version of the skill.")],
     as_json: JsonFlag = False,
+    precision: Precision = None,
 ) -> None:
     """Undo `teach --replace`: retire a skill's current version and restore the one before."""
     configure_jax()

@@ -11,6 +11,7 @@ from cmfjax.cli.options import (
     ForceFlag,
     JsonFlag,
     ModelFile,
+    Precision,
     PromptColumn,
     PromptFile,
     ResponseColumn,
@@ -43,6 +44,7 @@ def grow(
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
     as_json: AlwaysJson = False,
+    precision: Precision = None,
 ) -> None:
     """Train new experts for a resonance-routed MoE, and append them in quarantine."""
     configure_jax()
@@ -76,6 +78,7 @@ def growth_eval(
     prompt_column: PromptColumn = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
+    precision: Precision = None,
 ) -> None:
     """Find the prompts in which a grown expert wins a token."""
     if shell not in (None, "on", "off", "both") or path not in ("per-op", "batched"):

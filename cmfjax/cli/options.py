@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from cmfjax.cli.runtime import configure_jax
+
 ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .cmf file.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 ForceFlag = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
@@ -29,4 +31,22 @@ MinScore = Annotated[
 ]
 FrameName = Annotated[
     str | None, typer.Option("--frame", help="The chat frame: template, cmf-im-v1, raw or classic.")
+]
+Packed = Annotated[
+    bool, typer.Option("--packed", help="Keep 8-bit and 4-bit weights packed in memory.")
+]
+
+
+def _compute_in(context: typer.Context, name: str | None) -> str | None:
+    if name is not None:
+        configure_jax()
+        from cmfjax.model.settings import computing_in
+
+        context.with_resource(computing_in(name))
+    return name
+
+
+# The option takes effect by itself, for as long as the command runs.
+Precision = Annotated[
+    str | None, typer.Option(callback=_compute_in, help="f32 (the default) or bf16.")
 ]

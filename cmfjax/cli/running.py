@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cmfjax.cli.options import FrameName, JsonFlag, LookupMode, ModelFile, PromptColumn
+from cmfjax.cli.options import (
+    FrameName,
+    JsonFlag,
+    LookupMode,
+    ModelFile,
+    Packed,
+    Precision,
+    PromptColumn,
+)
 from cmfjax.cli.output import note, progress_bars, say, say_json
 from cmfjax.cli.route_text import warn_of_other_backend
 from cmfjax.cli.runtime import configure_jax
@@ -16,15 +24,12 @@ from cmfjax.data.answers import with_calls
 from cmfjax.data.conversations import Request, as_conversation, with_arguments, with_system
 from cmfjax.data.messages import parse_tools
 from cmfjax.errors import InputError
-from cmfjax.files import read_text
+from cmfjax.files import read_json_object, read_text
 
 if TYPE_CHECKING:
     from cmfjax.routing.replies import ReplyStream
 
 commands = typer.Typer()
-Packed = Annotated[
-    bool, typer.Option("--packed", help="Keep 8-bit and 4-bit weights packed in memory.")
-]
 
 
 @commands.command()
@@ -43,6 +48,9 @@ def run(
     ] = None,
     template_args: Annotated[
         str | None, typer.Option(metavar="JSON", help="Variables for the chat template.")
+    ] = None,
+    json_schema: Annotated[
+        Path | None, typer.Option(help="Replies must follow it. Needs cmfjax[serve].")
     ] = None,
     frame: FrameName = None,
     drop_unseen: Annotated[
@@ -74,6 +82,7 @@ def run(
     lookup_mode: LookupMode = None,
     prompt_column: PromptColumn = None,
     as_json: JsonFlag = False,
+    precision: Precision = None,
 ) -> None:
     """Answer prompts, each on the lane that the router picks.
 
@@ -86,6 +95,7 @@ def run(
     import jax
 
     from cmfjax.data import Columns, read_prompts
+    from cmfjax.gates.table import other_path_warning
     from cmfjax.model import Sampling
     from cmfjax.routing import Lanes
 
@@ -106,7 +116,14 @@ def run(
     )
     if route == "auto":
         warn_of_other_backend(lanes.file)
-    if prompt is not None:
+    if warning := other_path_warning(lanes):
+        note(f"warning: {warning}")
+    if json_schema:
+        from cmfjax.server.engine import answer_with_schema
+
+        schema = read_json_object(json_schema)
+        replies = answer_with_schema(lanes, requests, schema, route, max_tokens, given, seed)
+    elif prompt is not None:
         decision, stream = lanes.stream(
             requests[0], max_tokens, route=route, sampling=sampling, key=key
         )
@@ -177,6 +194,7 @@ def ppl(
     task: Annotated[str, typer.Option(help="Score under this mask.")] = "none",
     packed: Packed = False,
     as_json: JsonFlag = False,
+    precision: Precision = None,
 ) -> None:
     """Measure perplexity on a text file."""
     configure_jax()

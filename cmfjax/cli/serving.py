@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import ModelFile, Packed
+from cmfjax.cli.options import ModelFile, Packed, Precision
 from cmfjax.cli.output import note, say
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError, UnsupportedError
@@ -40,6 +40,7 @@ def serve(
         typer.Option("--shadow", help="With --log: record what skills in quarantine would take."),
     ] = False,
     packed: Packed = False,
+    precision: Precision = None,
 ) -> None:
     """Serve a file behind the OpenAI API. Needs cmfjax[serve]."""
     if path not in ("batched", "single"):
@@ -82,6 +83,7 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", min=1)] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
     packed: Packed = False,
+    precision: Precision = None,
 ) -> None:
     """Talk to a file, and see each turn's route. /reset forgets the turns; Ctrl-D ends."""
     configure_jax()

@@ -15,7 +15,7 @@ from cmfjax.cli.options import (
     ResponseColumn,
 )
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
-from cmfjax.cli.runtime import configure_jax
+from cmfjax.cli.runtime import cache_folder, configure_jax
 from cmfjax.files import explain_os_errors
 
 if TYPE_CHECKING:
@@ -88,6 +88,10 @@ def teach(
     learning_rate: Annotated[float | None, typer.Option(help="The peak rate.")] = None,
     metric: Annotated[str | None, typer.Option(help=METRIC_HELP)] = None,
     min_score: MinScore = None,
+    min_precision: Annotated[
+        float | None, typer.Option(help="A label skill declines until its answers are this right.")
+    ] = None,
+    precision: Annotated[str | None, typer.Option(help="f32 or bf16.")] = None,
     allow_worse: Annotated[
         bool, typer.Option("--allow-worse", help="With --replace: swap even for a worse version.")
     ] = False,
@@ -147,7 +151,14 @@ def _teach(config: "TeachConfig", force: bool, as_json: bool, keep_work: bool = 
     from cmfjax.teach import teach
 
     with progress_bars() as progress:
-        report = teach(config, overwrite=force, keep_work=keep_work, progress=progress, notify=note)
+        report = teach(
+            config,
+            overwrite=force,
+            keep_work=keep_work,
+            cache=cache_folder("states"),
+            progress=progress,
+            notify=note,
+        )
     show = note if as_json else say
     for verdict in report["verdicts"]:
         show(

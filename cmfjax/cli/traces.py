@@ -32,7 +32,7 @@ def trace(
     layers: Layers = None,
     route: Annotated[str, typer.Option(help="auto, backbone or a skill.")] = "auto",
     precision: Annotated[
-        str, typer.Option(help="Of matmuls: highest, high or default.")
+        str, typer.Option(help="f32, bf16, or JAX's highest, high or default.")
     ] = "highest",
     raw: Raw = False,
     frame: FrameName = None,
@@ -40,14 +40,19 @@ def trace(
     as_json: JsonFlag = False,
 ) -> None:
     """Save the stages of one prompt's forward pass as APRT files."""
-    if precision not in ("highest", "high", "default"):
-        raise InputError(f"unknown precision {precision!r}; choose highest, high or default")
+    if precision not in ("f32", "bf16", "highest", "high", "default"):
+        raise InputError(
+            f"unknown precision {precision!r}; choose f32, bf16, highest, high or default"
+        )
     configure_jax()
     from cmfjax.model import trace_model
+    from cmfjax.model.settings import computing_in
     from cmfjax.routing import Lanes
     from cmfjax.trace.stages import parse_layers, parse_stages
 
-    wanted, lanes = parse_stages(stages), Lanes(file, frame=frame)
+    with computing_in("bf16" if precision == "bf16" else "f32"):
+        wanted, lanes = parse_stages(stages), Lanes(file, frame=frame)
+    precision = lanes.config.precision if precision in ("f32", "bf16") else precision
     chosen = parse_layers(layers, lanes.config.layers)
     [decision] = lanes.decide([prompt], route)
     model = replace(lanes.lane(decision.skill), config=replace(lanes.config, precision=precision))

@@ -76,6 +76,8 @@ def _to_row(value: Any, columns: Columns, answered: bool) -> Row:
     if answered and not response.strip():
         raise InputError(_lacks("response", column, value))
     lang, src = (str(fields.get(key) or "?") for key in ("lang", "src"))
+    if any("\ud800" <= letter <= "\udfff" for letter in lang + src):
+        raise InputError('"lang" or "src" is not valid Unicode')
     return Row("", response.strip() or None, lang, src).asking(_with_settings(request, fields))
 
 

@@ -7,6 +7,8 @@ from cmfjax.gates.checks.identity import SameLogits
 from cmfjax.gates.checks.quality import Quality
 from cmfjax.gates.checks.route_eval import FalseAccepts, Recall
 from cmfjax.gates.gate import Gate, Result
+from cmfjax.model.decode.paths import describe_path
+from cmfjax.routing import Lanes
 
 G1, G2, FALSE_ACCEPTS, RECALL, QUALITY = (
     SameBytes(),
@@ -35,3 +37,15 @@ def read_all(reports: object) -> dict[str, Result]:
 def stored(record: Json) -> dict[str, Result]:
     gate = record.get("gate")
     return read_all(gate.get("gates") if isinstance(gate, dict) else None)
+
+
+def other_path_warning(lanes: Lanes) -> str | None:
+    """A word for users who run a file in other arithmetic than its gates measured."""
+    here = describe_path(lanes.config, "batched")
+    for name in lanes.policy.candidates:
+        result = stored(lanes.file.skill(name)).get(G2.name)
+        gated = result.report.get("forward_path") if result else None
+        for key in ("precision", "packed", "backend") if isinstance(gated, dict) else ():
+            if gated and gated.get(key, here[key]) != here[key]:
+                return f"{name} was gated with {key} {gated[key]}, and this is {here[key]}"
+    return None

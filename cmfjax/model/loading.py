@@ -1,6 +1,7 @@
 """From a file to arrays on the device."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.masking import apply_mask, choose_mask
 from cmfjax.model.nn.resonance import Resonance
 from cmfjax.model.nn.weights import Attention, Ffn, Layer, Moe, Weights
-from cmfjax.model.settings import Settings
+from cmfjax.model.settings import BF16, Settings
 from cmfjax.pytrees import STATIC
 
 
@@ -69,9 +70,9 @@ def load(
     return Loader(file, Settings.resolve(packed, growth), task, frame).load(skill)
 
 
-@jax.jit
-def _widen(stored: jax.Array) -> jax.Array:
-    return stored.astype(jnp.float32)
+@partial(jax.jit, static_argnums=1)
+def _cast(stored: jax.Array, precision: str) -> jax.Array:
+    return stored.astype(jnp.bfloat16 if precision == BF16 else jnp.float32)
 
 
 class Loader:
@@ -158,7 +159,9 @@ class Loader:
         else:
             stored = self.file.dequantize(name)
         # Waiting keeps the widened copies of a whole model from queueing up in memory.
-        return Dense(_widen(np.asarray(stored)).block_until_ready(), transposed=False)
+        return Dense(
+            _cast(np.asarray(stored), self.config.precision).block_until_ready(), transposed=False
+        )
 
 
 @dataclass(frozen=True)

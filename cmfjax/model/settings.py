@@ -23,8 +23,17 @@ _precision = ContextVar("precision", default="highest")
 
 @contextmanager
 def bf16_compute() -> Iterator[None]:
-    """Models loaded in this block multiply in bfloat16. Sums, norms and weights stay float32."""
-    token = _precision.set(BF16)
+    """Models loaded in this block hold and multiply matrices in bfloat16. Sums stay float32."""
+    with computing_in("bf16"):
+        yield
+
+
+@contextmanager
+def computing_in(name: str | None) -> Iterator[None]:
+    """`f32` or `bf16`, as users name them. None keeps the caller's."""
+    if name not in (None, "f32", "bf16"):
+        raise InputError(f"unknown precision {name!r}; choose f32 or bf16")
+    token = _precision.set({None: _precision.get(), "f32": "highest", "bf16": BF16}[name])
     try:
         yield
     finally:

@@ -2,9 +2,21 @@
 
 from cmfjax.routing.decision import Router, decide
 from cmfjax.routing.fitting.entry import fit_router
+from cmfjax.routing.labels.head import LabelHead, classify
 from cmfjax.routing.lanes import Lanes
 from cmfjax.routing.policy import Decision
 from cmfjax.routing.replies import Reply
 from cmfjax.routing.request import Routed, RoutedModel
 
-__all__ = ["Decision", "Lanes", "Reply", "Routed", "RoutedModel", "Router", "decide", "fit_router"]
+__all__ = [
+    "Decision",
+    "LabelHead",
+    "Lanes",
+    "Reply",
+    "Routed",
+    "RoutedModel",
+    "Router",
+    "classify",
+    "decide",
+    "fit_router",
+]

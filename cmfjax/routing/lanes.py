@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import jax
 import numpy as np
@@ -27,6 +28,8 @@ from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.follow_ups import follow, stored_rules
+from cmfjax.routing.labels.skill import LabelSkill
+from cmfjax.routing.labels.step import LabelStep, Phi
 from cmfjax.routing.legacy import decide_legacy
 from cmfjax.routing.lookup.step import LookupStep, generation_text, key_first_records, stored_answer
 from cmfjax.routing.phi import compute_phi
@@ -40,7 +43,7 @@ class Lanes:
     """A file's backbone and skills, behind its router.
 
     A lane is loaded when a prompt first needs it. Lanes share the backbone's arrays, and every
-    request starts from an empty KV cache. A lookup table has no lane of its own.
+    request starts from an empty KV cache. Tables and label skills have no lane of their own.
 
     A prompt is a string or a `cmfjax.data.Conversation`, whose last message decides its lane.
     `route` is `auto` to ask the router, `backbone` (or `none`), or a skill's id. `lookup_mode` is
@@ -73,10 +76,22 @@ class Lanes:
         self.policy = Policy.of(self.file, include_quarantine)
         self.follow_ups = stored_rules(self.file, self.policy.candidates)
         self.lookup = LookupStep(self.file, self.settings.lookup_mode)
+        self._labels = LabelStep(self.file)
+
+    @cached_property
+    def with_quarantine(self) -> "Lanes":
+        """These lanes as they would route if every skill that is not retired were active."""
+        return Lanes(self._loader, include_quarantine=True, drop_unseen=self.drop_unseen)
+
+    def labels(self, skill: str) -> LabelSkill:
+        """A label skill's `head`, and the `inputs` that `classify` takes."""
+        if self.file.skill(skill)["id"] not in self._labels.settings:
+            raise InputError(f"{skill!r} is not a label skill")
+        return self._labels.skill(skill)
 
     def lane(self, skill: str | None = None) -> Model:
         """The model that runs `skill`, or the backbone."""
-        skill = None if self.lookup.is_table(skill) else skill
+        skill = None if self.lookup.is_table(skill) or skill in self._labels.settings else skill
         if skill not in self._lanes:
             self._lanes[skill] = self._loader.load(skill)
         return self._lanes[skill]
@@ -108,21 +123,28 @@ class Lanes:
             key_first: Whether such tables may take a prompt that the router gave the backbone.
         """
         prompts, may_take = _listed(prompts), []
+        texts = [*map(last_text, prompts)]
+        phi: Phi = {}
         if route != "auto":
             skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
             decisions = [Decision(skill, f"forced: --route {route}")] * len(prompts)
         elif self.policy.router is not None and prompts:
-            picks = self._pick(prompts, progress)
+            picks, phi = self._pick(texts, progress)
             if self.follow_ups:
-                picks = follow(self.follow_ups, self.lane(), self._pick, prompts, picks)
+                picks = follow(
+                    self.follow_ups, self.lane(), lambda t: self._pick(t)[0], prompts, picks
+                )
             decisions = [*map(self._enforce_contract, picks, prompts)]
             tables = key_first_records(self.file) if key_first else []
             may_take = [table for table in tables if table in self.policy.candidates]
         elif self.policy.candidates and prompts:
-            texts, limit = [*map(last_text, prompts)], self.settings.novelty_limit
+            limit = self.settings.novelty_limit
             decisions = decide_legacy(self.file.header, self.lane(), texts, limit)
         else:
             decisions = [Decision(None, str(self.policy.obstacle))] * len(prompts)
+        decisions = self._labels.apply(
+            decisions, texts, phi, lambda *a: compute_phi(self.lane(), *a)
+        )
         requests = zip(decisions, history or map(user_turns, prompts), prompts, strict=True)
         return [
             self.lookup.apply(
@@ -135,12 +157,14 @@ class Lanes:
 
     def job(self, request: Request, decision: Decision) -> Job:
         """The lane that runs a routed request, the exact ids that it runs, and how to read them."""
-        lane = None if decision.lookup else decision.skill
+        lane = None if decision.lookup or decision.choice else decision.skill
         frame = self._loader.frame_of(lane)
         request = with_text(request, generation_text(decision, last_text(request)))
         if self.drop_unseen and frame.habits:
             request = frame.habits.trimmed(as_conversation(request))
-        answer = stored_answer(decision)
+        answer = (
+            decision.choice.label if decision.skill and decision.choice else stored_answer(decision)
+        )
         ids = frame.encode_prompt(request) if answer is None else []
         return Job(decision, lane, frame, request, ids, answer)
 
@@ -224,10 +248,16 @@ class Lanes:
         penalty = recommended_sampling(self.file).get("repetition_penalty")
         return replace(chosen, repetition_penalty=penalty)
 
-    def _pick(self, prompts: Sequence[Request], progress: Progress = silent) -> list[Decision]:
-        phi = self.phi(prompts, progress)
+    def _pick(
+        self, texts: Sequence[str], progress: Progress = silent
+    ) -> tuple[list[Decision], Phi]:
+        """The router's choices, and φ at every layer that it or a label head reads."""
+        spec = self.file.header["router"]["phi"]
+        prefix = spec.get("prefix_ids", [])
+        layers = sorted({spec["layer"], *self._labels.layers(self.policy.candidates, prefix)})
+        phi = compute_phi(self.lane(), texts, layers, prefix, progress)
         with self.config.applied():
-            return self.policy.decide(phi)
+            return self.policy.decide(phi[spec["layer"]]), phi
 
     def _limit(self, job: Job, max_tokens: int | None) -> int:
         room = self.config.max_positions - len(job.ids)

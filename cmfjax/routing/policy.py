@@ -17,6 +17,7 @@ from cmfjax.routing.descriptors import (
     skills_hash,
     stored_descriptors,
 )
+from cmfjax.routing.labels.skill import Choice
 from cmfjax.routing.lookup.table import Hit
 
 _REASONS = {
@@ -62,6 +63,8 @@ class Decision:
     e_skill: float = math.nan
     """The error of the nearest skill, even if it lost."""
     lookup: Consultation | None = None
+    choice: Choice | None = None
+    """A label skill's finding. If the skill declined, `skill` is None and this says why."""
 
     @property
     def picked(self) -> str | None:
@@ -84,7 +87,8 @@ class Decision:
     def to_json(self) -> Json:
         scores = {key: getattr(self, key) for key in ("novelty", "e_base", "e_skill", "score")}
         lookup = self.lookup.to_json() if self.lookup else {"lookup_hit": False}
-        return finite_json({"target": self.target, **scores, "reason": self.reason, **lookup})
+        found = lookup | (self.choice.to_json() if self.choice else {})
+        return finite_json({"target": self.target, **scores, "reason": self.reason, **found})
 
 
 @dataclass(frozen=True)

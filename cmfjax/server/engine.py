@@ -5,9 +5,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+from cmfjax.data.conversations import Request
 from cmfjax.errors import CmfjaxError, InputError
-from cmfjax.model import Model
+from cmfjax.files import Json
+from cmfjax.model import Model, Sampling
 from cmfjax.model.decode.paths import ForwardPath, check_prompts
 from cmfjax.model.decode.slots import Shape, Slots
 from cmfjax.routing import Decision, Lanes, Reply
@@ -140,9 +143,9 @@ class Engine:
         model, context = lanes.lane(job.lane), min(self.max_context, lanes.config.max_positions)
         limit = order.max_tokens or max(min(_USUAL_TOKENS, context - len(job.ids)), 1)
         check_prompts(replace(model.config, max_positions=context), [job.ids], limit)
-        sampling = lanes.sampling_for(job.lane, None)
-        if order.sampling:
-            sampling = replace(lanes.sampling_for(None, None), **order.sampling)
+        sampling = lanes.sampling_for(
+            job.lane, Sampling(**order.sampling) if order.sampling else None
+        )
         picker = Picker(model, sampling, order.seed, order.schema)
         self._waiting.append(Sequence(order, job, model, limit, picker))
         order.emit(decision)
@@ -186,3 +189,29 @@ def answer_alone(engine: Engine, *orders: Order) -> None:
         engine.submit(order)
     while engine.in_flight:
         engine.turn()
+
+
+def answer_with_schema(
+    lanes: Lanes,
+    requests: list[Request],
+    schema: Json,
+    route: str,
+    max_tokens: int | None,
+    sampling: Json,
+    seed: int,
+) -> list[Reply]:
+    """`Lanes.run`, with every reply held to a JSON schema."""
+    replies: dict[int, Reply] = {}
+
+    def keep(index: int, event: Event) -> None:
+        if isinstance(event, Exception):
+            raise event
+        if isinstance(event, Reply):
+            replies[index] = event
+
+    orders = [
+        Order(request, partial(keep, n), route, max_tokens, sampling, seed + n, schema=schema)
+        for n, request in enumerate(requests)
+    ]
+    answer_alone(Engine(lanes, "batched", len(orders), lanes.config.max_positions), *orders)
+    return [replies[n] for n in range(len(orders))]

@@ -22,7 +22,7 @@ class Picker:
 
     def __call__(self, logits: np.ndarray, seen: Sequence[int]) -> int:
         scores = logits.astype(np.float64)
-        if (penalty := self.sampling.repetition_penalty) != 1 and self.sampling.temperature:
+        if penalty := self.sampling.repetition_penalty:
             repeated = scores[[*seen]]
             scores[[*seen]] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
         if self._matcher:

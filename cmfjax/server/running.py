@@ -14,6 +14,7 @@ import uvicorn
 from cmfjax import cmf
 from cmfjax.errors import CmfjaxError, FormatError
 from cmfjax.files import explain_os_errors
+from cmfjax.gates.table import other_path_warning
 from cmfjax.model.decode.paths import ForwardPath
 from cmfjax.routing import Lanes
 from cmfjax.server.app import create_app
@@ -48,6 +49,8 @@ def load_warm(config: ServeConfig) -> Lanes:
     if damage := cmf.verify(file):
         raise FormatError(damage[0])
     lanes = Lanes(file, packed=config.packed, drop_unseen=config.drop_unseen)
+    if warning := other_path_warning(lanes):
+        _log.warning("warning: %s", warning)
     for route in ("auto", "backbone", *lanes.policy.candidates):
         _rehearse(Engine(lanes, config.path, max_context=config.max_context), route)
     return lanes

@@ -32,7 +32,7 @@ class TrafficLog:
         ]
         try:
             if self.shadow:
-                would = lanes.with_quarantine().decide([order.request for order in orders])
+                would = lanes.with_quarantine.decide([order.request for order in orders])
                 rows = [
                     row | {"shadow_target": d.target} for row, d in zip(rows, would, strict=True)
                 ]

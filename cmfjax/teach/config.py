@@ -60,8 +60,9 @@ class TeachConfig:
     memory_limit: Annotated[_Number, Field(gt=0)] | None = None
     quant: str = "auto"
     packed: StrictBool = False
+    precision: Literal["f32", "bf16"] | None = None
 
-    method: Literal["auto", "ffn", "lora"] = "ffn"
+    method: Literal["auto", "ffn", "lora", "labels"] = "ffn"
     steps: _Positive | None = None
     epochs: Annotated[_Number, Field(gt=0)] | None = None
     max_minutes: Annotated[_Number, Field(gt=0)] | None = None
@@ -86,6 +87,7 @@ class TeachConfig:
     false_accept_bound: Annotated[_Number, Field(gt=0, lt=1)] = 0.02
     metric: Literal["auto", "labels", "exact_match", "json", "chrf", "loss"] = "auto"
     min_score: _Number | None = None
+    min_precision: Annotated[_Number, Field(gt=0, lt=1)] | None = None
     allow_worse: StrictBool = False
     identity_tokens: Annotated[StrictInt, Field(ge=4)] = 4
 

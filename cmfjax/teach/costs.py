@@ -90,7 +90,7 @@ class Workload:
     size: Size
     sets: Mapping[str, Lengths]
     recipe: Recipe | None
-    """None for an adapter, which is not trained."""
+    """None for an adapter or a label head, which take no steps."""
     adapter_bytes: int = 0
 
     def seconds(self, rate: float) -> dict[str, float]:
@@ -215,13 +215,15 @@ class Workload:
             name: self.sets[name].rows for name in ("general", "near_miss") if name in self.sets
         }
         own = sum(self.sets[name].rows for name in ("train", "calibration") if name in self.sets)
-        rows["train"] = min(own, ROUTER_PROMPTS)
+        rows["train"] = own if self.config.method == "labels" else min(own, ROUTER_PROMPTS)
         search = SEARCH_OPERATIONS * sum(rows.values()) * self.model.hidden
         return search + sum(self._routing(name, count) for name, count in rows.items())
 
     def _gating(self) -> float:
         routing = sum(map(self._routing, ("general_gate", "gate", "near_miss_gate")))
         identity = 2 * self._generating("general_gate", self.config.identity_tokens + 1)
+        if self.config.method == "labels":
+            return routing + identity + self._generating("gate", self.sets["gate"].reply)
         # A batch decodes until its longest answer ends.
         answers = self._generating("gate", 2 * self.sets["gate"].reply)
         agreement = self._generating("general_gate", self.config.reply_tokens, AGREEMENT_PROMPTS)

@@ -48,21 +48,28 @@ def run_gates(
     )
     reports = {gate.name: gate.measure(trial) for gate in required(candidate.file.skill(config.id))}
 
-    backbone = in_bare_frame(candidate.lane(), candidate.lane(config.id).frame)
     evidence = Evidence.of(candidate.file)
     assert evidence is not None
-    held_out = ordinary_prompts(
-        backbone, inputs.general_gate, AGREEMENT_PROMPTS, config.reply_tokens
-    )
     return {
         "gates": reports,
-        "agreement": agreement(backbone, candidate.lane(config.id), held_out, config.reply_tokens),
+        "agreement": _agreement(config, inputs, candidate),
         "earlier_skills": {
             name: r.report for name, r in measure_recalls(trial, evidence, regate).items()
         },
         "near_misses": _near_misses(config, inputs, candidate, progress),
         "replacement": _against_previous(config, inputs, reference, reports, progress),
     }
+
+
+def _agreement(config: TeachConfig, inputs: Inputs, candidate: Lanes) -> Json | None:
+    """None for a skill that runs no weights of its own."""
+    if (skill := candidate.lane(config.id)) is candidate.lane():
+        return None
+    backbone = in_bare_frame(candidate.lane(), skill.frame)
+    prompts = ordinary_prompts(
+        backbone, inputs.general_gate, AGREEMENT_PROMPTS, config.reply_tokens
+    )
+    return agreement(backbone, skill, prompts, config.reply_tokens)
 
 
 def _metric_name(config: TeachConfig, inputs: Inputs) -> str:
@@ -79,7 +86,10 @@ def _near_misses(
     if not inputs.near_miss_gate:
         return None
     report = route_eval(candidate, inputs.near_miss_gate, "backbone", progress=progress)
-    return proportion(report["route_counts"].get(config.id, 0), report["n"]) | {
+    # Unlike G3's prompts, near misses are meant to resemble each other, so each one counts.
+    rows = zip(inputs.near_miss_gate, report["rows"], strict=True)
+    targets = {row.digest: listed["target"] for row, listed in rows}.values()
+    return proportion(sum(target == config.id for target in targets), len(targets)) | {
         "diverted": [row for row in report["misrouted"] if row["target"] == config.id],
         **{key: report[key] for key in ("route_counts", "prompt_set", "judged_candidates")},
     }

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import cmfjax
 from cmfjax import cmf
-from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.kinds import LOOKUP, kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.errors import CmfjaxError, InputError
-from cmfjax.files import Json, model_stem, publish_copy, refuse_existing, sha256_json
+from cmfjax.files import Json, StrPath, model_stem, publish_copy, refuse_existing, sha256_json
 from cmfjax.gates.checks.scorers import Custom
 from cmfjax.gates.dumps import refuse_masks
 from cmfjax.gates.gate import Metric
 from cmfjax.gates.leakage import require_gate_rows
 from cmfjax.gates.lifecycle.versions import current_version, next_version
 from cmfjax.gates.table import read_all
-from cmfjax.model.settings import Settings
+from cmfjax.model.settings import Settings, computing_in
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import Evidence, find_sidecar
@@ -43,6 +43,7 @@ def teach(
     metric: Metric | None = None,
     overwrite: bool = False,
     keep_work: bool = False,
+    cache: StrPath | None = None,
     progress: Progress = silent,
     notify: Callable[[str], object] = lambda line: None,
 ) -> Json:
@@ -55,8 +56,24 @@ def teach(
         metric: The quality gate's, in place of `config.metric`: a function `(answer, row)` whose
             higher scores are better.
         keep_work: Record training for `replay_training`, and leave the work folder in place.
+        cache: A folder in which to keep φ between runs, up to 1 GiB. No gate reads it.
         notify: Gets each line of the preflight, before the long work begins.
     """
+    with computing_in(config.precision):
+        return _teach(
+            config, metric, overwrite, keep_work, Path(cache) if cache else None, progress, notify
+        )
+
+
+def _teach(
+    config: TeachConfig,
+    metric: Metric | None,
+    overwrite: bool,
+    keep_work: bool,
+    cache: Path | None,
+    progress: Progress,
+    notify: Callable[[str], object],
+) -> Json:
     paths = (
         value for name, value in vars(config).items() if isinstance(value, Path) and name != "out"
     )
@@ -78,7 +95,9 @@ def teach(
     identity = sha256_json([cmfjax.__version__, settings, running, sources, keep_work])
     folder = config.out.with_name(config.out.name + ".work")
     with open_workspace(folder, identity, keep_work) as work:
-        stages = Stages(config, inputs, base, folder, keep_work, progress, notify, adapter, metric)
+        stages = Stages(
+            config, inputs, base, folder, keep_work, progress, notify, adapter, metric, cache
+        )
         done = work.run(stages.plan, {name: getattr(stages, name) for name in stages.plan.nodes})
         report = {
             "version": _REPORT_VERSION,
@@ -140,7 +159,7 @@ def _resolve_ids(config: TeachConfig, base: cmf.CmfFile | None) -> TeachConfig:
         if base is None:
             raise InputError("--replace needs --model to be the .cmf file that holds the skill")
         current = current_version(base, config.replace)
-        if kind_of(base.skill(current)).overlay is None:
+        if kind_of(base.skill(current)) is LOOKUP:
             raise InputError(f"{current!r} is a table, which teach cannot replace")
         new_id = next_version(base, current) if config.id == config.replace else config.id
         config = replace(config, id=new_id, replace=current)
@@ -164,7 +183,7 @@ def _read_inputs(config: TeachConfig, base: cmf.CmfFile | None) -> Inputs:
 
 def _findings(done: Json, folder: Path) -> Json:
     training = done["train"]["log"] if "train" in done else None
-    report: Json = {"training": training, "adapter": done.get("adopt")}
+    report: Json = {"training": training, "adapter": done.get("adopt"), "head": done.get("head")}
     if training and training["failure"]:
         stopped = {
             "gate": "Guard",

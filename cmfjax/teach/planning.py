@@ -7,6 +7,8 @@ from statistics import fmean
 
 from cmfjax import cmf
 from cmfjax.data import Row, responses
+from cmfjax.data.answers import CALL, END_THINK
+from cmfjax.data.conversations import features
 from cmfjax.errors import InputError
 from cmfjax.integers import ceil_div
 from cmfjax.packing import Example
@@ -47,12 +49,22 @@ def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[TeachConfi
     closed, method, why = responses.is_closed_set(train), config.method, None
     if method == "auto":
         count = len(set(responses.answers(train)))
-        method = "ffn" if closed and not config.rank else "lora"
-        found = "form a closed set" if closed else "must be written and not chosen"
+        method, found = "lora", "must be written and not chosen"
+        if closed:
+            obstacle = _against_labels(config, train)
+            method, found = "lora" if obstacle else "labels", f"form a closed set{obstacle}"
         counts = f"{count} different responses of {len(train)} examples"
         why = f"Method: {method}, as the {counts} {found}."
     if config.rank and method != "lora":
         raise InputError(f"rank belongs to LoRA, and the method is {method}; pass --method lora")
+    if config.min_precision and method != "labels":
+        raise InputError(f"min_precision belongs to label skills, and the method is {method}")
+    if method == "labels" and (unused := _training_settings(config)):
+        raise InputError(f"a label skill is not trained step by step, so {unused} does not apply")
+    if method == "labels" and not responses.repeats_often(train):
+        raise InputError(
+            "most responses occur only once, so they are no labels; pass --method lora"
+        )
     config = replace(config, method=method)
     if method == "lora":
         config = config._with_defaults(**_LORA)
@@ -61,6 +73,22 @@ def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[TeachConfi
     elif not closed:
         config = config._with_defaults(**_DEEP_FFN)
     return config, why
+
+
+def _training_settings(config: TeachConfig) -> str:
+    given = [name for name in ("steps", "epochs", "layers", "rank") if getattr(config, name)]
+    return " or ".join(given + ["the metric loss"] * (config.metric == "loss"))
+
+
+def _against_labels(config: TeachConfig, train: Sequence[Row]) -> str:
+    """Why a head on the last message cannot stand in for training, if so."""
+    if given := _training_settings(config):
+        return f", but {given} was given"
+    if features(row.request for row in train) & {"turns", "results"}:
+        return ", but may depend on earlier turns"
+    if any(tag in text for text in responses.answers(train) for tag in (CALL, END_THINK)):
+        return ", but call tools or think"
+    return ""
 
 
 def make_recipe(

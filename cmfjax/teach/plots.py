@@ -73,6 +73,18 @@ def calibration_figure(training: Json) -> str:
 
 
 @rc_context(_STYLE)  # type: ignore[arg-type]
+def coverage_figure(quality: Json) -> str:
+    figure = Figure(figsize=(10, 2.6), layout="constrained")
+    axes, curve, used = figure.subplots(), quality["coverage_curve"], quality["precision"]
+    axes.plot(curve["coverage"], curve["precision"], color=_ORANGE, label="by confidence alone")
+    if used["n"]:
+        axes.plot(used["n"] / quality["n"], used["rate"], "o", color=_BLUE, label="as it runs")
+    axes.set(xlabel="coverage: the share of gate examples answered", ylabel="precision")
+    axes.legend()
+    return _svg(figure)
+
+
+@rc_context(_STYLE)  # type: ignore[arg-type]
 def router_figure(general: Json, in_scope: Json) -> str:
     scores = [
         [row["score"] for row in report["rows"] if row["score"] is not None]

@@ -36,6 +36,8 @@ def render(report: Json) -> str:
     if gates := report.get("gates"):
         figures["router"] = plots.router_figure(gates["g3_false_accepts"], gates["g3_recall"])
         answers = gates["quality"]["rows"]
+        if "coverage_curve" in gates["quality"]:
+            figures["coverage"] = plots.coverage_figure(gates["quality"])
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

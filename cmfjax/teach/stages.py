@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+
 import cmfjax
 from cmfjax import cmf
 from cmfjax.cmf.append import seal
@@ -29,10 +31,14 @@ from cmfjax.replay import Plan
 from cmfjax.routing import Lanes
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import find_sidecar
-from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
+from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router, last_fifth, trial_layers
 from cmfjax.routing.fitting.follow_ups import continuing, fit_follow_ups, store_follow_ups
 from cmfjax.routing.fitting.search import Fixed
+from cmfjax.routing.fitting.states import StateCache
 from cmfjax.routing.fitting.thresholds import Goal
+from cmfjax.routing.phi import phi_spec
+from cmfjax.skills.labels.fitting import fit_head
+from cmfjax.skills.labels.record import append_label_skill, state_layers
 from cmfjax.skills.lora.adapter import Adapter, append_adapter
 from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.teach import learning
@@ -52,6 +58,7 @@ def _in_order(*nodes: str) -> Plan:
 
 
 PLAN = _in_order("convert", "preflight", "replies", "train", "fit", "gate", "activate")
+LABELS_PLAN = _in_order("convert", "preflight", "head", "fit", "gate", "activate")
 ADAPTER_PLAN = _in_order("convert", "preflight", "adopt", "fit", "gate", "activate")
 
 
@@ -68,10 +75,13 @@ class Stages:
     notify: Callable[[str], object]
     adapter: Adapter | None
     metric: Metric | None
+    cache: Path | None
 
     @property
     def plan(self) -> Plan:
-        return ADAPTER_PLAN if self.adapter else PLAN
+        if self.adapter:
+            return ADAPTER_PLAN
+        return LABELS_PLAN if self.config.method == "labels" else PLAN
 
     @property
     def candidate(self) -> Path:
@@ -106,6 +116,15 @@ class Stages:
     def _recipe(self) -> Recipe:
         return make_recipe(self.config, self.inputs.train, self._task, self._reference.file)
 
+    @cached_property
+    def _states(self) -> StateCache:
+        file, depth = self._reference.file, self._reference.config.layers
+        # The head's pass goes through the layers that the router will try.
+        also = [*state_layers(depth), *trial_layers(last_fifth(depth).start)] * (
+            self.plan is LABELS_PLAN
+        )
+        return StateCache(self.cache or self.folder / "states", file.trunk_sha256, also)
+
     def convert(self, done: Json) -> Json:
         config, base, sealed = self.config, self.base, self._sealed
         if base is None:
@@ -118,7 +137,8 @@ class Stages:
     def preflight(self, done: Json) -> Json:
         if self.adapter:
             self.adapter.check_fits(self._reference.file)
-        recipe, adapter_bytes = (None, self.adapter.nbytes) if self.adapter else (self._recipe, 0)
+        recipe = self._recipe if self.plan is PLAN else None
+        adapter_bytes = self.adapter.nbytes if self.adapter else 0
         estimate = preflight(
             self.config, self.inputs, self._reference, recipe, adapter_bytes, self._frame
         )
@@ -130,6 +150,23 @@ class Stages:
         assert self.adapter is not None
         append_adapter(self.candidate, self.config.id, self.adapter, *self._start_candidate())
         return self.adapter.describe()
+
+    def head(self, done: Json) -> Json:
+        config, reference, rows = (
+            self.config,
+            self._reference,
+            [*self.inputs.train, *self.inputs.calibration],
+        )
+        prefix, layers = (
+            phi_spec(reference.frames.classic, 0)["prefix_ids"],
+            state_layers(reference.config.layers),
+        )
+        texts = [row.prompt for row in rows]
+        phi = self._states.compute_phi(reference.lane(), texts, layers, prefix, self.progress)
+        states, gate_size = np.concatenate([*phi.values()], 1), len(distinct(self.inputs.gate))
+        fitted = fit_head(rows, states, gate_size, config.min_precision, self.progress)
+        append_label_skill(self.candidate, config.id, fitted, prefix, *self._start_candidate())
+        return fitted.measured
 
     def replies(self, done: Json) -> Json:
         if watches_task(self.config):
@@ -202,6 +239,7 @@ class Stages:
             self.progress,
             near_miss=left_alone("near_miss") if inputs.near_miss else None,
             leave_out=[config.replace] if config.replace else [],
+            read_phi=self._states.compute_phi,
         )
         self._fit_follow_ups(seen)
         return fitted

@@ -1,5 +1,6 @@
 """The work folder, whose journal lets a rerun pick up after a crash."""
 
+import copy
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -36,7 +37,7 @@ class Workspace:
         state = runner.run(plan, RUN_ID, {"identity": self.identity, "seconds": {}})
         assert state.failed is None, state.failed
         self.seconds.update(state.context["seconds"])
-        return state.context
+        return copy.deepcopy(state.context)  # the scheduler's own is frozen
 
     def retire(self) -> None:
         """Make the next run start afresh. Call this before taking a stage's files away."""

@@ -10,7 +10,9 @@ from tests.support import tiny
 
 
 def summary(expect, targets, vacuous=None):
-    rows = [Row(f"prompt {i}", lang="en" if i % 2 else "ru") for i in range(len(targets))]
+    rows = [
+        Row(f"prompt {chr(0x4E00 + i)}", lang="en" if i % 2 else "ru") for i in range(len(targets))
+    ]
     return summarise(expect, rows, [Decision(target, "") for target in targets], vacuous)
 
 

@@ -156,7 +156,12 @@ def test_bad_ids(skill_id):
 
 def test_shipped_configs_load():
     files = sorted((Path(__file__).parents[2] / "configs").glob("teach-*.toml"))
-    assert [TeachConfig.load(path, {}).id for path in files] == ["banking", "bicycle", "weather"]
+    assert [TeachConfig.load(path, {}).id for path in files] == [
+        "banking",
+        "bicycle",
+        "calls",
+        "weather",
+    ]
 
 
 def test_a_work_folder_is_reused_only_for_the_same_inputs(tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.data import Row, responses
 from cmfjax.data.conversations import earlier_messages
 from cmfjax.data.rows import distinct_requests
@@ -20,7 +20,7 @@ from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Metric, Sample, Trial
 from cmfjax.gates.leakage import refuse_leaks
 from cmfjax.progress import Progress, silent
-from cmfjax.routing import Lanes
+from cmfjax.routing import Decision, Lanes
 from cmfjax.stats import lower95, mean_interval, proportion
 
 _LOSS_MARGIN, _MOST_UNFINISHED = 0.1, 0.1
@@ -71,7 +71,7 @@ def quality_eval(
         train_rows: The training examples, to show what copying the nearest one scores.
     """
     if skill_id not in lanes.policy.candidates:
-        lanes = Lanes(lanes._loader, include_quarantine=True)
+        lanes = lanes.with_quarantine
     own = Sample(lanes, rows, progress=progress)
     trial = Trial(own, own, skill_id, lanes, metric=metric, previous=previous)
     return _measure(replace(trial, min_score=min_score, train_rows=train_rows))
@@ -113,7 +113,18 @@ def _measure(trial: Trial) -> Json:
         unfinished = sum(answer.loops or not answer.stopped for answer in answers["skill"])
         report["unfinished"] = proportion(unfinished, len(rows))
         failures += ["unfinished"] * (unfinished > _MOST_UNFINISHED * len(rows))
-    if isinstance(scorer, Chrf) or trial.metric == "loss":
+    if head := lanes.file.skill(skill).get("labels"):
+        if trial.metric == "loss":
+            raise InputError(f"{skill!r} is a label skill, which writes no tokens and has no loss")
+        answered = scores["skill"][[target == skill for target in targets]] == 1
+        report["precision"] = proportion(int(answered.sum()), len(answered))
+        report["min_precision"] = head.get("min_precision")
+        failures += ["precision"] * (
+            not report["precision"]["rate"] >= (head.get("min_precision") or 0)
+        )
+        confidences = [d.choice.confidence for d in _pinned(trial, skill, rows) if d.choice]
+        report["coverage_curve"] = _coverage_curve(confidences, scores["skill"] == 1)
+    elif isinstance(scorer, Chrf) or trial.metric == "loss":
         sides = {"backbone": None, "skill": skill} | (
             {"previous": trial.previous} if trial.previous else {}
         )
@@ -178,6 +189,12 @@ def _all_answers(
         def report(_: str, done: int, total: int) -> None:
             trial.own.progress(f"Quality: the answers of {lane or 'the backbone'}", done, total)
 
+        if lane and kind_of(lanes.file.skill(lane)) is LABELS:
+            return [
+                Answer(decision.choice.label)
+                for decision in _pinned(trial, lane, asked)
+                if decision.choice
+            ]
         return answer_all(lanes.lane(lane), asked, scorer, report, give_up=lane is None)
 
     answers = {"backbone": of(None), "skill": of(trial.skill)}
@@ -198,6 +215,26 @@ def _all_answers(
     if trial.previous:
         answers["previous"] = of(trial.previous)
     return answers, [pick or "backbone" for pick in picks]
+
+
+def _pinned(trial: Trial, skill: str, rows: Sequence[Row]) -> list[Decision]:
+    """A label skill's choices. Those that routing has made already are not made again."""
+    routed = skill == trial.skill and skill in trial.candidate.policy.candidates
+    decided = zip(trial.own.rows, trial.own.decisions, strict=True) if routed else ()
+    known = {row: d for row, d in decided if d.skill == skill}
+    rest = [row for row in rows if row not in known]
+    known |= zip(rest, trial.candidate.decide([row.request for row in rest], skill), strict=True)
+    return [known[row] for row in rows]
+
+
+def _coverage_curve(confidences: Sequence[float], right: np.ndarray) -> Json:
+    """Precision among the most confident answers, at up to 50 shares of them."""
+    hits = np.cumsum(right[np.argsort(confidences)[::-1]])
+    counts = np.unique(np.linspace(1, len(hits), 50).astype(int))
+    return {
+        "coverage": (counts / len(hits)).tolist(),
+        "precision": (hits[counts - 1] / counts).tolist(),
+    }
 
 
 def _estimate(scores: np.ndarray, binary: bool) -> Json:

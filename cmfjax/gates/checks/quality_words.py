@@ -19,6 +19,7 @@ _FAILURES = {
     "commonest": "it does not clearly beat always giving the commonest answer",
     "unfinished": "more than a tenth of its answers loop or never stop",
     "loss": "its loss is not clearly a tenth below the backbone's",
+    "precision": "its precision is below the {min_precision} that was asked for",
     "previous": "it is clearly worse than the version that it replaces",
 }
 _FEW_ROWS = 30
@@ -47,6 +48,8 @@ def describe(report: Json) -> str:
     text = f"{score} {chooser}; {', '.join(others)}"
     if "valid_json" in report:
         text += f"; {report['valid_json']['rate']:.3f} is valid JSON"
+    if precision := report.get("precision"):
+        text += f"; {precision['count']} of the {precision['n']} that it answers are right"
     if loss := report.get("loss"):
         text += f"; loss {loss['skill']['mean']:.3f} against {loss['backbone']['mean']:.3f}"
     reasons = "; ".join(_FAILURES[failure].format(**report) for failure in report["failures"])
@@ -55,7 +58,9 @@ def describe(report: Json) -> str:
 
 def advise(report: Json) -> str:
     failures, advice = set(report["failures"]), []
-    if failures - {"previous"}:
+    if report["kind"] == "labels" and failures - {"previous"}:
+        advice.append("Add examples of the labels most often confused, or try --method lora.")
+    elif failures - {"previous"}:
         if report["kind"] == "ffn_replace" and "by_label" not in report:
             advice.append(
                 "Pass --method auto, or more --layers: copying from a prompt takes depth."
@@ -71,6 +76,8 @@ def advise(report: Json) -> str:
         advice.append("If this score is enough for you, lower --min-score.")
     if report["n"] < _FEW_ROWS and failures & {"backbone", "commonest"}:
         advice.append(f"{report['n']} examples can show little; give more with --gate-examples.")
+    if "precision" in failures:
+        advice.append("Or lower --min-precision.")
     if "previous" in failures:
         advice.append("Read the examples that got worse. To swap anyway, pass --allow-worse.")
     return " ".join(advice)

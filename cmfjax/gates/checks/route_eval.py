@@ -96,6 +96,11 @@ class Recall(_Routing):
         ) + (f"; {describe_follow_ups(report['follow_ups'])}" if "follow_ups" in report else "")
 
     def advise(self, report: Json) -> str:
+        declined = sum("label" in row for row in report["misrouted"])
+        if 2 * declined > len(report["misrouted"]):
+            return (
+                "The skill declined most of those missed. Add examples, or lower --min-precision."
+            )
         return (
             "Add examples worded like the missed prompts, and check that the general prompts hold "
             "none of the skill's own."

@@ -49,7 +49,7 @@ class Reader:
 
         for text in texts:
             seen += text
-            yield from fresh(self._settled(seen))
+            yield from fresh(self.settled(seen))
         yield from fresh(self.read(seen))
 
     @property
@@ -59,7 +59,7 @@ class Reader:
     def _split(self, text: str) -> tuple[str | None, str]:
         return split_thinking(text, self.opened) if self.thinks else (None, text)
 
-    def _settled(self, text: str) -> Answer:
+    def settled(self, text: str) -> Answer:
         """What no later text can change."""
         if self.thinks and THINK.startswith(text.lstrip()):
             return Answer("")

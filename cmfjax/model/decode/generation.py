@@ -60,7 +60,7 @@ def generate_numbered(
 ) -> dict[int, list[int]]:
     """`generate` for part of a request, in which each prompt keeps its own random stream."""
 
-    def finish(decoder: _Decoder) -> dict[int, list[int]]:
+    def finish(decoder: Decoder) -> dict[int, list[int]]:
         decoder.advance(max_tokens - 1)
         tokens, newest = model.config.layout.fetch((decoder.state.tokens, decoder.state.newest))
         return {
@@ -113,7 +113,7 @@ def greedy_logits(
     Prompts come in no particular order, a few batches in memory at a time.
     """
 
-    def record(decoder: _Decoder) -> tuple[list[int], np.ndarray]:
+    def record(decoder: Decoder) -> tuple[list[int], np.ndarray]:
         indices = decoder.indices
         logits = np.empty((len(indices), steps + 1, model.config.vocab), np.float32)
         for step in range(steps + 1):
@@ -153,7 +153,7 @@ def _prefilled(
     key: jax.Array | None,
     path: ForwardPath,
     stop_ids: jax.Array,
-) -> Iterator["_Decoder"]:
+) -> Iterator["Decoder"]:
     """Decoders that cover `prompts`."""
     check_request(new_tokens, sampling, key)
     paths.check_prompts(model.config, [*prompts.values()], new_tokens)
@@ -168,11 +168,11 @@ def _prefilled(
         state = begin(
             sampling, group.cache, jnp.asarray(lengths), logits, keys, stop_ids, jnp.asarray(ids)
         )
-        yield _Decoder(model, sampling, stop_ids, group.indices, model.config.layout.by_rows(state))
+        yield Decoder(model, sampling, stop_ids, group.indices, model.config.layout.by_rows(state))
 
 
 @dataclass
-class _Decoder:
+class Decoder:
     model: Model
     sampling: Sampling
     stop_ids: jax.Array
@@ -195,7 +195,7 @@ class _Decoder:
 
 
 @dataclass
-class _Group:
+class Group:
     """A decoding batch while prefilled prompts are moved into it."""
 
     layout: Layout
@@ -204,7 +204,7 @@ class _Group:
     last_hidden: jax.Array
 
     @classmethod
-    def empty(cls, model: Model, rows: int, capacity: int) -> "_Group":
+    def empty(cls, model: Model, rows: int, capacity: int) -> "Group":
         config = model.config
         shape = (rows, config.kv_heads, capacity, config.head_dim)
         zeros = partial(jnp.zeros, dtype=jnp.float32)
@@ -217,26 +217,30 @@ class _Group:
 
     def take(self, batch: Batch, output: Output, start: int, end: int) -> int:
         """Move in as many of the batch's rows from `start` to `end` as fit; return how many."""
-        count, first = min(self.free, end - start), len(self.indices)
+        count = min(self.free, end - start)
+        self.copy_in(batch, output, start, len(self.indices), count)
+        self.indices += batch.indices[start : start + count]
+        return count
+
+    def copy_in(self, batch: Batch, output: Output, start: int, first: int, count: int) -> None:
+        """Copy `count` of the batch's rows, from `start` on, to the rows from `first` on."""
         self.cache = tuple(
             _store(self.layout, *pair, batch.rows.members, start, first, count)
             for pair in zip(self.cache, output.cache, strict=True)
         )
         self.last_hidden = _store_last(self.last_hidden, output.hidden, start, first, count)
-        self.indices += batch.indices[start : start + count]
-        return count
 
 
 def _groups(
     model: Model, prompts: Mapping[int, Tokens], new_tokens: int, path: ForwardPath
-) -> Iterator[_Group]:
+) -> Iterator[Group]:
     """Each group as it fills up."""
 
     def run(batch: Batch) -> tuple[Batch, Output]:
         return batch, prefill(model, batch, keep=batch.rows.members[:, -1])
 
     capacities = {i: paths.cache_capacity(len(ids), new_tokens) for i, ids in prompts.items()}
-    groups: dict[int, _Group] = {}
+    groups: dict[int, Group] = {}
     waiting = Counter(capacities.values())
     for batch, output in overlapped(run, paths.batches(model.config, prompts, path)):
         start = 0
@@ -245,7 +249,7 @@ def _groups(
             while start < end:
                 if capacity not in groups:
                     rows = paths.decode_rows(capacity, new_tokens, path, model.config.layout.count)
-                    groups[capacity] = _Group.empty(model, rows, capacity)
+                    groups[capacity] = Group.empty(model, rows, capacity)
                 taken = groups[capacity].take(batch, output, start, end)
                 start, waiting[capacity] = start + taken, waiting[capacity] - taken
                 if not (groups[capacity].free and waiting[capacity]):

@@ -25,7 +25,7 @@ from cmfjax.model.settings import BF16
 ForwardPath: TypeAlias = Literal["batched", "single"]
 Tokens: TypeAlias = Sequence[int]
 # Raise this with any change to the shapes below or to the forward's arithmetic.
-_REVISION = 2
+_REVISION, _BF16_REVISION = 2, 3
 _PREFILL_TOKENS, _PREFILL_ROWS, _DECODE_SLOTS = 512, 64, 4096
 # Short replies, such as labels, come in bulk. Long ones end unevenly, and leave rows idle.
 _SHORT_REPLY, _ROWS_IF_SHORT, _ROWS_IF_LONG = 32, 64, 16
@@ -179,7 +179,7 @@ def describe_path(config: ModelConfig, path: ForwardPath) -> Json:
         kernels = [name for name in kernels if picks_kernel(name)]
     description = {
         "name": path,
-        "revision": _REVISION,
+        "revision": _BF16_REVISION if config.precision == BF16 else _REVISION,
         "backend": device.platform,
         "device": device.device_kind,
         "machine": platform.machine(),

@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -48,7 +49,9 @@ def convert(
     quant = _ALIASES.get(quant.lower(), quant.lower())
     if quant != "auto" and quant not in _QUANT_TYPES:
         raise InputError(f"unknown quant {quant!r}; choose auto, {', '.join(_QUANT_TYPES)}")
-    refuse_existing(output, overwrite)
+    refuse_existing(
+        output, overwrite, [model, *Path(model).glob("*.safetensors"), *Path(model).glob("*.json")]
+    )
     source = Checkpoint.open(model)
     if fault := source.frames.template_fault:
         remedy = "correct it and convert again, or run the file with --frame cmf-im-v1 or raw"

@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from safetensors.numpy import save_file
 from cmfjax import cmf
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
+from cmfjax.cmf.kinds import LABELS, LORA, kind_of
 from cmfjax.cmf.kinds.kind import Overlay
 from cmfjax.data import builtin
 from cmfjax.data.rows import shuffled
@@ -19,6 +22,8 @@ from cmfjax.files import Json, StrPath, staging, write_json
 from cmfjax.model.chat.frame import RAW, Frame
 from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.hf.export_config import config_from_file
+from cmfjax.model.hf.export_gguf import check_gguf, write_gguf
+from cmfjax.model.hf.export_peft import write_peft
 from cmfjax.model.hf.families import FAMILIES
 from cmfjax.model.hf.tensor_names import exported_names
 from cmfjax.model.inspect.scoring import agreement
@@ -26,6 +31,7 @@ from cmfjax.model.loading import Loader
 from cmfjax.model.nn import layout
 from cmfjax.model.settings import Settings
 
+_LIBRARIES = {"hf": "transformers", "peft": "peft", "gguf": "gguf"}
 _SHARD_BYTES = 1 << 30
 _AGREEMENT_PROMPTS, _AGREEMENT_TOKENS = 64, 24
 _TORCH_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
@@ -37,8 +43,11 @@ def export(
     skill: str | None = None,
     *,
     general: Sequence[str] | None = None,
+    format: str = "hf",
 ) -> Json:
-    """Write a new `folder` that transformers loads. No stored value is rounded.
+    """Write a new `folder` for transformers (`hf`), `peft` or llama.cpp (`gguf`).
+
+    No stored value is rounded.
 
     With `skill`, it is merged into the backbone for every request, as there is no router.
     The result and the model card then give its agreement with the backbone on `general` prompts,
@@ -47,7 +56,19 @@ def export(
     folder, file = Path(folder), cmf.open(model)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists; name a new or empty folder")
+    kind = None if skill is None else kind_of(file.skill(skill))
+    if format not in _LIBRARIES:
+        raise InputError(f"unknown format {format!r}; choose {', '.join(_LIBRARIES)}")
+    if kind is LABELS:
+        raise InputError(
+            f"{skill!r} is a label skill, which changes no weight: there is nothing to merge"
+        )
+    if format == "peft" and kind is not LORA:
+        raise InputError("the peft format holds one LoRA skill; name it with --skill")
     loader = Loader(file, Settings.resolve())
+    frame = loader.frame_of(skill)
+    if format == "gguf":
+        check_gguf(file.header["arch"], loader.config, frame)
     if loader.mask and not all(bits.all() for bits in loader.mask.bits().values()):
         raise UnsupportedError(
             f"{model} runs under the mask {loader.mask.name!r}, which transformers cannot"
@@ -58,20 +79,46 @@ def export(
     stored = {file.tensors[name].dtype for name in sources.values()}
     stored |= {"f32"} if overlay.adapted else set()
     dtype = stored.pop() if len(stored) == 1 and stored <= dtypes.FLOATS.keys() else "f32"
-    tokens = _special_tokens(file, loader.frame_of(skill))
+    tokens = _special_tokens(file, frame)
     config = config_from_file(file) | tokens | {"dtype": _TORCH_DTYPES[dtype]}
 
-    summary: Json = {"out": str(folder), "skill": skill, "dtype": dtype, "agreement": None}
+    summary: Json = {
+        "out": str(folder),
+        "skill": skill,
+        "dtype": dtype,
+        "agreement": None,
+        "format": format,
+    }
     summary["notice"] = "These are the backbone's weights, with no skill and no router."
     if skill is not None:
         summary |= _measure(loader, skill, general)
+    tensors = {
+        name: partial(_values, file, overlay, dtype, source) for name, source in sources.items()
+    }
     with staging(folder) as staged:
         staged.mkdir()
-        _write_weights(file, sources, overlay, dtype, staged)
-        _write_tokenizer(loader.frame_of(skill), tokens, staged)
-        write_json(staged / "config.json", config)
-        write_json(staged / "generation_config.json", recommended_sampling(file) | tokens)
-        (staged / "README.md").write_text(_model_card(file, summary), "utf-8")
+        if format == "gguf":
+            template = None if frame.contract == RAW else frame.standalone_template()
+            write_gguf(
+                staged / "model.gguf",
+                file.header["arch"],
+                loader.config,
+                tensors,
+                frame,
+                template,
+                tokens,
+            )
+        else:
+            _write_tokenizer(frame, tokens, staged)
+        if skill and format == "peft":
+            write_peft(file, skill, staged)
+        elif format == "hf":
+            _write_weights(file, tensors, dtype, staged)
+            write_json(staged / "config.json", config)
+            write_json(staged / "generation_config.json", recommended_sampling(file) | tokens)
+        (staged / "README.md").write_text(_model_card(file, frame, summary), "utf-8")
+        for weights in staged.glob("*.safetensors"):  # the library makes them private
+            shutil.copymode(staged / "README.md", weights)
         staged.replace(folder.resolve())
     return summary
 
@@ -101,30 +148,29 @@ def _special_tokens(file: cmf.CmfFile, frame: Frame) -> Json:
     return ids | {"eos_token_id": list(frame.stop_ids) or None}
 
 
-def _write_weights(
-    file: cmf.CmfFile, sources: dict[str, str], overlay: Overlay, dtype: str, folder: Path
-) -> None:
-    def values(name: str) -> np.ndarray:
-        if name in overlay.adapted:
-            a, b, scale = overlay.adapted[name]
-            return file.dequantize(name) + np.float32(scale) * file.dequantize(b) @ file.dequantize(
-                a
-            )
-        if dtype == "f32":
-            return file.dequantize(name)
-        return file.raw(name).view(dtypes.FLOATS[dtype]).reshape(file.tensors[name].shape)
+def _values(file: cmf.CmfFile, overlay: Overlay, dtype: str, name: str) -> np.ndarray:
+    if name in overlay.adapted:
+        a, b, scale = overlay.adapted[name]
+        return file.dequantize(name) + np.float32(scale) * file.dequantize(b) @ file.dequantize(a)
+    if dtype == "f32":
+        return file.dequantize(name)
+    return file.raw(name).view(dtypes.FLOATS[dtype]).reshape(file.tensors[name].shape)
 
+
+def _write_weights(
+    file: cmf.CmfFile, tensors: Mapping[str, Callable[[], np.ndarray]], dtype: str, folder: Path
+) -> None:
     arch_name = file.header["arch"]["arch_name"]
-    parts = exported_names(sources, FAMILIES[arch_name].spelling if arch_name in FAMILIES else "")
+    parts = exported_names(tensors, FAMILIES[arch_name].spelling if arch_name in FAMILIES else "")
 
     def joined(name: str) -> np.ndarray:
-        arrays = [values(sources[part]) for part in parts[name]]
+        arrays = [tensors[part]() for part in parts[name]]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
     shards: list[list[str]] = [[]]
     filled = total = 0
     for name in parts:
-        count = sum(math.prod(file.tensors[sources[part]].shape) for part in parts[name])
+        count = sum(math.prod(file.tensors[part].shape) for part in parts[name])
         size = count * dtypes.FLOATS[dtype].itemsize
         if filled and filled + size > _SHARD_BYTES:
             shards.append([])
@@ -165,12 +211,14 @@ def _write_tokenizer(frame: Frame, ids: Json, folder: Path) -> None:
         (folder / "additional_chat_templates/tool_use.jinja").write_text(source, "utf-8")
 
 
-def _model_card(file: cmf.CmfFile, summary: Json) -> str:
+def _model_card(file: cmf.CmfFile, frame: Frame, summary: Json) -> str:
     # Names come from the file, so they go in a code block, where they are not markup.
     facts = {"file": file.path.name, "skill": summary["skill"], "trunk_sha256": file.trunk_sha256}
+    facts |= {"frame": frame.contract, "system_prompt": frame.habits and frame.habits.system}
     block = "".join(f"    {line}\n" for line in json.dumps(facts, indent=2).splitlines())
     return (
-        "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n\n"
+        f"---\nlibrary_name: {_LIBRARIES[summary['format']]}\n"
+        "pipeline_tag: text-generation\n---\n\n"
         f"# Exported by cmfjax\n\n{block}\n{summary['notice']}\n\n"
         "The original model's licence still applies.\n"
     )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cmfjax.model.linear.streamed import Streamed, lay_out
+from cmfjax.model.settings import BF16
 from cmfjax.pytrees import STATIC, pytree
 
 _FEW_ROWS = 64
@@ -26,7 +27,7 @@ class Linear(Protocol):
 
 @pytree
 class Dense:
-    """A float32 matrix, held as `[in, out]` if `transposed`, and else as files hold it."""
+    """Float32 or bfloat16, held as `[in, out]` if `transposed`, and else as files hold it."""
 
     weight: jax.Array
     transposed: bool = field(default=True, metadata=STATIC)
@@ -35,18 +36,24 @@ class Dense:
         flat = x.reshape(-1, x.shape[-1])
         rows = flat.shape[0]
         few = not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
-        if few and not self.transposed and jax.default_backend() == "cpu":
+        contracted = ((1,), (0 if self.transposed else 1,)), ((), ())
+        if precision == BF16:
+            operands = flat.astype(jnp.bfloat16), self.weight.astype(jnp.bfloat16)
+            product = lax.dot_general(*operands, contracted, precision, jnp.float32)
+        elif self.weight.dtype == jnp.bfloat16:
+            return Dense(self.weight.astype(jnp.float32), self.transposed)(x, precision)
+        elif few and not self.transposed and jax.default_backend() == "cpu":
             # XLA repacks a product's right side, so the small array goes there. The barriers keep
             # it from swapping the two back.
             columns = lax.optimization_barrier(flat.T)
             product = lax.optimization_barrier(lax.dot(self.weight, columns, precision=precision)).T
         else:
-            contracted = ((1,), (0 if self.transposed else 1,))
-            product = lax.dot_general(flat, self.weight, (contracted, ((), ())), precision)
+            product = lax.dot_general(flat, self.weight, contracted, precision)
         return product.reshape(*x.shape[:-1], -1)
 
     def rows(self, indices: jax.Array) -> jax.Array:
-        return self.matrix[indices]
+        rows = self.matrix[indices]
+        return rows.astype(jnp.float32) if rows.dtype == jnp.bfloat16 else rows
 
     @property
     def matrix(self) -> jax.Array:

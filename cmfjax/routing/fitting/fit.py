@@ -1,7 +1,7 @@
 """`route-fit`: fit the router for one skill, refit the other classes, and commit the result."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress
 
@@ -64,6 +64,7 @@ def fit_router(
     progress: Progress = silent,
     near_miss: Prompts | None = None,
     leave_out: Collection[str] = (),
+    read_phi: Callable[..., dict[int, np.ndarray]] = compute_phi,
 ) -> Json:
     """Fit and append a router. Every active skill becomes `stale_regate` until gated again.
 
@@ -105,7 +106,7 @@ def fit_router(
         texts = [row.prompt for row in rows[name]]
         old = earlier.classes.get(name) or ClassEvidence(np.empty(0), [])
         used = {*old.used_digests, *old.phi_digests, *(row.digest for row in prompts.trained_on)}
-        for layer, phi in compute_phi(
+        for layer, phi in read_phi(
             backbone, texts, layers, spec.get("prefix_ids", []), progress
         ).items():
             if not np.isfinite(phi).all():
@@ -261,6 +262,11 @@ def _candidate_layers(
         )
     if asked is not None:
         return [asked]
+    return trial_layers(limit)
+
+
+def trial_layers(limit: int) -> list[int]:
+    """Where the router tries to read φ, if it must stay below layer `limit`."""
     return sorted({max(round(share * limit) - 1, 0) for share in _LAYER_DEPTHS})
 
 

@@ -88,6 +88,7 @@ def grow(
         )
         sources = np.array(placements[layer].sources)
         start[layer] = jax.tree.map(lambda leaf, sources=sources: leaf[sources], moe.experts)
+        start[layer] = jax.tree.map(_trainable, start[layer])
 
     rows = freeze(model, examples, window_for(examples), layers[0], progress)
     descriptors = {layer: placement.descriptors for layer, placement in placements.items()}
@@ -108,6 +109,10 @@ def grow(
             for layer, p in placements.items()
         },
     }
+
+
+def _trainable(leaf: jax.Array) -> jax.Array:
+    return leaf.astype(jnp.float32) if leaf.dtype == jnp.bfloat16 else leaf
 
 
 def _moe(weights: Weights, layer: int) -> Moe:
