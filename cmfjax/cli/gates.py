@@ -213,6 +213,7 @@ def quality_eval(
     examples: Annotated[Path, typer.Option(help="Held-out prompts with responses.")],
     metric: Annotated[str, typer.Option(help=METRIC_HELP)] = "auto",
     min_score: MinScore = None,
+    frame: FrameName = None,
     train_examples: Annotated[
         Path | None, typer.Option(help="For the baseline that copies the nearest example.")
     ] = None,
@@ -233,7 +234,7 @@ def quality_eval(
     known = read_examples(train_examples, columns) if train_examples else []
     with progress_bars() as progress:
         report = quality_eval(
-            gate_lanes(file),
+            gate_lanes(file, frame=frame),
             rows,
             skill_id,
             metric=metric,

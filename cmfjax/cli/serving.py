@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import ModelFile, Packed, Precision
+from cmfjax.cli.options import FrameName, ModelFile, Packed, Precision
 from cmfjax.cli.output import note, say
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError, UnsupportedError
@@ -39,6 +39,7 @@ def serve(
         bool,
         typer.Option("--shadow", help="With --log: record what skills in quarantine would take."),
     ] = False,
+    frame: FrameName = None,
     packed: Packed = False,
     precision: Precision = None,
 ) -> None:
@@ -69,6 +70,7 @@ def serve(
         max_body_bytes,
         log,
         shadow,
+        frame,
     )
     note(f"Loading {file} and compiling")
     with prepared(config) as (run, _, bound), suppress(KeyboardInterrupt):
@@ -82,6 +84,7 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", min=1)] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    frame: FrameName = None,
     packed: Packed = False,
     precision: Precision = None,
 ) -> None:
@@ -92,7 +95,7 @@ def chat(
     from cmfjax.data import Conversation
     from cmfjax.routing import Lanes
 
-    lanes, key = Lanes(file, packed=packed, drop_unseen=True), jax.random.key(seed)
+    lanes, key = Lanes(file, packed=packed, frame=frame, drop_unseen=True), jax.random.key(seed)
     start = [{"role": "system", "content": system}] if system else []
     messages = [*start]
     while True:

@@ -50,6 +50,7 @@ def audit(
     false_accept_bound: float = FALSE_ACCEPT_BOUND,
     max_error: float = 0.0,
     tokens: int = 4,
+    min_score: float | None = None,
     frame: str | None = None,
     columns: Columns = USUAL,
     progress: Progress = silent,
@@ -62,6 +63,7 @@ def audit(
         general: Prompts that no skill should take. By default, the built-in gate prompts.
         examples: By skill, the reviewer's own examples, for recall and quality.
         max_error: The relative error to allow in any row of a tensor that another tool quantised.
+        min_score: The quality gate's. A lower one that the file records is not taken on trust.
         tokens: How many greedy tokens G2 compares after each prompt.
         frame: The backbone's frame. By default, the one that `run` uses.
     """
@@ -87,7 +89,14 @@ def audit(
         prompts = Sample(lanes, rows, progress=progress)
         reference = _bare_trunk(file, frame)
         trial = Trial(
-            prompts, prompts, "", reference, false_accept_bound, tokens, trust_sidecar=False
+            prompts,
+            prompts,
+            "",
+            reference,
+            false_accept_bound,
+            tokens,
+            min_score=min_score,
+            trust_sidecar=False,
         )
         checks += [*_general_gates(trial), *_skill_gates(trial, own)]
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -43,13 +44,13 @@ class Picker:
         return int(self._rng.choice(tokens, p=shares / shares.sum()))
 
 
-def _matcher(model: Model, schema: Json):  # type: ignore[no-untyped-def]
+def _matcher(model: Model, schema: Json) -> Any:
     try:
         from llguidance import LLMatcher
     except ImportError:
         raise UnsupportedError("a JSON schema needs llguidance; install cmfjax[serve]") from None
     tokenizer = _tokenizer(model.frame.tokenizer_json, model.config.vocab, model.frame.end_of_turn)
-    spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     matcher = LLMatcher(
         tokenizer, LLMatcher.grammar_from_json_schema(schema, defaults=spacing), log_level=0
     )
@@ -59,7 +60,7 @@ def _matcher(model: Model, schema: Json):  # type: ignore[no-untyped-def]
 
 
 @lru_cache(2)
-def _tokenizer(tokenizer_json: bytes, vocabulary: int, stop: int | None):  # type: ignore[no-untyped-def]
+def _tokenizer(tokenizer_json: bytes, vocabulary: int, stop: int | None) -> Any:
     from llguidance import LLTokenizer
 
     return LLTokenizer(tokenizer_json.decode(), n_vocab=vocabulary, eos_token=stop)

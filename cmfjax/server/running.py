@@ -40,6 +40,7 @@ class ServeConfig:
     max_body_bytes: int = 1 << 20
     log: Path | None = None
     shadow: bool = False
+    frame: str | None = None
     watch_seconds: float = 2.0
 
 
@@ -48,7 +49,7 @@ def load_warm(config: ServeConfig) -> Lanes:
     file = cmf.open(config.file)
     if damage := cmf.verify(file):
         raise FormatError(damage[0])
-    lanes = Lanes(file, packed=config.packed, drop_unseen=config.drop_unseen)
+    lanes = Lanes(file, packed=config.packed, frame=config.frame, drop_unseen=config.drop_unseen)
     if warning := other_path_warning(lanes):
         _log.warning("warning: %s", warning)
     for route in ("auto", "backbone", *lanes.policy.candidates):
