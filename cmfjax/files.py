@@ -113,15 +113,23 @@ def read_bytes(path: StrPath) -> bytes:
         return Path(path).read_bytes()
 
 
-def read_text(path: StrPath) -> str:
-    """UTF-8 or UTF-16, with every kind of line ending as a newline."""
-    data = read_bytes(path)
+def read_text(path: StrPath, encoding: str | None = None) -> str:
+    return decode_text(read_bytes(path), path, encoding)
+
+
+def decode_text(data: bytes, source: StrPath, encoding: str | None = None) -> str:
+    """UTF-8 or UTF-16 unless told otherwise, with every kind of line ending as a newline."""
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path} line {line}: not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(encoding or json.detect_encoding(data))
+    except LookupError:
+        raise InputError(f"--encoding: {encoding!r} is no text encoding, as cp1252 is") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(
+            f"{source} line {line}: not {encoding or 'UTF-8'}; save the file as UTF-8, or name "
+            "its encoding with --encoding (Excel's is often cp1252)"
+        ) from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: StrPath) -> Any:

@@ -7,6 +7,7 @@ import typer
 
 from cmfjax.cli.options import (
     Bound,
+    Encoding,
     FrameName,
     JsonFlag,
     MinScore,
@@ -44,6 +45,7 @@ def audit(
     min_score: MinScore = None,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
+    encoding: Encoding = None,
     as_json: JsonFlag = False,
     precision: Precision = None,
 ) -> None:
@@ -69,7 +71,7 @@ def audit(
             tokens=tokens,
             min_score=min_score,
             frame=frame,
-            columns=Columns(prompt_column, response_column),
+            columns=Columns(prompt_column, response_column, encoding=encoding),
             progress=progress,
         )
     labelled = [(" ".join(filter(None, (c["skill"], c["name"]))), c) for c in report["checks"]]

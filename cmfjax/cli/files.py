@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import ForceFlag, JsonFlag, ModelFile, PromptColumn
+from cmfjax.cli.options import Encoding, ForceFlag, JsonFlag, ModelFile, PromptColumn
 from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 
@@ -135,6 +135,7 @@ def export(
         Path | None, typer.Option(help="Prompts for measuring agreement. Default: built in.")
     ] = None,
     prompt_column: PromptColumn = None,
+    encoding: Encoding = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a folder for transformers, peft or llama.cpp. It has no router, so no G2 or G3."""
@@ -142,7 +143,7 @@ def export(
     from cmfjax.data import Columns, read_prompts
     from cmfjax.model import export
 
-    rows = read_prompts(general, Columns(prompt_column)) if general else []
+    rows = read_prompts(general, Columns(prompt_column, encoding=encoding)) if general else []
     summary = export(file, out, skill, general=[row.prompt for row in rows] or None, format=format)
     if as_json:
         say_json(summary)

@@ -10,6 +10,7 @@ from cmfjax.cli.options import (
     METRIC_HELP,
     AlwaysJson,
     Bound,
+    Encoding,
     ForceFlag,
     FrameName,
     JsonFlag,
@@ -51,6 +52,7 @@ def route_fit(
     ] = 4000,
     false_accept_bound: Bound = 0.02,
     prompt_column: PromptColumn = None,
+    encoding: Encoding = None,
     as_json: AlwaysJson = False,
     precision: Precision = None,
 ) -> None:
@@ -62,7 +64,9 @@ def route_fit(
     from cmfjax.routing.fitting.thresholds import Goal
 
     def prompts(path: Path) -> Prompts:
-        rows = read_prompts(path, Columns(prompt_column, required=path == skill_prompts))
+        rows = read_prompts(
+            path, Columns(prompt_column, required=path == skill_prompts, encoding=encoding)
+        )
         return Prompts(rows, sha256_file(path), trained_on=rows)
 
     settings = FitSettings(
@@ -105,6 +109,7 @@ def dump_logits(
     growth: Annotated[str | None, typer.Option(help="Grown experts: active, all or off.")] = None,
     frame: FrameName = None,
     prompt_column: PromptColumn = None,
+    encoding: Encoding = None,
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
     precision: Precision = None,
@@ -126,7 +131,7 @@ def dump_logits(
             lookup_mode=lookup_mode,
             growth=growth,
             frame=frame or "classic",
-            columns=Columns(prompt_column),
+            columns=Columns(prompt_column, encoding=encoding),
             overwrite=force,
             progress=progress,
         )
@@ -163,6 +168,7 @@ def route_eval(
     router_only: Annotated[bool, typer.Option("--router-only", help="Skip key_first.")] = False,
     false_accept_bound: Bound = 0.02,
     prompt_column: PromptColumn = None,
+    encoding: Encoding = None,
     as_json: JsonFlag = False,
     precision: Precision = None,
 ) -> None:
@@ -172,7 +178,7 @@ def route_eval(
     from cmfjax.gates import route_eval
     from cmfjax.gates.gate import gate_lanes
 
-    rows = read_prompts(prompts_jsonl, Columns(prompt_column))
+    rows = read_prompts(prompts_jsonl, Columns(prompt_column, encoding=encoding))
     lanes = gate_lanes(file, include_quarantine)
     digest = sha256_file(prompts_jsonl)
     with progress_bars() as progress:
@@ -219,6 +225,7 @@ def quality_eval(
     ] = None,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
+    encoding: Encoding = None,
     as_json: AlwaysJson = False,
     precision: Precision = None,
 ) -> None:
@@ -229,7 +236,7 @@ def quality_eval(
     from cmfjax.gates.gate import gate_lanes
     from cmfjax.gates.table import QUALITY
 
-    columns = Columns(prompt_column, response_column)
+    columns = Columns(prompt_column, response_column, encoding=encoding)
     rows = read_examples(examples, columns)
     known = read_examples(train_examples, columns) if train_examples else []
     with progress_bars() as progress:

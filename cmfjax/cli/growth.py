@@ -8,6 +8,7 @@ import typer
 
 from cmfjax.cli.options import (
     AlwaysJson,
+    Encoding,
     ForceFlag,
     JsonFlag,
     ModelFile,
@@ -43,6 +44,7 @@ def grow(
     ] = 0.005,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
+    encoding: Encoding = None,
     as_json: AlwaysJson = False,
     precision: Precision = None,
 ) -> None:
@@ -59,7 +61,7 @@ def grow(
         else None
     )
     recipe = GrowthRecipe(chosen, experts, steps, lr, shell_quantile, shell_target_shift)
-    columns = Columns(prompt_column, response_column)
+    columns = Columns(prompt_column, response_column, encoding=encoding)
     examples, others = read_examples(corpus, columns), read_prompts(general, columns.if_present())
     with progress_bars() as progress:
         report = grow(file, skill_id, examples, others, recipe, progress)
@@ -76,6 +78,7 @@ def growth_eval(
     path: Annotated[str, typer.Option(help="per-op only.")] = "per-op",
     indices_out: Annotated[Path | None, typer.Option(help="Write the rows with no hit.")] = None,
     prompt_column: PromptColumn = None,
+    encoding: Encoding = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     precision: Precision = None,
@@ -92,7 +95,7 @@ def growth_eval(
     from cmfjax.model.settings import Settings
 
     opened, mounting = cmf.open(file), Settings.resolve(growth=growth).growth
-    rows = read_prompts(prompts_jsonl, Columns(prompt_column))
+    rows = read_prompts(prompts_jsonl, Columns(prompt_column, encoding=encoding))
     vacuous = not any(
         mounting.mounted(opened.header, layer)
         for layer in range(opened.header["arch"]["num_layers"])

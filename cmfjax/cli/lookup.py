@@ -8,6 +8,7 @@ import typer
 
 from cmfjax.cli.options import (
     AlwaysJson,
+    Encoding,
     ForceFlag,
     ModelFile,
     PromptColumn,
@@ -49,6 +50,7 @@ def lookup_build(
     policy: Policy = "router_and_key",
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
+    encoding: Encoding = None,
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
 ) -> None:
@@ -65,15 +67,19 @@ def lookup_build(
     for path in filter(None, (general_stop_out, fit_questions, gate_questions)):
         refuse_existing(path, force, [base, *inputs])
     probe, general = (
-        [row.prompt for row in read_prompts(path)] if path else []
+        [row.prompt for row in read_prompts(path, Columns(encoding=encoding))] if path else []
         for path in (probe_prompts, general_prompts)
     )
     stop_list = (
-        [line for line in read_text(drop_keys).split("\n") if not line.lstrip().startswith("#")]
+        [
+            line
+            for line in read_text(drop_keys, encoding).split("\n")
+            if not line.lstrip().startswith("#")
+        ]
         if drop_keys
         else []
     )
-    table = read_entries(entries, Columns(prompt_column, response_column))
+    table = read_entries(entries, Columns(prompt_column, response_column, encoding=encoding))
     report = build_lookup(
         base,
         table,

@@ -25,6 +25,9 @@ AlwaysJson = Annotated[
 PromptFile = Annotated[Path, typer.Option(help="Prompts, as JSONL, JSON, CSV, TSV or text.")]
 PromptColumn = Annotated[str | None, typer.Option(help="The column that holds the prompts.")]
 ResponseColumn = Annotated[str | None, typer.Option(help="The column that holds the responses.")]
+Encoding = Annotated[
+    str | None, typer.Option(help="Of text files that are not UTF-8, such as cp1252.")
+]
 METRIC_HELP = "auto, labels, exact_match, json, chrf or loss."
 MinScore = Annotated[
     float | None, typer.Option(help="The least score. Default: 0.5, and none for free text.")

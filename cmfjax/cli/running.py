@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cmfjax.cli.options import (
+    Encoding,
     FrameName,
     JsonFlag,
     LookupMode,
@@ -81,6 +82,7 @@ def run(
     packed: Packed = False,
     lookup_mode: LookupMode = None,
     prompt_column: PromptColumn = None,
+    encoding: Encoding = None,
     as_json: JsonFlag = False,
     precision: Precision = None,
 ) -> None:
@@ -103,9 +105,13 @@ def run(
     asked["repetition_penalty"] = repetition_penalty
     given: dict = {name: value for name, value in asked.items() if value is not None}
     sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
-    rows = read_prompts(prompts_jsonl, Columns(prompt_column)) if prompts_jsonl else []
+    rows = (
+        read_prompts(prompts_jsonl, Columns(prompt_column, encoding=encoding))
+        if prompts_jsonl
+        else []
+    )
     requests = [row.request for row in rows] if prompt is None else [prompt]
-    requests = _with_flags(requests, system, tools, thinking, template_args)
+    requests = _with_flags(requests, system, tools, thinking, template_args, encoding)
     lanes = Lanes(
         file,
         lookup_mode=lookup_mode,
@@ -150,13 +156,14 @@ def _with_flags(
     tools: Path | None,
     thinking: bool | None,
     template_args: str | None,
+    encoding: str | None,
 ) -> list[Request]:
     """A row's own settings win over the flags."""
     try:
         arguments = json.loads(template_args or "{}")
     except ValueError as error:
         raise InputError(f"--template-args is not valid JSON: {error}") from None
-    offered = parse_tools(read_text(tools)) if tools else ()
+    offered = parse_tools(read_text(tools, encoding)) if tools else ()
 
     def completed(request: Request) -> Request:
         whole = as_conversation(with_system(request, system))
@@ -192,6 +199,7 @@ def ppl(
     window_len: Annotated[int, typer.Option(min=2)] = 512,
     skill: Annotated[str | None, typer.Option(help="Score under this skill.")] = None,
     task: Annotated[str, typer.Option(help="Score under this mask.")] = "none",
+    encoding: Encoding = None,
     packed: Packed = False,
     as_json: JsonFlag = False,
     precision: Precision = None,
@@ -201,7 +209,7 @@ def ppl(
     from cmfjax.model import load
     from cmfjax.model.inspect.scoring import perplexity
 
-    text, loaded = read_text(file), load(model, skill, task=task, packed=packed)
+    text, loaded = read_text(file, encoding), load(model, skill, task=task, packed=packed)
     result = perplexity(loaded, text, window_len if windows else tokens, windows)
     if as_json:
         say_json(result)

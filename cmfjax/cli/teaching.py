@@ -8,6 +8,7 @@ import typer
 
 from cmfjax.cli.options import (
     METRIC_HELP,
+    Encoding,
     ForceFlag,
     JsonFlag,
     MinScore,
@@ -53,6 +54,7 @@ def teach(
     ] = None,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
+    encoding: Encoding = None,
     system: Annotated[
         str | None, typer.Option(help="A system prompt for examples that have none.")
     ] = None,

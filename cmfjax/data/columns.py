@@ -26,6 +26,8 @@ class Columns:
     prompt: str | None = None
     response: str | None = None
     required: bool = True
+    encoding: str | None = None
+    """Of a text file that is not UTF-8 or UTF-16, such as `cp1252`."""
 
     def if_present(self) -> "Columns":
         return replace(self, required=False)

@@ -42,7 +42,7 @@ def read_records(path: StrPath, columns: Columns) -> Iterator[tuple[int, Any]]:
     with explain_os_errors("read", path):
         if (size := path.stat().st_size) > _MAX_BYTES:
             raise InputError(f"{path} has {size / (1 << 30):.1f} GiB, and the limit is 1 GiB")
-    text = read_text(path)
+    text = read_text(path, columns.encoding)
     if not text.strip():
         return iter(())
     if suffix in (".csv", ".tsv"):

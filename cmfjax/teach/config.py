@@ -51,6 +51,7 @@ class TeachConfig:
     near_miss: Path | None = None
     prompt_column: str | None = None
     response_column: str | None = None
+    encoding: str | None = None
     exclude_general: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
     system: str | None = None
     frame: Literal["template", "cmf-im-v1", "raw", "classic"] | None = None
@@ -117,7 +118,7 @@ class TeachConfig:
 
     @property
     def columns(self) -> Columns:
-        return Columns(self.prompt_column, self.response_column)
+        return Columns(self.prompt_column, self.response_column, encoding=self.encoding)
 
     @classmethod
     def load(cls, path: StrPath | None, overrides: Mapping[str, Any]) -> "TeachConfig":
