@@ -21,7 +21,7 @@ from cmfjax.errors import CmfjaxError
 from cmfjax.files import write_json
 from cmfjax.integers import ceil_div
 from cmfjax.kernels import dispatch
-from tools import kernel_cases, kernel_peers
+from tools import kernel_cases
 from tools.timing import best_seconds, describe_machine
 
 # No case starts later than this, which keeps the whole command under 8 minutes.
@@ -47,6 +47,14 @@ class Result:
     traffic: int = 0
 
 
+def edge_cases():
+    return kernel_cases.awkward_cases() + kernel_cases.small_cases()
+
+
+def timed_cases():
+    return [*kernel_cases.model_cases(), kernel_cases.attention_case(8, 9, 3, 512, 64)]
+
+
 def check(case, effort):
     kernel, operands = jax.jit(case.function("pallas")), jax.device_put(case.operands)
     first = jax.device_get(kernel(*operands))
@@ -64,6 +72,8 @@ def check(case, effort):
 
 
 def time_case(case, effort):
+    from tools import kernel_peers  # it loads PyTorch, which the checks do not need
+
     count = min(ceil_div(effort.spread_bytes, sum(x.nbytes for x in case.operands)), 16)
     copies = [jax.device_put(case.operands, may_alias=False) for _ in range(count)]
 
@@ -114,18 +124,24 @@ def proven(results):
     return sorted(timed - failed - slow)
 
 
-def record(results, generation):
-    recorded = json.loads(dispatch.RECORDED.read_text())
-    recorded["runs"][generation] = {
+def recorded_run(results):
+    return {
         "device": jax.devices()[0].device_kind,
         "jax": jax.__version__,
         "kernels": proven(results),
         "seconds": {str(result.case): result.seconds for result in results if result.seconds},
     }
+
+
+def record(results, generation):
+    recorded = json.loads(dispatch.RECORDED.read_text())
+    recorded["runs"][generation] = recorded_run(results)
     write_json(dispatch.RECORDED, recorded)
 
 
 def run(checked, timed, effort):
+    from tools import kernel_peers
+
     measured = partial(measure, effort=effort, deadline=time.monotonic() + LAST_START_SECONDS)
     bandwidth, results = copy_bandwidth(effort), []
     print(f"{jax.devices()[0].device_kind}; {describe_machine(*kernel_peers.available())}")
@@ -155,9 +171,7 @@ def main(args=None):
             dispatch.picks_kernel("any", "pallas")
         except CmfjaxError as error:
             parser.error(f"{error}. Without a GPU, use --rehearse")
-        edges = kernel_cases.awkward_cases() + kernel_cases.small_cases()
-        timed = [*kernel_cases.model_cases(), kernel_cases.attention_case(8, 9, 3, 512, 64)]
-        results = run(edges, timed, Effort())
+        results = run(edge_cases(), timed_cases(), Effort())
         print(f"\nCorrect, and at least as fast as XLA: {', '.join(proven(results)) or 'none'}")
         if options.record:
             record(results, dispatch.capability())
