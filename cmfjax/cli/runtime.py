@@ -2,14 +2,25 @@
 
 import os
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from cmfjax.cli.allocator import keep_freed_memory
 
+GPU_FLAGS = {
+    "xla_gpu_deterministic_ops": True,
+    # That stops autotuning, and untuned Triton products use tiles of 16 by 8. cuBLAS needs none.
+    "xla_gpu_enable_triton_gemm": False,
+    # Merging two products for cuBLAS copies both matrices on every call.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+
 
 def configure_jax() -> None:
-    """Keep compiled programs between runs, unless the user has set up JAX's cache already."""
+    """Make a GPU repeat its results, and keep compiled programs. The user's own settings win."""
     keep_freed_memory()
+    if find_spec("jax_plugins"):  # where every GPU backend lives
+        os.environ["XLA_FLAGS"] = with_gpu_flags(os.environ.get("XLA_FLAGS", ""))
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"]:
@@ -17,6 +28,14 @@ def configure_jax() -> None:
     if folder := cache_folder("xla"):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def with_gpu_flags(given: str) -> str:
+    """`XLA_FLAGS`, with those of ours that it does not set."""
+    if given.strip()[:1] not in ("", "-"):  # XLA reads this as the name of a file of flags
+        return given
+    ours = [f"--{name}={value}".lower() for name, value in GPU_FLAGS.items() if name not in given]
+    return " ".join([*ours, given]).strip()
 
 
 def cache_folder(name: str) -> Path | None:

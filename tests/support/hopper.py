@@ -1,5 +1,8 @@
 """Lowering and compiling for an H100 on a machine that has none."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import jax
 from jax.experimental import topologies
 
@@ -26,6 +29,16 @@ _LIMITS = {
     "memory_bandwidth": 3_350_000_000_000,
 }
 
+# Part of jit's cache key, so that no program is shared with the CPU's.
+_pretending = jax.make_user_context(False)
+
+
+@contextmanager
+def shaped_for_gpu():
+    """Programs take the shapes that they have on a GPU, whatever they then run on."""
+    with _pretending(True), mock.patch.object(jax, "default_backend", lambda: "gpu"):
+        yield
+
 
 def lowered_for_cuda(function, *args):
     with stand_in("lower"):
@@ -38,7 +51,7 @@ def kernels_in(function, *args):
     return [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
 
 
-def compile_for_h100(function, *args):
+def compile_for_h100(function, *args, donated=(), options=None):
     """Needs the wheels that `make test-kernels` installs."""
     limits = " ".join(f"{name}: {value}" for name, value in _LIMITS.items())
     capability = "cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }"
@@ -49,4 +62,4 @@ def compile_for_h100(function, *args):
     topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1")
     there = jax.NamedSharding(jax.sharding.Mesh(topology.devices, ("gpu",)), jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), args)
-    return jax.jit(function).lower(*shapes).compile()
+    return jax.jit(function, donate_argnums=donated).lower(*shapes).compile(options)

@@ -18,6 +18,7 @@ from cmfjax.errors import InputError
 from cmfjax.files import Json, sha256_json
 from cmfjax.integers import ceil_div
 from cmfjax.kernels.dispatch import picks_kernel
+from cmfjax.model.decode.toolchain import describe_toolchain
 from cmfjax.model.nn.attention import Rows
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.settings import BF16
@@ -59,7 +60,11 @@ class PrefillShape(NamedTuple):
 def prefill_shape(length: int, path: ForwardPath) -> PrefillShape:
     if path == "single" or length > _SHARED_LENGTHS[-1]:
         return PrefillShape(padded_length(length), 1, (padded_length(length),))
-    return PrefillShape(_PREFILL_TOKENS, _PREFILL_ROWS, _SHARED_LENGTHS)
+    if jax.default_backend() == "cpu":
+        return PrefillShape(_PREFILL_TOKENS, _PREFILL_ROWS, _SHARED_LENGTHS)
+    # One length to a batch, so that attention is one product of a fixed shape.
+    padded = next(shared for shared in _SHARED_LENGTHS if shared >= length)
+    return PrefillShape(_PREFILL_TOKENS, 2 * _PREFILL_TOKENS // padded, (padded,))
 
 
 @dataclass(frozen=True)
@@ -188,5 +193,5 @@ def describe_path(config: ModelConfig, path: ForwardPath) -> Json:
         "packed": config.packed,
         "kernels": kernels,
         "devices": config.layout.count,
-    }
+    } | describe_toolchain(device)
     return description | {"fingerprint": sha256_json(description)[:16]}

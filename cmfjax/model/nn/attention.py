@@ -104,9 +104,15 @@ def attend(
         cache = k.swapaxes(1, 2), v.swapaxes(1, 2)
     else:
         slots = (jnp.arange(batch)[:, None], slice(None), scope.positions)
-        cache = cache[0].at[slots].set(k), cache[1].at[slots].set(v)
+        # Unless told that no slot repeats, a deterministic GPU program writes them one by one.
+        cache = (
+            cache[0].at[slots].set(k, unique_indices=True),
+            cache[1].at[slots].set(v, unique_indices=True),
+        )
     if scope.rows is None:
         mixed = _mix(config, q.swapaxes(1, 2), *cache, scope.mask, tap).swapaxes(1, 2)
+    elif len(scope.rows.lengths) == 1 and jax.default_backend() != "cpu":
+        mixed = _mix_all_tiles(config, q[0], k[0], v[0], scope.mask, scope.rows, tap)
     else:
         mixed = _mix_tiles(config, q[0], k[0], v[0], scope.mask, scope.rows, tap)
     return tap("attention", mixed.reshape(batch, length, -1)), cache
@@ -134,6 +140,23 @@ def _mix(
     shares = tap("attn_softmax", jax.nn.softmax(scores))
     mixed = jnp.einsum("bgts,bgsd->bgtd", shares.reshape(grouped), v, precision=config.precision)
     return mixed.reshape(q.shape)
+
+
+def _mix_all_tiles(
+    config: ModelConfig,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: jax.Array,
+    rows: Rows,
+    tap: Tap,
+) -> jax.Array:
+    """`_mix_tiles` with no loop, whose every turn would make a GPU wait for its host."""
+    found = _mix(config, *(x[rows.tiles].swapaxes(1, 2) for x in (q, k, v)), mask, tap)
+    # Each unwanted result gets a place of its own beyond the end, so that no index repeats.
+    beyond = len(q) + jnp.arange(rows.results.size).reshape(rows.results.shape)
+    places = jnp.where(rows.results < len(q), rows.results, beyond)
+    return jnp.zeros_like(q).at[places].set(found.swapaxes(1, 2), mode="drop", unique_indices=True)
 
 
 def _mix_tiles(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
 _MAX_BLOCK_ROWS, _SYMBOLIC_BLOCK_ROWS = 128, 8
+# About where an H100 takes as long to multiply by a bfloat16 matrix as to read it.
+_MAX_DENSE_TOKENS = 256
 
 
 def gated_ffn(config: ModelConfig, ffn: Ffn, x: jax.Array, tap: Tap) -> jax.Array:
@@ -49,23 +52,43 @@ def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Tap) -> jax.Array:
     return mixed + shared
 
 
-def _block_rows(choices: int, experts: int) -> int:
-    if jax.export.is_symbolic_dim(choices):
-        return _SYMBOLIC_BLOCK_ROWS
-    return min(max(choices // (2 * experts), 1), _MAX_BLOCK_ROWS)
-
-
 def _run_chosen(config: ModelConfig, bank: Ffn, tokens: jax.Array, chosen: jax.Array) -> jax.Array:
-    """The output `[N * k, H]` of each token's `k` chosen experts, and of no others.
+    """The output `[N * k, H]` of each token's `k` chosen experts.
 
-    Tokens are laid out by expert in blocks of one size. Shapes are then static, and a token's
-    result does not depend on where its neighbours went.
+    Every shape is static and is sized by the trunk's experts. So a token's result depends neither
+    on where its neighbours went, nor on how many experts have been grown.
     """
-    experts, choices = len(jax.tree.leaves(bank)[0]), chosen.reshape(-1)
     assert config.moe is not None
-    # Sized by the trunk's experts, so that growing more changes no product's shape.
-    block = _block_rows(choices.size, config.moe.experts)
-    blocks = (choices.size + experts * (block - 1)) // block
+    trunk = config.moe.experts
+    if jax.export.is_symbolic_dim(chosen.size):
+        return _in_blocks(config, bank, tokens, chosen, _SYMBOLIC_BLOCK_ROWS, lax.map)
+    if jax.default_backend() == "cpu":
+        block = min(max(chosen.size // (2 * trunk), 1), _MAX_BLOCK_ROWS)
+        return _in_blocks(config, bank, tokens, chosen, block, lax.map)
+    if trunk <= 2 * chosen.size and len(tokens) <= _MAX_DENSE_TOKENS:
+        return _through_every_expert(config, bank, tokens, chosen)
+    block = ceil_div(chosen.size, trunk)
+    at_once = partial(_in_groups, _most_blocks(chosen.size, trunk, block))
+    # Recomputed, or a backward pass would keep each layer's gathered matrices.
+    in_blocks = partial(_in_blocks, config, block=block, run=at_once)
+    return jax.checkpoint(in_blocks)(bank, tokens, chosen)
+
+
+def _most_blocks(choices: int, experts: int, block: int) -> int:
+    return (choices + experts * (block - 1)) // block
+
+
+def _in_blocks(
+    config: ModelConfig,
+    bank: Ffn,
+    tokens: jax.Array,
+    chosen: jax.Array,
+    block: int,
+    run: Callable[..., jax.Array],
+) -> jax.Array:
+    """Lay the tokens out by expert in blocks of one size, and give `run` the blocks."""
+    experts, choices = len(jax.tree.leaves(bank)[0]), chosen.reshape(-1)
+    blocks = _most_blocks(choices.size, experts, block)
     member = jax.nn.one_hot(choices, experts, dtype=jnp.int32)
     needed = ceil_div(member.sum(0), block)
     ends = jnp.cumsum(needed)
@@ -73,11 +96,37 @@ def _run_chosen(config: ModelConfig, bank: Ffn, tokens: jax.Array, chosen: jax.A
     slots = (ends - needed)[choices] * block + rank
     inputs = jnp.zeros((blocks * block, tokens.shape[1]), tokens.dtype)
     inputs = inputs.at[slots].set(jnp.repeat(tokens, chosen.shape[1], 0), unique_indices=True)
-    owners = jnp.searchsorted(ends, jnp.arange(blocks), side="right").clip(max=experts - 1)
+    owners = (ends[None] <= jnp.arange(blocks)[:, None]).sum(1).clip(max=experts - 1)
 
     def run_block(work: tuple[jax.Array, jax.Array]) -> jax.Array:
         owner, rows = work
         return gated_ffn(config, jax.tree.map(lambda leaf: leaf[owner], bank), rows, untapped)
 
-    outputs = lax.map(run_block, (owners, inputs.reshape(blocks, block, -1)))
-    return outputs.reshape(blocks * block, -1)[slots]
+    outputs = run(run_block, (owners, inputs.reshape(blocks, block, -1)))
+    return outputs.reshape(blocks * block, -1).at[slots].get(unique_indices=True)
+
+
+def _in_groups(size: int, function: Callable[[Any], jax.Array], items: Any) -> jax.Array:
+    """`lax.map` as one batched product for every `size` items. Only growth needs a second."""
+    count = len(jax.tree.leaves(items)[0])
+
+    def group(start: int) -> jax.Array:
+        def cut(leaf: jax.Array) -> jax.Array:
+            part = leaf[start : start + size]
+            return jnp.pad(part, [(0, size - len(part))] + [(0, 0)] * (leaf.ndim - 1))
+
+        return jax.vmap(function)(jax.tree.map(cut, items))
+
+    return jnp.concatenate([*map(group, range(0, count, size))])[:count]
+
+
+def _through_every_expert(
+    config: ModelConfig, bank: Ffn, tokens: jax.Array, chosen: jax.Array
+) -> jax.Array:
+    """For few tokens that reach most experts: reading the bank once costs less than gathering."""
+    assert config.moe is not None
+    outputs = _in_groups(
+        config.moe.experts, lambda ffn: gated_ffn(config, ffn, tokens, untapped), bank
+    )
+    picked = outputs.at[chosen, jnp.arange(len(tokens))[:, None]].get(unique_indices=True)
+    return picked.reshape(chosen.size, -1)
