@@ -6,10 +6,29 @@ from dataclasses import dataclass, replace
 from cmfjax.errors import InputError
 
 # Earlier groups win. Two names from one group leave the choice to the user.
-_PROMPT_NAMES = (("prompt",), ("instruction",), ("text", "question", "query"), ("input", "key"))
-_RESPONSE_NAMES = (("response",), ("completion", "output", "answer", "label"), ("value",))
+_PROMPT_NAMES = (
+    ("prompt",),
+    ("instruction",),
+    ("text", "question", "query"),
+    ("input", "key"),
+    ("problem", "request"),
+)
+_RESPONSE_NAMES = (
+    ("response",),
+    ("completion", "output", "answer", "label"),
+    ("value",),
+    ("chosen", "preferred_output", "solution", "target"),
+)
+LAST_RESORTS = {*_PROMPT_NAMES[-1], *_RESPONSE_NAMES[-1]}
+"""Beside a conversation, these are only what it was made from."""
+CONVERSATION_NAMES = ("messages", "conversations", "conversation")
+CALL_NAMES = ("tool_calls", "tool_call", "function_call")
 # These come with the material that they ask about in a column of its own.
-_ASKING, _MATERIAL = ("instruction", "question"), ("input", "context")
+_MATERIAL = {
+    "prompt": ("input",),
+    "instruction": ("input", "context"),
+    "question": ("input", "context"),
+}
 
 
 def column_name(written: str) -> str:
@@ -20,7 +39,8 @@ def column_name(written: str) -> str:
 class Columns:
     """Names for a file's columns, in any case. None looks for the usual names.
 
-    Unless they are `required`, a file that lacks them is read by the usual names.
+    A `prompt` such as `subject+body` joins columns. Unless the names are `required`, a file that
+    lacks them is read by the usual ones.
     """
 
     prompt: str | None = None
@@ -37,29 +57,38 @@ USUAL = Columns()
 
 
 def prompt_names(columns: Columns) -> set[str]:
-    return _names(columns.prompt, _PROMPT_NAMES)
+    parts = map(column_name, (columns.prompt or "").split("+"))
+    return _names(columns.prompt, _PROMPT_NAMES) | {*filter(None, parts), *CONVERSATION_NAMES}
 
 
 def response_names(columns: Columns) -> set[str]:
-    return _names(columns.response, _RESPONSE_NAMES)
+    return _names(columns.response, _RESPONSE_NAMES) | {*CALL_NAMES}
 
 
 def known_names(columns: Columns) -> set[str]:
     return prompt_names(columns) | response_names(columns)
 
 
-def find_prompt(columns: Columns, present: Collection[str]) -> list[str]:
+def named_prompt(columns: Columns, present: Collection[str]) -> list[str]:
+    """The columns that the user chose for the prompt, if any."""
+    whole = columns.prompt or ""
+    parts = [whole] if column_name(whole) in present else whole.split("+")
+    found = [_named(part, present, columns.required) for part in parts]
+    return [*filter(None, found)] if all(found) else []
+
+
+def usual_prompt(columns: Columns, present: Collection[str]) -> list[str]:
     """The columns that make up the prompt, in order; none if the row has no prompt."""
     free = [name for name in present if name != column_name(columns.response or "")]
-    if name := _named(columns.prompt, present, columns.required):
-        return [name]
-    name = _usual("prompt", _PROMPT_NAMES, free)
-    material = [more for more in _MATERIAL if more in free and name in _ASKING]
-    return [name, *material] if name else []
+    if (name := _usual("prompt", _PROMPT_NAMES, free)) is None:
+        return []
+    # Beside both, the material belongs to the instruction, and the prompt is made from the two.
+    material = () if name == "prompt" and "instruction" in free else _MATERIAL.get(name, ())
+    return [name, *(more for more in material if more in free)]
 
 
 def find_response(columns: Columns, present: Collection[str]) -> str | None:
-    free = [name for name in present if name != column_name(columns.prompt or "")]
+    free = [name for name in present if name not in named_prompt(columns, present)]
     named = _named(columns.response, present, columns.required)
     return named or _usual("response", _RESPONSE_NAMES, free)
 

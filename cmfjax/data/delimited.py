@@ -2,103 +2,132 @@
 
 import csv
 import io
+import re
+import warnings
 from collections.abc import Iterator
-from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from cmfjax.data.columns import Columns, column_name, known_names, prompt_names
+from cmfjax.data.columns import Columns
+from cmfjax.data.tables import MAX_TITLE_ROWS, Header, by_heading, headers, no_header
 from cmfjax.errors import InputError
 
 _DELIMITERS = ",;\t"
-_MAX_TITLE_ROWS = 20
 # With one column nothing is delimited, so a comma is part of the text.
 _NO_DELIMITER = "\x1f"
+_QUOTED = re.compile(r'"[^"]*"')
+_LINES_SHOWN = 5
 
 
-class Header(NamedTuple):
-    titles: int
-    """How many lines stand above it."""
-    delimiter: str
-    names: list[str]
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+    written: list[str]
+    """Its lines in the file."""
 
 
-def find_header(text: str, columns: Columns) -> Header | None:
-    """Of the first lines that name a prompt column, the one that names the most columns."""
-    lines = text.split("\n", _MAX_TITLE_ROWS)[:_MAX_TITLE_ROWS]
+def find_header(text: str, columns: Columns) -> tuple[Header, str] | None:
+    """The line that names the most columns, and its delimiter."""
+    lines = text.split("\n", MAX_TITLE_ROWS)[:MAX_TITLE_ROWS]
+    lines = ["" if line.startswith("sep=") else line for line in lines]  # Excel's own hint
     candidates = [
-        Header(number, delimiter, names)
-        for number, line in enumerate(lines)
+        (header, delimiter)
         for delimiter in _DELIMITERS
-        if prompt_names(columns).intersection(names := _names(line, delimiter))
+        for header in headers([_cells(line, delimiter) for line in lines], columns)
     ]
-
-    def known(header: Header) -> int:
-        return len(known_names(columns).intersection(header.names))
-
-    header = max(candidates, key=lambda h: (known(h), -h.titles, len(h.names)), default=None)
-    if header is None or known(header) > 1:
-        return header
-    # Below a row as full as itself, it is more likely a row whose label is "question".
-    above = lines[header.titles - 1] if header.titles else ""
-    filled = [sum(map(bool, names)) for names in (_names(above, header.delimiter), header.names)]
-    return None if filled[0] == filled[1] > 1 else header
+    best = max(candidates, key=lambda found: found[0].rank, default=None)
+    return None if best is None or best[0].is_doubtful else best
 
 
-def read_delimited(path: Path, text: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+def read_delimited(
+    path: Path, text: str, columns: Columns
+) -> Iterator[tuple[int, dict[str, str | None]]]:
     """Each row's first line, and its cells by heading."""
-    header = find_header(text, columns)
-    if header is None:
-        first = text.lstrip().partition("\n")[0]
-        raise InputError(
-            f'{path}: no header row with a "{columns.prompt or "prompt"}" column; the file starts '
-            f"{first[:80]!r}. Add a header, or pass --prompt-column and --response-column"
-        )
-    names = header.names
-    for name in known_names(columns):
-        if names.count(name) > 1:
-            raise InputError(f'{path} line {header.titles + 1}: two columns are named "{name}"')
-    for line, cells in _rows(path, text, header):
-        if any(cells[len(names) :]):
+    if (found := find_header(text, columns)) is None:
+        raise no_header(path, text.lstrip().partition("\n")[0], columns)
+    header, delimiter = found
+    width = len(header.names)
+    delimiter = delimiter if width > 1 else _NO_DELIMITER
+    heading, *records = _parse(path, text, len(header.above), delimiter)
+    for record in records:
+        if "".join(record.cells[width:]).strip():
             raise InputError(
-                f"{path} line {line}: more cells than headings; "
-                f"quote text that holds {header.delimiter!r}"
+                f"{path} line {record.line}: more cells than headings; "
+                f"quote text that holds {delimiter!r}"
             )
-        # The header comes again where files were joined.
-        if any(cells) and list(map(column_name, cells)) != names:
-            yield line, {name: cell for name, cell in zip_longest(names, cells) if name}
+        _check_quotes(path, record, delimiter, width)
+    if delimiter != "\t" and not _has_space_after(heading, delimiter):
+        _warn_of_cut_text(path, records, delimiter)
+    return by_heading(path, header, ((record.line, record.cells) for record in records), columns)
 
 
-def _rows(path: Path, text: str, header: Header) -> list[tuple[int, list[str]]]:
-    table = text.split("\n", header.titles)[-1]
-    delimiter = header.delimiter if len(header.names) > 1 else _NO_DELIMITER
-
-    def parse(quoted: bool) -> list[tuple[int, list[str]]]:
-        reader = csv.reader(
-            io.StringIO(table),
-            delimiter=delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        rows, line = [], header.titles + 1
-        try:
-            for cells in reader:
-                rows.append((line, [cell.strip() for cell in cells]))
-                line = header.titles + reader.line_num + 1
-        except csv.Error as error:
-            # Scripts write tab-separated text with no quoting, and then a quote is only a quote.
-            if quoted and delimiter == "\t":
-                return parse(quoted=False)
-            raise InputError(f"{path} line {line}: not valid CSV: {error}") from None
-        return rows
-
-    return parse(quoted=True)[1:]
-
-
-def _names(line: str, delimiter: str) -> list[str]:
+def _parse(path: Path, text: str, skip: int, delimiter: str, quoted: bool = True) -> list[_Record]:
+    lines = io.StringIO(text).readlines()[skip:]
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    records, start = [], 0
     try:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        for cells in reader:
+            records.append(_Record(skip + start + 1, cells, lines[start : reader.line_num]))
+            start = reader.line_num
+    except csv.Error as error:
+        # Scripts write tab-separated text with no quoting, and then a quote is only a quote.
+        if quoted and delimiter == "\t":
+            return _parse(path, text, skip, delimiter, quoted=False)
+        raise InputError(f"{path} line {skip + start + 1}: not valid CSV: {error}") from None
+    return records
+
+
+def _check_quotes(path: Path, record: _Record, delimiter: str, width: int) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
+
+    def could_be_a_row(line: str) -> bool:
+        cells = line.split(delimiter)
+        return len(cells) == width > 1 and bool(cells[0].strip()) and f"{delimiter} " not in line
+
+    lines = [line for line in record.written if line.strip()]
+    if len(lines) > 1 and all(map(could_be_a_row, lines)):
+        cause = (
+            f"{path} line {record.line}: a quote opens here and closes on line "
+            f"{record.line + len(record.written) - 1}, which makes one row of {len(lines)} lines "
+            'that look like rows; write a quote that is part of the text as "" in a quoted cell'
+        )
+        if delimiter == "\t":
+            raise InputError(cause)
+        warnings.warn(cause, stacklevel=2)
+
+
+def _warn_of_cut_text(path: Path, records: list[_Record], delimiter: str) -> None:
+    """A comma with a space after it is punctuation, unless the whole file is typed that way."""
+    spaced = [record for record in records if _has_space_after(record, delimiter)]
+    if len(spaced) > len(records) / 2:
+        spaced = [r for r in spaced if re.search(rf"{delimiter}\S", _unquoted(r))]
+    if spaced:
+        first, *others = spaced
+        lines = ", ".join(str(record.line) for record in others[:_LINES_SHOWN])
+        warnings.warn(
+            f"{path} line {first.line}: read as {first.cells!s:.120}; if the {delimiter!r} is "
+            "part of the text, put the text in quotes"
+            + (f". Lines like it: {len(others)} more, from {lines}" if others else ""),
+            stacklevel=2,
+        )
+
+
+def _has_space_after(record: _Record, delimiter: str) -> bool:
+    return bool(re.search(rf'{delimiter} +[^\s"{delimiter}]', _unquoted(record)))
+
+
+def _unquoted(record: _Record) -> str:
+    return _QUOTED.sub('"', "".join(record.written))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
-    return [column_name(cell) for cell in cells]

@@ -1,151 +1,91 @@
 """The one reader of prompt and example files."""
 
-import json
+import re
+import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from cmfjax.data.answers import Answer
-from cmfjax.data.columns import (
-    USUAL,
-    Columns,
-    column_name,
-    find_prompt,
-    find_response,
-    response_names,
-)
-from cmfjax.data.conversations import (
-    Conversation,
-    Request,
-    as_conversation,
-    from_messages,
-    last_text,
-    with_arguments,
-    with_system,
-)
-from cmfjax.data.messages import detailed, parse_messages, parse_tools
-from cmfjax.data.records import read_records, with_numbers
+from cmfjax.data.columns import USUAL, Columns, column_name, response_names
+from cmfjax.data.conversations import as_conversation
+from cmfjax.data.records import read_records
 from cmfjax.data.rows import Row
+from cmfjax.data.shapes import to_row
+from cmfjax.data.values import is_blank
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
+from cmfjax.files import StrPath
 
-_MAX_CHARACTERS = 131_072
+_BOOKKEEPING = re.compile(
+    r"(.*[ _.-])?(id|uuid|idx|index|split|dataset|score|timestamp|created_at)"
+)
+# pandas writes its row numbers under no heading.
+_ROW_NUMBER = re.compile(r"(column 1|unnamed: 0|__index_level_0__)=\d+")
+
+
+class Reading(NamedTuple):
+    rows: list[Row]
+    unused: list[str]
+    """The columns and keys that hold something, and that no row took it from."""
 
 
 def read_prompts(path: StrPath, columns: Columns = USUAL) -> list[Row]:
-    """The prompts of a JSONL, JSON, CSV, TSV or text file. `docs/data.md` lists the shapes."""
-    return _read(path, replace(columns, response=None), answered=False)
+    """The prompts of a JSONL, JSON, CSV, TSV, Excel, Parquet or text file, gzipped or not.
+
+    A row that cannot be read raises an `InputError` that names its line. A column that is not read,
+    and could hold part of a prompt, is named in a warning.
+    """
+    return read(path, columns, answered=False).rows
 
 
 def read_examples(path: StrPath, columns: Columns = USUAL) -> list[Row]:
     """Like `read_prompts`, and each row must have a response."""
-    return _read(path, columns, answered=True)
+    return read(path, columns, answered=True).rows
 
 
-def _read(path: StrPath, columns: Columns, answered: bool) -> list[Row]:
-    rows = []
-    for line, value in read_records(path, columns):
+def read(path: StrPath, columns: Columns, answered: bool) -> Reading:
+    expected = set() if answered else {*response_names(columns), "rejected"}
+    columns = columns if answered else replace(columns, response=None)
+    rows: list[Row] = []
+    unused: dict[str, None] = {}
+    lost: dict[str, int] = {}
+    giveaways = []
+    for line, record in read_records(path, columns):
         try:
-            rows.append(replace(_to_row(value, columns, answered), file=str(path), line=line))
+            row, left, giveaway = to_row(record, columns, answered)
         except InputError as error:
             raise InputError(f"{path} line {line}: {error}") from None
+        except RecursionError:
+            raise InputError(f"{path} line {line}: nested too deeply") from None
+        rows.append(replace(row, file=str(path), line=line))
+        giveaways += [f"{path} line {line}: {giveaway}"] if giveaway else []
+        answers = [row.response or "", *(str(left[k]) for k in left if column_name(k) in expected)]
+        for name, value in left.items():
+            if not is_blank(value) and column_name(name) not in expected:
+                unused[name] = None
+                if name not in lost and _could_be_part(name, value, row, answers):
+                    lost[name] = line
     if not rows:
         raise InputError(f"{path} holds no prompts")
-    return rows
+    # A prompt that lists the labels ends with the right one only now and then.
+    if len(giveaways) >= 0.9 * len(rows):
+        raise InputError(giveaways[0])
+    if lost and not (columns.prompt and columns.required):
+        warnings.warn(_not_read(path, lost), stacklevel=3)
+    return Reading(rows, [*unused])
 
 
-def _to_row(value: Any, columns: Columns, answered: bool) -> Row:
-    if isinstance(value, str):
-        value, columns = {"prompt": value}, USUAL
-    if not isinstance(value, dict):
-        raise InputError('expected an object such as {"prompt": "..."}')
-    fields = {column_name(key): item for key, item in value.items()}
-    fields = _gather_messages(fields)
-    parts = find_prompt(columns, fields)
-    prompt = "\n\n".join(text for name in parts if (text := _text(fields, name)).strip())
-    column = find_response(columns, fields) if answered else None
-    response = _text(fields, column) if column else ""
-    request: Request = prompt
-    # Chat data sets often repeat the first message as a prompt; the messages say more.
-    if fields.get("messages") is not None and not (
-        prompt and response_names(columns) & fields.keys()
-    ):
-        request, reply = _conversation(fields["messages"])
-        response = response if reply is None or not answered else reply
-    if not last_text(request).strip():
-        raise InputError(_lacks("prompt", parts[0] if parts else None, value))
-    if answered and not response.strip():
-        raise InputError(_lacks("response", column, value))
-    lang, src = (str(fields.get(key) or "?") for key in ("lang", "src"))
-    if any("\ud800" <= letter <= "\udfff" for letter in lang + src):
-        raise InputError('"lang" or "src" is not valid Unicode')
-    return Row("", response.strip() or None, lang, src).asking(_with_settings(request, fields))
+def _could_be_part(name: str, value: Any, row: Row, answers: list[str]) -> bool:
+    """Not so an id, or a copy of what was read."""
+    name, text = column_name(name), str(value).strip()
+    if _BOOKKEEPING.fullmatch(name) or _ROW_NUMBER.fullmatch(f"{name}={text}"):
+        return False
+    is_whole_example = row.prompt in text and text.endswith(tuple(filter(None, answers)))
+    said = [*answers, *(message.content for message in as_conversation(row.request).messages)]
+    return not is_whole_example and all(text != part.strip() for part in said)
 
 
-def _gather_messages(fields: Json) -> Json:
-    """ShareGPT calls the messages `conversations`, and TRL divides them between two columns."""
-    if isinstance(fields.get("conversations"), list) and "messages" not in fields:
-        return fields | {"messages": fields["conversations"]}
-    asked, reply = fields.get("prompt"), fields.get("completion")
-    if not isinstance(asked, list) or not all(isinstance(item, dict) for item in asked):
-        return fields
-    listed = {"prompt", "completion"} if isinstance(reply, list) else {"prompt"}
-    messages = asked + reply if isinstance(reply, list) else asked
-    return {"messages": messages} | {k: v for k, v in fields.items() if k not in listed}
-
-
-def _with_settings(request: Request, fields: Json) -> Request:
-    tools = parse_tools(with_numbers(fields.get("tools") or fields.get("functions")))
-    _check("".join(tools), "tools")
-    request = replace(as_conversation(request), tools=tools)
-    request = with_arguments(request, with_numbers(fields.get("chat_template_kwargs")))
-    return with_system(request, _text(fields, "system") or _text(fields, "system_prompt"))
-
-
-def _lacks(role: str, column: str | None, record: Json) -> str:
-    if column:
-        return f'no "{role}": "{column}" is empty; fill it in or remove the row'
-    return f'no "{role}"; the row has {list(record)!s:.100}. Name its column with --{role}-column'
-
-
-def _text(fields: Json, name: str) -> str:
-    item = fields.get(name)
-    if item is None or isinstance(item, bool):
-        return "" if item is None else json.dumps(item)
-    if not isinstance(item, str):
-        raise InputError(f'"{name}" must be text, not a list or an object')
-    _check(item, name)
-    return str(item)
-
-
-def _check(text: str, name: str) -> None:
-    if len(text) > _MAX_CHARACTERS:
-        raise InputError(f'"{name}" has {len(text)} characters, and the limit is {_MAX_CHARACTERS}')
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f'"{name}" is not valid Unicode') from None
-
-
-def _conversation(value: Any) -> tuple[Conversation, str | None]:
-    """The request, and the reply to it if there is one."""
-    if not isinstance(value, list) or not value:
-        raise InputError('"messages" must be a list of one or more messages')
-    messages = parse_messages(map(_with_numbers_in_data, value))
-    wholes = [*map(detailed, messages)]
-    calls = (text for whole in wholes for call in whole.tool_calls for text in call)
-    _check("".join([*(whole.content + whole.thinking for whole in wholes), *calls]), "messages")
-    last, reply = wholes[-1], None
-    if last.role == "assistant":
-        messages.pop()
-        text = last.content.strip() if last.tool_calls or last.thinking else last.content
-        reply = Answer(text, last.thinking.strip(), last.tool_calls).written()
-    if (request := from_messages(messages)) is None:
-        raise InputError("the last message, or reply, follows no user's")
-    return request, reply
-
-
-def _with_numbers_in_data(message: Any) -> Any:
-    """A message's own text may be a bare number, which stays as it was written."""
-    if not isinstance(message, dict):
-        return message
-    return {k: v if isinstance(v, str) else with_numbers(v) for k, v in message.items()}
+def _not_read(path: StrPath, lines: dict[str, int]) -> str:
+    names = ", ".join(f"{name!r:.40} (line {line})" for name, line in [*lines.items()][:12])
+    return (
+        f"{path}: not read: {names}. To choose the columns, pass --prompt-column and "
+        "--response-column; --prompt-column A+B joins two"
+    )

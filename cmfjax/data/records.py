@@ -1,48 +1,43 @@
-"""A file's rows, whatever they hold: JSONL, a JSON array, CSV, TSV or plain text."""
+"""A file's rows, whatever they hold: JSON, CSV, TSV, Excel, Parquet or plain text."""
 
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from cmfjax.data.columns import Columns, known_names
 from cmfjax.data.delimited import find_header, read_delimited
+from cmfjax.data.parquet import read_parquet
+from cmfjax.data.values import Number
 from cmfjax.errors import InputError
-from cmfjax.files import StrPath, explain_os_errors, read_text
-
-
-class Number(str):
-    """A JSON number, as it was written."""
-
+from cmfjax.files import Json, StrPath, decode_text, explain_os_errors
 
 _MAX_BYTES = 1 << 30
-_BINARY_TABLES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow")
+_OTHER_TABLES = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather")
+_OTHER_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z")
 _JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
 # A byte order mark stands in the middle of files that were joined.
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff,]*")
-# Numbers stay as written, so that the label 1.50 is not taught as 1.5. pandas writes NaN for none.
-_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
-
-
-def with_numbers(value: Any) -> Any:
-    """A part of a row with its numbers as numbers, for where it is data and not text."""
-    if isinstance(value, dict):
-        return {key: with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [*map(with_numbers, value)]
-    return json.loads(value) if isinstance(value, Number) else value
 
 
 def read_records(path: StrPath, columns: Columns) -> Iterator[tuple[int, Any]]:
     """Each row of a file, with the line that it starts on."""
-    path, suffix = Path(path), Path(path).suffix.lower()
-    if suffix in _BINARY_TABLES:
-        raise InputError(f"{path}: {suffix} files are not read; save it as CSV or JSONL")
-    with explain_os_errors("read", path):
-        if (size := path.stat().st_size) > _MAX_BYTES:
-            raise InputError(f"{path} has {size / (1 << 30):.1f} GiB, and the limit is 1 GiB")
-    text = read_text(path, columns.encoding)
+    path = Path(path)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _OTHER_TABLES:
+        raise InputError(f"{path}: {suffix} files are not read; save it as CSV, .xlsx or JSONL")
+    if suffix in _OTHER_ARCHIVES:
+        raise InputError(f"{path}: {suffix} files are not read; unpack it first")
+    if suffix in (".xlsx", ".xlsm"):
+        from cmfjax.data.workbooks import read_workbook  # openpyxl is slow to import
+
+        return read_workbook(path, _contents(path), columns, _MAX_BYTES)
+    if suffix == ".parquet":
+        return read_parquet(path, _contents(path), _MAX_BYTES)
+    text = decode_text(_contents(path), path, columns.encoding)
     if not text.strip():
         return iter(())
     if suffix in (".csv", ".tsv"):
@@ -55,13 +50,45 @@ def read_records(path: StrPath, columns: Columns) -> Iterator[tuple[int, Any]]:
     return ((n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
+def _contents(path: Path) -> bytes:
+    with explain_os_errors("read", path):
+        if (size := path.stat().st_size) > _MAX_BYTES:
+            raise InputError(f"{path} has {size / (1 << 30):.1f} GiB, and the limit is 1 GiB")
+        if path.suffix.lower() != ".gz":
+            return path.read_bytes()
+        try:
+            with gzip.open(path) as stream:
+                data = stream.read(_MAX_BYTES + 1)
+        except (EOFError, zlib.error) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+    if len(data) > _MAX_BYTES:
+        raise InputError(f"{path} unpacks to over 1 GiB, which is the limit")
+    return data
+
+
 def _is_table(text: str, columns: Columns) -> bool:
     """Whatever the file's name: Excel saves tab-separated tables as .txt."""
-    header = find_header(text, columns)
-    if header is None or len(header.names) < 2:
+    if (found := find_header(text, columns)) is None:
+        return False
+    header, delimiter = found
+    if len(header.names) < 2:
         return False
     # Sentences have commas too, so a comma counts only between known names.
-    return header.delimiter == "\t" or known_names(columns).issuperset(header.names)
+    return delimiter == "\t" or header.known > 1 or known_names(columns).issuperset(header.names)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Json:
+    found: Json = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise InputError(f"the key {key!r:.40} comes twice in one object")
+    return found
+
+
+# Numbers stay as written, so that the label 1.50 is not taught as 1.5. pandas writes NaN for none.
+_DECODER = json.JSONDecoder(
+    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_object
+)
 
 
 def _read_json(path: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -80,6 +107,8 @@ def _read_json(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             where = f"at line {error.lineno}, column {error.colno}"
             raise InputError(f"{path} line {line}: not valid JSON: {error.msg} ({where})") from None
+        except InputError as error:
+            raise InputError(f"{path} line {line}: {error}") from None
         except RecursionError:
             raise InputError(f"{path} line {line}: nested too deeply") from None
         yield line, value

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cmfjax.data import Row, builtin, read_examples, read_prompts
+from cmfjax.data import Row, builtin
 from cmfjax.data.conversations import (
     as_conversation,
     context,
@@ -13,6 +13,7 @@ from cmfjax.data.conversations import (
     with_arguments,
     with_system,
 )
+from cmfjax.data.reader import read
 from cmfjax.data.responses import without_thinking
 from cmfjax.data.rows import distinct, prompt_digest, repeats
 from cmfjax.data.similarity import near_copies
@@ -52,6 +53,8 @@ class Inputs:
     near_miss_gate: list[Row] = field(default_factory=list)
     follow_up_gate: list[Row] = field(default_factory=list)
     """New conversations that end in a message of training. They measure only follow-ups."""
+    unused: dict[str, list[str]] = field(default_factory=dict)
+    """The columns that were not read, by the name of their file."""
 
     @property
     def sets(self) -> dict[str, list[Row]]:
@@ -81,6 +84,7 @@ class Inputs:
             },
             "sha256": self.sha256,
             "repeats": self.repeats(),
+            "unused_columns": self.unused,
             "excluded": [{"topic": row.src, "prompt": row.prompt} for row in self.excluded],
         }
 
@@ -129,13 +133,23 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
             for row in rows
         ]
 
+    unused: dict[str, list[str]] = {}
+
+    def rows_of(path: Path | None, answered: bool = False) -> list[Row]:
+        if path is None:
+            return []
+        columns = config.columns if path == config.examples else config.columns.if_present()
+        reading = read(path, columns, answered)
+        unused.update({path.name: reading.unused} if reading.unused else {})
+        return reading.rows
+
     given = {"gate": config.gate_examples, "calibration": config.calibration_examples}
-    examples = under_system(read_examples(config.examples, config.columns))
+    examples = under_system(rows_of(config.examples, answered=True))
     parts = split(examples, _SHARES, "train")
     carved = {row.digest for name, path in given.items() if path is None for row in parts[name]}
     train = [row for row in examples if row.digest not in carved]
     gate, calibration = (
-        under_system(read_examples(path, config.columns.if_present())) if path else parts[name]
+        under_system(rows_of(path, answered=True)) if path else parts[name]
         for name, path in given.items()
     )
     gate, follow_up_gate = _set_follow_ups_apart(gate, [*train, *calibration])
@@ -146,8 +160,10 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
     _refuse_unlearned(train, gate)
 
     own = [*examples, *calibration, *gate]
-    near = under_system(_prompts(config, config.near_miss))
-    general, general_gate, excluded = _general_sets(config, earlier, own, near)
+    near = under_system(rows_of(config.near_miss))
+    general, general_gate, excluded = _general_sets(
+        config, earlier, own, near, rows_of(config.general), rows_of(config.general_gate)
+    )
     _require(config.general, "general", general, _MIN_GENERAL, "add some, or use the built-in set")
     remedy = "add some" if config.general_gate else "exclude fewer, or pass --general-gate"
     trials = [general_gate[first] for first, *_ in near_copies(general_gate)]
@@ -177,11 +193,8 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
         near_miss,
         near_miss_gate,
         follow_up_gate,
+        unused,
     )
-
-
-def _prompts(config: TeachConfig, path: Path | None) -> list[Row]:
-    return read_prompts(path, config.columns.if_present()) if path else []
 
 
 def _set_follow_ups_apart(
@@ -231,9 +244,14 @@ def _split_near_misses(
 
 
 def _general_sets(
-    config: TeachConfig, earlier: Evidence, skill_rows: Sequence[Row], near_misses: Sequence[Row]
+    config: TeachConfig,
+    earlier: Evidence,
+    skill_rows: Sequence[Row],
+    near_misses: Sequence[Row],
+    general: list[Row],
+    gate: list[Row],
 ) -> tuple[list[Row], list[Row], list[Row]]:
-    general, gate = _prompts(config, config.general), _prompts(config, config.general_gate)
+    """`general` and `gate` are the user's own, or empty."""
     stored = earlier.classes.get(BACKBONE_CLASS)
     if not gate and stored and not _source(stored.gate_rows).startswith("built-in"):
         gate = stored.gate_rows

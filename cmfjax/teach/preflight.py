@@ -67,14 +67,30 @@ def preflight(
         f"({available / _GB:.1f} GB are available)."
     )
     warnings = few_examples(len(distinct(inputs.gate))), repeated_examples(inputs.repeats())
+    unused = [f"Unused columns of {file}: {names}." for file, names in inputs.unused.items()]
+    first = _first_example(config, skill_frame, inputs.train[0])
     return {
-        "lines": [cost, *filter(None, warnings)],
+        "lines": [cost, *filter(None, warnings), *unused, first],
         "operations_per_second": round(rate),
         "seconds": {stage: round(value, 1) for stage, value in seconds.items()},
         "memory": round(memory),
         "memory_parts": {name: round(value) for name, value in parts.items()},
         "memory_available": round(available),
     }
+
+
+def _first_example(config: TeachConfig, frame: Frame, row: Row) -> str:
+    """Decoded from the very ids that are trained on, and quoted so that spacing shows."""
+    if config.method == "labels":
+        parts = {"message": row.prompt, "label": (row.response or "").strip()}
+    else:
+        ids = {
+            "given": frame.encode_prompt(row.request),
+            "learns": frame.encode_reply(row.response or ""),
+        }
+        parts = {k: frame.tokenizer.decode(v, skip_special_tokens=False) for k, v in ids.items()}
+    title = f"The first example ({Path(row.file).name} line {row.line}), as the model sees it:"
+    return "\n".join([title, *(f"  {name:<8}{text!r}" for name, text in parts.items())])
 
 
 def few_examples(count: int) -> str | None:

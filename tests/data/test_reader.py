@@ -1,12 +1,19 @@
 import csv
+import datetime
+import gzip
 import io
 import json
 
+import openpyxl
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from cmfjax.data import Columns, read_examples, read_prompts
 from cmfjax.errors import InputError
+from tests.promises.interface import describe
 
+pytestmark = pytest.mark.filterwarnings("error")
 PAIRS = [('Größe, "XL"; bitte?\u2028你好', "1.50"), ("two\nlines", "true"), ("מה השעה", "007")]
 ROWS = [{"prompt": prompt, "response": response} for prompt, response in PAIRS]
 
@@ -25,6 +32,25 @@ def chat(prompt, response):
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
 
 
+def workbook(formats=None, **sheets):
+    book, stream = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append([*row])
+        for place, number_format in (formats or {}).items():
+            sheet[place].number_format = number_format
+    book.save(stream)
+    return stream.getvalue()
+
+
+def parquet(rows):
+    stream = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream)
+    return stream.getvalue()
+
+
+TYPED = [(prompt, value) for (prompt, _), value in zip(PAIRS, (1.5, True, 7), strict=True)]
 CLEAN = jsonl(ROWS)
 SAVED_AS = {
     "clean.jsonl": CLEAN,
@@ -37,10 +63,10 @@ SAVED_AS = {
     "text_label.jsonl": CLEAN.replace("prompt", "Text").replace("response", "label"),
     "completion.jsonl": CLEAN.replace("response", "completion"),
     "alpaca.jsonl": jsonl(
-        {"instruction": p, "input": "", "output": r, "text": "### ..."} for p, r in PAIRS
+        {"instruction": p, "input": "", "output": r, "text": f"### {p}\n### {r}"} for p, r in PAIRS
     ),
     "messages.jsonl": jsonl({"messages": chat(p, r)} for p, r in PAIRS),
-    "prompt_and_messages.jsonl": jsonl({"prompt": "x", "messages": chat(p, r)} for p, r in PAIRS),
+    "prompt_and_messages.jsonl": jsonl({"prompt": p, "messages": chat(p, r)} for p, r in PAIRS),
     "array.json": json.dumps(ROWS, indent=2),
     "array.jsonl": json.dumps(ROWS),
     "jsonl.txt": CLEAN,
@@ -53,6 +79,16 @@ SAVED_AS = {
     "title.csv": "Text,\nExported on Monday,\n,\n" + table() + ",\n\n",
     "sep.csv": "sep=;\n" + table(delimiter=";"),
     "more_columns.csv": table(["", "label", "text", ""], [(1, r, p, "") for p, r in PAIRS]),
+    "spaced.csv": "text, label\n"
+    + table(quoting=csv.QUOTE_ALL).partition("\n")[2].replace('","', '", "'),
+    "clean.jsonl.gz": gzip.compress(CLEAN.encode()),
+    "clean.CSV.GZ": gzip.compress(table().encode("utf-8-sig")),
+    "clean.xlsx": workbook(rows=[("prompt", "response"), *PAIRS]),
+    "typed.xlsx": workbook(
+        {"B4": "0.00", "B6": "000"}, rows=[["Tickets"], [], ["Text", "Label"], *TYPED]
+    ),
+    "clean.parquet": parquet(ROWS),
+    "messages.parquet": parquet([{"messages": chat(p, r)} for p, r in PAIRS]),
     "joined.csv": b"".join(table(rows=[pair]).encode("utf-8-sig") for pair in PAIRS),
 }
 
@@ -122,6 +158,9 @@ def test_other_columns_can_be_named(save):
         (b'{"text": "a", "question": "b"}', '"text" or "question" could be the prompt'),
         (b'{"text": "a", "answer": 1, "label": 2}', '"answer" or "label" could be the response'),
         (b'{"prompt": ["a"], "response": "b"}', '"prompt" must be text'),
+        (b'{"prompt": "a", "prompt": "b"}', "the key 'prompt' comes twice"),
+        (b'{"prompt": "a", "Prompt": "b"}', 'two columns are named "prompt"'),
+        (b'{"prompt": "a", "tool_call": "f(1)"}', "a tool call must be JSON"),
         (b"[1]", "expected an object"),
         (b'{"prompt": "\xe9"}', "not UTF-8"),
         (b'{"prompt": "\\ud800"}', '"prompt" is not valid Unicode'),
@@ -145,8 +184,18 @@ def test_a_bad_row_is_named_by_its_line(save, bad, message):
         ("a.csv", "text,label\n", "holds no prompts"),
         ("a.csv", "", "holds no prompts"),
         ("a.json", json.dumps(ROWS)[:-1], "never closed"),
-        ("a.xlsx", "PK", "save it as CSV"),
+        ("a.ods", "PK", "save it as CSV"),
+        ("a.zip", "PK", "unpack it first"),
+        ("a.xlsx", "PK", "cannot be read as an Excel workbook"),
+        ("a.xlsx", workbook(rows=PAIRS), "no header row"),
+        ("a.xlsx", workbook(rows=[("text", "label"), ("a", "=A2")]), 'line 2: no "response"'),
+        ("a.parquet", parquet(ROWS)[:-9], "cannot be read as Parquet"),
+        ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-9], "is damaged"),
+        ("a.jsonl.gz", CLEAN, "Not a gzipped file"),
+        ("a.csv", "Where is my card\nquestion\nhello\n", "no header.*'Where is my card'"),
+        ("a.tsv", 'text\tlabel\n"Lost\ta\nTop up\tb\n5"\tc\n', "line 2: a quote .* on line 4"),
     ],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,
 )
 def test_an_unclear_file_is_refused_with_the_cause(save, name, text, message):
     with pytest.raises(InputError, match=message):
@@ -158,3 +207,83 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         sparse.truncate(3 << 29)
     with pytest.raises(InputError, match=r"1\.5 GiB, and the limit is 1 GiB"):
         read_prompts(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.xlsx", "a.parquet"])
+def test_the_limit_holds_for_what_a_file_unpacks_to(save, monkeypatch, name):
+    monkeypatch.setattr("cmfjax.data.records._MAX_BYTES", 20_000)
+    texts = [letter * 30_000 for letter in "ab"]
+    data = {
+        "a.jsonl.gz": gzip.compress(jsonl(texts).encode()),
+        "a.xlsx": workbook(rows=[[text] for text in ("prompt", *texts)]),
+        "a.parquet": parquet([{"prompt": text} for text in texts]),
+    }
+    with pytest.raises(InputError, match="unpacks to over"):
+        read_prompts(save(name, data[name]))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", "text,label,id\nHi, where is it,card\nTop up,top,\n", "line 2: read as .'Hi'"),
+        ("a.csv", "text,label\nHi, where is it\nTop up,top\n", "line 2: read as .'Hi'"),
+        ("a.csv", 'text,label\n"Lost,a\nTop up,b\n5",c\n', "line 2: a quote .* on line 4"),
+        ("a.csv", "Lost,a\ntext,label\nTop up,b\n", "line 1 is not read"),
+        ("a.csv", "text,,label\nLost,my card,a\n", "not read: 'column 2'"),
+        (
+            "a.xlsx",
+            workbook(May=[("text", "label"), "ab"], June=["cd"]),
+            "'May' is read, not .'June'",
+        ),
+        ("a.xlsx", workbook(rows=[("text", "label"), ("a", "#N/A")]), "B2 is #N/A"),
+    ],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,
+)
+def test_a_doubtful_reading_gets_a_warning(save, name, data, message):
+    with pytest.warns(UserWarning, match=message):
+        read_examples(save(name, data))
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_cells_of_code_and_of_several_lines_are_no_stray_quotes(save, delimiter):
+    rows = [("a", "def f():\n\treturn 1"), ("b", "Dear Al\nwell, no"), ("c", "    f(1, 2)")]
+    assert (
+        pairs(read_examples(save("a.csv", table(rows=rows, delimiter=delimiter, quoting=1))))
+        == rows
+    )
+
+
+def test_a_workbooks_cells_are_read_as_they_are_shown(save):
+    cells = {
+        0.25: "25%",
+        0.1 + 0.2: "0.3",
+        datetime.date(2024, 2, 1): "2024-02-01",
+        0: "0",
+        "a_x000D_\nb": "a\nb",
+    }
+    rows = [("prompt", "response"), *(("a", cell) for cell in cells)]
+    read = read_examples(save("a.xlsx", workbook({"B2": "0%"}, rows=rows)))
+    assert [(row.line, row.response) for row in read] == [*enumerate(cells.values(), 2)]
+
+
+def test_parquet_does_not_lend_one_row_the_keys_of_another(save):
+    values = [{"city": "Oslo"}, {"days": 2}]
+    path = save("a.parquet", parquet([{"prompt": "a", "response": value} for value in values]))
+    assert [json.loads(row.response) for row in read_examples(path)] == values
+
+
+def test_another_encoding_is_named_and_never_guessed(save):
+    path = save("a.csv", "text,label\nGröße?,€\n".encode("cp1252"))
+    assert pairs(read_examples(path, Columns(encoding="cp1252"))) == [("Größe?", "€")]
+    with pytest.raises(InputError, match=r"line 2: not UTF-8.*--encoding"):
+        read_examples(path)
+    with pytest.raises(InputError, match="'hex' is no text encoding"):
+        read_examples(path, Columns(encoding="hex"))
+
+
+def test_every_command_that_reads_columns_takes_an_encoding(save, genome, cli):
+    reading = [flags for flags in describe().values() if "*--prompt-column=" in flags]
+    assert len(reading) > 8 and all("*--encoding=" in flags for flags in reading)
+    run = "run", genome, "-n", 1, "--greedy", "--json"
+    latin = "--prompts-jsonl", save("a.txt", "Größe?".encode("cp1252")), "--encoding", "cp1252"
+    assert cli(*run, *latin).json == cli(*run, "--prompts-jsonl", save("b.txt", "Größe?")).json

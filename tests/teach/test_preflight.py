@@ -76,6 +76,7 @@ def test_discarded_attempts_count_as_uses_by_their_reports(taught, tmp_path):
 
 def test_a_few_long_rows_finish_with_an_honest_report(genome, lesson, tmp_path):
     rows = [row | {"prompt": "é" * 242 + row["prompt"]} for row in tiny.parcel_examples(range(60))]
+    rows[0]["ticket_id"] = "T1"
     files = {"examples": tiny.write_jsonl(tmp_path / "long", rows), "gate_examples": None}
     config, lines = tiny.teach_config(genome, lesson | files, tmp_path / "p.cmf"), []
     assert 490 < len(Lanes(genome).frame.encode_prompt(rows[0]["prompt"])) < 510
@@ -83,6 +84,14 @@ def test_a_few_long_rows_finish_with_an_honest_report(genome, lesson, tmp_path):
     count = report["gates"]["quality"]["n"]
     assert re.match(r"Expect about \d+ \w+ and [\d.]+ GB", lines[0])
     assert lines[1].startswith(f"With {count} gate examples the intervals are wide")
+    assert lines[2] == "Unused columns of long: ['ticket_id']."
+    title, given, learns = lines[3].split("\n")
+    first = rows[int(re.search(r"long line (\d+)", title)[1]) - 1]
+    framed = f"<|im_start|>user\n{first['prompt']}<|im_end|>\n<|im_start|>assistant\n"
+    assert (given, learns) == (
+        f"  given   {framed!r}",
+        f"  learns  '{first['response']}<|im_end|>'",
+    )
     assert lines[1] in [note["text"] for note in report["notes"]]
     assert report["gates"]["g3_recall"]["in_scope_recall_interval"][0] < 0.8
     assert (report["status"], report["gates"]["quality"]["gate"]["pass"]) == ("quarantine", False)
