@@ -37,6 +37,11 @@ def gate_lanes(
     return Lanes(loader, include_quarantine=include_quarantine)
 
 
+def share_backbone(lanes: Lanes, other: Lanes) -> None:
+    """Each loads its own file, and matrices that prove to have the same bits are held once."""
+    lanes._loader.share_matrices(other._loader)
+
+
 @dataclass(frozen=True)
 class Sample:
     """Held-out rows, which are routed once however many gates read them."""
@@ -74,6 +79,9 @@ class Trial:
     """Held-out conversations whose last message, such as "And tomorrow?", training also had."""
     trust_sidecar: bool = True
     """Whether gates consult it. An audit has done so already, and survives a damaged one."""
+
+    def __post_init__(self) -> None:
+        share_backbone(self.candidate, self.reference)
 
     @property
     def candidate(self) -> Lanes:

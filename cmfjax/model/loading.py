@@ -1,5 +1,6 @@
 """From a file to arrays on the device."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -26,6 +27,7 @@ from cmfjax.model.nn.masking import apply_mask, choose_mask
 from cmfjax.model.nn.resonance import Resonance
 from cmfjax.model.nn.weights import Attention, Ffn, Layer, Moe, Weights
 from cmfjax.model.settings import BF16, Settings
+from cmfjax.model.sharing import keep_once
 from cmfjax.pytrees import STATIC
 
 
@@ -102,6 +104,12 @@ class Loader:
         self._frames: dict[str, Frame | None] = {}
         self._vectors: dict[str, jax.Array] = {}
         self._linears: dict[tuple[str, ...], Linear] = {}
+        self._pool: dict[Hashable, Linear] = {}
+
+    def share_matrices(self, other: "Loader") -> None:
+        """From now on each still reads its own file, but keeps no matrix that the other has."""
+        other._pool |= self._pool | other._pool
+        self._pool = other._pool
 
     def load(self, skill: str | None = None) -> Model:
         weights = _Reader(self, self.overlay(skill)).weights()
@@ -137,7 +145,7 @@ class Loader:
 
     def linear(self, name: str) -> Linear:
         if (name,) not in self._linears:
-            self._linears[name,] = self.config.layout.place(self._read_linear(name))
+            self._keep((name,), self._read_linear(name))
         return self._linears[name,]
 
     def stacked(self, names: tuple[str, ...]) -> Linear:
@@ -147,8 +155,11 @@ class Loader:
             alike = len({self.file.tensors[name].dtype for name in names}) == 1
             matrices = [self._read_linear(name, may_pack=alike) for name in names]
             bank = jax.tree.map(lambda *leaves: jnp.stack(leaves), *matrices)
-            self._linears[key] = self.config.layout.place(bank)
+            self._keep(key, bank)
         return self._linears[key]
+
+    def _keep(self, key: tuple[str, ...], matrix: Linear) -> None:
+        self._linears[key] = keep_once(self._pool, key, self.config.layout.place(matrix))
 
     def _read_linear(self, name: str, may_pack: bool = True) -> Linear:
         if self.config.packed and may_pack and (packed := read_packed(self.file, name)):

@@ -5,15 +5,21 @@ under `preflight`, `seconds` and `peak_memory`, which is how they are calibrated
 """
 
 import math
+import tempfile
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from cmfjax import cmf
 from cmfjax.cmf import decode
 from cmfjax.cmf.directory import is_trunk
+from cmfjax.kernels.linear_entropy import MOST_LOGITS
 from cmfjax.model import ModelConfig
 from cmfjax.model.decode import paths
-from cmfjax.skills.tuning.training import Recipe
+from cmfjax.model.settings import BF16
+from cmfjax.skills.activations import SPILL_BYTES
+from cmfjax.skills.tuning.training import CHECKPOINT_EVERY, Recipe
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import AGREEMENT_PROMPTS
 from cmfjax.teach.inputs import ROUTER_PROMPTS
@@ -33,6 +39,8 @@ STARTUP_SECONDS = 8
 RUNTIME_BYTES = 0.9e9
 # Parameters and two moments, a snapshot and a candidate of all three, gradients, and the best.
 SKILL_COPIES = 11
+# A checkpoint holds six of those and the best, and the old one goes only after the new is written.
+CHECKPOINT_COPIES = 14
 # Kept for the backward pass, per token and trained layer, in units of the named width.
 HIDDEN_COPIES, FFN_COPIES, SCORE_COPIES = 10, 5, 3
 LOGIT_COPIES, CACHE_COPIES = 4, 2
@@ -104,11 +112,11 @@ class Workload:
 
     def memory(self, on_device: bool = False) -> dict[str, float]:
         """The bytes held at the peak, by what holds them. The system can evict `mapped_files`."""
-        weights = self.size.packed_bytes if self.config.packed else _FLOAT * self.size.parameters
+        weights = self._weight_bytes(on_device)
         arrays = self._training_arrays(self.recipe) if self.recipe else {}
         training = {"weights": weights} | arrays
         gating = {
-            "weights": 2 * weights,  # G2 loads the backbone from each file
+            "weights": weights,  # G2 loads both files, and holds equal matrices once
             "skill": self._skill_bytes * (2 if self.config.replace else 1),
             "decoding": self._decoding_arrays(),
         }
@@ -120,6 +128,23 @@ class Workload:
                 "mapped_files": FILE_MAPPINGS * (self.size.file_bytes + self._skill_bytes / 2),
             }
         return max(training, gating, key=lambda parts: sum(parts.values()))
+
+    def disk(self) -> dict[Path, float]:
+        """The bytes that the run has yet to write, by folder."""
+        needs: dict[Path, float] = defaultdict(float)
+        beside, recipe = self.config.out.parent, self.recipe
+        needs[beside] = (self.size.file_bytes + self._skill_bytes) * (1 + bool(self.config.replace))
+        if recipe and recipe.steps >= CHECKPOINT_EVERY:
+            needs[beside] += CHECKPOINT_COPIES * self._skill_bytes
+        if recipe and (frozen := self._training_arrays(recipe)["frozen_layers"]) > SPILL_BYTES:
+            needs[Path(tempfile.gettempdir())] += frozen
+        return needs
+
+    def _weight_bytes(self, on_device: bool) -> float:
+        layout, width = self.model.layout, 2 if self.model.precision == BF16 else _FLOAT
+        whole = self.size.packed_bytes if self.config.packed else width * self.size.parameters
+        # The devices of a CPU share one memory.
+        return whole / layout.count if layout.shard_weights and on_device else whole
 
     @property
     def _ffn_width(self) -> tuple[int, int]:
@@ -237,7 +262,7 @@ class Workload:
             "skill": SKILL_COPIES * self._skill_bytes,
             "frozen_layers": _FLOAT * self._frozen_tokens(recipe) * model.hidden,
             "activations": _FLOAT * tokens * len(recipe.layers) * kept_with_scores,
-            "logits": LOGIT_COPIES * _FLOAT * labels * model.vocab,
+            "logits": LOGIT_COPIES * _FLOAT * min(labels * model.vocab, MOST_LOGITS),
         }
 
     def _decoding_arrays(self) -> float:

@@ -1,8 +1,13 @@
-"""What the machine offers a run: its memory, and how fast it multiplies matrices."""
+"""What the machine offers a run: its memory, its disks, and how fast it multiplies matrices."""
 
+import math
+import os
 import resource
+import shutil
 import sys
 import time
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,10 +15,14 @@ import jax
 import numpy as np
 import psutil
 
+from cmfjax.errors import InputError
 from cmfjax.model import ModelConfig
 from cmfjax.model.linear.dense import Dense
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# The share of a GPU's memory that JAX takes. The rest must hold CUDA's own context and libraries.
+_POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_USUAL_POOL, _LARGEST_POOL = 0.75, 0.95
 _PROBE_ROWS, _PROBE_MAX_SIDE, _PROBE_ROUNDS, _PROBE_PRODUCTS = 384, 2048, 12, 4
 
 
@@ -23,7 +32,7 @@ def has_device_memory() -> bool:
 
 
 def available_memory() -> int:
-    """Bytes that this process could hold in all, without swapping."""
+    """Bytes that this process could hold in all, without swapping. On a GPU, JAX's pool."""
     if has_device_memory():
         return _device_stats()["bytes_limit"]
     held = psutil.Process().memory_info()
@@ -33,6 +42,32 @@ def available_memory() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def larger_pool(needed: float) -> str | None:
+    """The setting under which JAX's pool would hold `needed` bytes, if the GPU has the room."""
+    if not has_device_memory():
+        return None
+    name = next(filter(os.environ.get, _POOL_VARIABLES), _POOL_VARIABLES[-1])
+    share = float(os.environ.get(name) or _USUAL_POOL)
+    wanted = math.ceil(100 * share * needed / available_memory()) / 100
+    if not share < wanted <= _LARGEST_POOL:
+        return None
+    return f"JAX takes only {share:.0%} of the GPU's memory, so set {name}={wanted}"
+
+
+def check_disks(needs: Mapping[Path, float]) -> None:
+    """Refuse a run whose files, given as bytes by folder, would fill a disk."""
+    by_disk: Counter[int] = Counter()
+    for folder, size in needs.items():
+        disk, free = folder.stat().st_dev, shutil.disk_usage(folder).free
+        by_disk[disk] += round(size)
+        if size and by_disk[disk] > free:
+            raise InputError(
+                f"this run writes about {by_disk[disk] / 1e9:.2f} GB to the disk of {folder}, "
+                f"which has {free / 1e9:.2f} GB free; free some, or choose another disk with "
+                "--out, or with TMPDIR for temporary files"
+            )
 
 
 def peak_memory() -> int:

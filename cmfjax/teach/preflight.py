@@ -13,6 +13,7 @@ from cmfjax.data.rows import distinct
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.files import Json
 from cmfjax.model.chat.frame import Frame
+from cmfjax.model.settings import BF16
 from cmfjax.routing import Lanes
 from cmfjax.routing.fitting.thresholds import MIN_RECALL
 from cmfjax.skills.tuning.training import Recipe
@@ -60,6 +61,7 @@ def preflight(
     workload = Workload(config, lanes.config, size, sets, recipe, adapter_bytes)
     available = config.memory_limit * _GB if config.memory_limit else machine.available_memory()
     _refuse_if_too_large(workload, available)
+    machine.check_disks(workload.disk())
     rate, parts = machine.product_rate(lanes.config), workload.memory(machine.has_device_memory())
     seconds, memory = workload.seconds(rate), sum(parts.values())
     cost = (
@@ -184,9 +186,11 @@ def _refuse_if_too_large(workload: Workload, available: float) -> None:
         for settings, smaller in _economies(workload)
         if _needed(smaller) <= available
     )
+    pool = None if workload.config.memory_limit else machine.larger_pool(needed)
+    remedy = pool or next(fitting, "choose a smaller --model")
     raise InputError(
         f"this run needs about {needed / _GB:.1f} GB of memory, and {available / _GB:.1f} GB are "
-        f"available; {next(fitting, 'choose a smaller --model')}, or raise --memory-limit to try it"
+        f"available; {remedy}, or raise --memory-limit to try it"
     )
 
 
@@ -211,6 +215,10 @@ def _economies(workload: Workload) -> Iterator[tuple[str, Workload]]:
         if not worthwhile(options[change]):
             break
         workload, settings[change[0]] = options[change], change[1]
+        yield described()
+    if workload.model.precision != BF16:
+        workload = replace(workload, model=replace(workload.model, precision=BF16))
+        settings["precision"] = '"bf16"'
         yield described()
     workload = replace(workload, config=replace(workload.config, packed=True))
     settings["packed"] = "true"

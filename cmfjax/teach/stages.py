@@ -18,7 +18,7 @@ from cmfjax.data import Row
 from cmfjax.data.conversations import user_turns
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.files import Json, model_stem
-from cmfjax.gates.gate import Metric, gate_lanes
+from cmfjax.gates.gate import Metric, gate_lanes, share_backbone
 from cmfjax.gates.lifecycle.activation import set_status
 from cmfjax.gates.lifecycle.regate import reactivate
 from cmfjax.gates.lifecycle.versions import append_version
@@ -250,6 +250,7 @@ class Stages:
         if not any(user_turns(row.request) for row in taught):
             return
         lanes = gate_lanes(self.candidate, include_quarantine=True, packed=self.config.packed)
+        share_backbone(lanes, self._reference)
         if not continuing(lanes, skill, [*inputs.gate, *inputs.follow_up_gate]):
             return
         if rule := fit_follow_ups(lanes, skill, taught, inputs.general):

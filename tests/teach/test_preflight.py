@@ -1,14 +1,16 @@
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from cmfjax.errors import InputError
 from cmfjax.files import sha256_file
+from cmfjax.model import bf16_compute
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
-from cmfjax.teach import costs, teach
+from cmfjax.teach import costs, machine, teach
 from cmfjax.teach.inputs import read_inputs
 from cmfjax.teach.learning import task_examples
 from cmfjax.teach.planning import make_recipe
@@ -32,7 +34,7 @@ def estimate(config):
 def test_the_report_holds_the_estimate_and_where_everything_came_from(taught, genome):
     report = taught.report
     assert report["preflight"]["seconds"].keys() < report["seconds"].keys()
-    assert report["preflight"]["memory_parts"]["weights"] == 2 * sum(
+    assert report["preflight"]["memory_parts"]["weights"] == sum(
         values.nbytes for values in tiny.random_tensors().values()
     )
     assert report["peak_memory"] > report["preflight"]["memory_parts"]["weights"]
@@ -57,6 +59,35 @@ def test_a_run_that_cannot_fit_is_refused_with_a_setting_that_does(genome, lesso
         estimate(replace(config, batch_size=2 * advised))
     with pytest.raises(InputError, match="choose a smaller --model"):
         estimate(replace(config, memory_limit=0.01))
+
+
+def test_a_gpu_is_judged_by_the_pool_of_jax(genome, lesson, tmp_path, monkeypatch):
+    config, stats = tiny.teach_config(genome, lesson, tmp_path / "p.cmf"), {"bytes_limit": 10**9}
+    monkeypatch.setattr(machine, "_device_stats", lambda: stats)
+    wide = estimate(config)
+    with bf16_compute():
+        assert 2 * estimate(config)["memory_parts"]["weights"] == wide["memory_parts"]["weights"]
+    stats["bytes_limit"] = round(wide["memory"] * 0.75 / 0.895)
+    with pytest.raises(InputError, match=r"only 75% .* XLA_PYTHON_CLIENT_MEM_FRACTION=0\.9,"):
+        estimate(config)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    with pytest.raises(InputError) as refusal:
+        estimate(config)
+    assert "FRACTION" not in str(refusal.value)
+
+
+def test_a_disk_too_small_for_the_model_or_its_checkpoints_is_refused(
+    taught, genome, lesson, tmp_path, monkeypatch
+):
+    def with_free(size, **changes):
+        monkeypatch.setattr(machine.shutil, "disk_usage", lambda _: SimpleNamespace(free=size))
+        return estimate(tiny.teach_config(genome, lesson, tmp_path / "p.cmf", **changes))
+
+    written = taught.path.stat().st_size
+    with_free(written)
+    for size, changes in [(0.9 * written, {}), (written, {"steps": 200})]:
+        with pytest.raises(InputError, match=f"to the disk of {tmp_path}, which has"):
+            with_free(size, **changes)
 
 
 def test_few_examples_get_their_interval():

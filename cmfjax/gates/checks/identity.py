@@ -63,7 +63,7 @@ class SameLogits(Gate):
     def advise(self, report: Json) -> str:
         return (
             "Check that some general prompts reach the backbone. If logits differ on a GPU, set "
-            "XLA_FLAGS=--xla_gpu_deterministic_ops=true."
+            "XLA_FLAGS=--xla_gpu_deterministic_ops=true, as the command line does."
         )
 
     def flaw(self, report: Json, record: Json) -> str | None:

@@ -152,7 +152,8 @@ def _mix_all_tiles(
     tap: Tap,
 ) -> jax.Array:
     """`_mix_tiles` with no loop, whose every turn would make a GPU wait for its host."""
-    found = _mix(config, *(x[rows.tiles].swapaxes(1, 2) for x in (q, k, v)), mask, tap)
+    queries, keys, values = (x[rows.tiles].swapaxes(1, 2) for x in (q, k, v))
+    found = _mix(config, queries, keys, values, mask, tap)
     # Each unwanted result gets a place of its own beyond the end, so that no index repeats.
     beyond = len(q) + jnp.arange(rows.results.size).reshape(rows.results.shape)
     places = jnp.where(rows.results < len(q), rows.results, beyond)

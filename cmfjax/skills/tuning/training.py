@@ -25,7 +25,7 @@ from cmfjax.skills.tuning.step import Lesson, StepLog, make_anchors, placed, tra
 from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_checkpoint
 
 TAPE = "digests.json"
-_CHECKPOINT_EVERY = 100
+CHECKPOINT_EVERY = 100
 _CURVES = ("task_loss", "retention_loss", "retention", "drift", "reason", "scale")
 
 
@@ -110,7 +110,7 @@ def train_skill(
             watch.score(end, state.accepted.params)
         if end < recipe.steps and recipe.stop_early and has_stalled(watch.points, recipe.by_loss):
             stopped = "the calibration score no longer improved"
-        if checkpoints and not stopped and step // _CHECKPOINT_EVERY < end // _CHECKPOINT_EVERY:
+        if checkpoints and not stopped and step // CHECKPOINT_EVERY < end // CHECKPOINT_EVERY:
             if tape:  # first, so that it reaches at least as far as any checkpoint
                 recorder.tape().save(tape)
             _save(checkpoints, end, (state, curves), watch, keep_older=replayable)
