@@ -1,6 +1,6 @@
 """Rewrite the `calls` data, whose responses are JSON text, as OpenAI tool-call rows.
 
-python -m tools.calls_as_tools ../shared/data/prompts OUT
+python -m tools.calls_as_tools data OUT
 """
 
 import argparse
