@@ -22,7 +22,7 @@ _RESPONSE_NAMES = (
 LAST_RESORTS = {*_PROMPT_NAMES[-1], *_RESPONSE_NAMES[-1]}
 """Beside a conversation, these are only what it was made from."""
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
-CALL_NAMES = ("tool_calls", "tool_call", "function_call")
+CALL_NAMES = ("tool_calls", "tool_call", "function_call", "tool calls", "tool call")
 # These come with the material that they ask about in a column of its own.
 _MATERIAL = {
     "prompt": ("input",),

@@ -216,6 +216,8 @@ def _with_reply(fields: _Fields, columns: Columns, messages: list[Json]) -> list
 def _with_settings(request: Conversation, fields: _Fields) -> Request:
     tools = parse_tools(with_numbers(fields.take("tools", "functions")))
     check_text("".join(tools), "tools")
-    system = fields.text("system", "system_prompt") if request.system is None else None
+    system = (
+        fields.text("system", "system_prompt", "system prompt") if request.system is None else None
+    )
     arguments = from_cell(with_numbers(fields.take("chat_template_kwargs")))
     return with_system(with_arguments(replace(request, tools=tools), arguments), system)

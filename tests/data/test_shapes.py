@@ -82,11 +82,23 @@ def test_one_conversation_in_each_programs_shape(file, record):
         },
         {"prompt": "Is it far?", "tool_calls": [CALL]},
         {"Request": "Is it far?", "Tool_Call": json.dumps(CALL)},
+        {"Request": "Is it far?", "Tool call": json.dumps(CALL)},
     ],
 )
 def test_one_tool_call_in_each_programs_shape(file, record):
     [row] = read_examples(file(record | {"functions": json.dumps(TOOLS)}))
     assert (row.request, row.response) == (Conversation.of([ASK], TOOLS), WRITTEN_CALL)
+
+
+def test_a_reply_keeps_both_its_text_and_its_call(file):
+    [row] = read_examples(file({"messages": [ASK, said("assistant", "Wait", function_call=CALL)]}))
+    assert row.response == f"Wait\n{WRITTEN_CALL}"
+
+
+@pytest.mark.parametrize("name", ["system", "system_prompt", "System Prompt"])
+def test_a_column_gives_the_system_prompt(file, name):
+    [row] = read_examples(file({name: "Be brief", "question": "Is it far?", "response": "No"}))
+    assert row.request == Conversation.of([EARLIER[0], ASK])
 
 
 def test_llama_factorys_observation_is_a_tools_result(file):

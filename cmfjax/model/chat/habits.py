@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from cmfjax.cmf import schema
-from cmfjax.data.answers import read_response
+from cmfjax.data.answers import Answer, read_response
 from cmfjax.data.conversations import (
     Conversation,
     as_conversation,
@@ -60,7 +60,10 @@ class Habits:
         systems = Counter(request.system for request in requests)
         system = None if None in systems or not systems else systems.most_common(1)[0][0]
         offers = {frozenset(request.tools) for request in requests}
-        tools = signatures(sorted(offers.pop())) if by_heart and len(offers) == 1 else {}
+        tools = {}
+        if by_heart and len(offers) == 1:
+            # A spreadsheet of calls lists no tools, so the calls are all that says which there are.
+            tools = signatures(sorted(offers.pop())) or _called(answers)
         arguments = json.loads(_commonest([r.template_arguments for r in requests]) or "{}")
         thinks = any(answer.thinking for answer in answers)
         arguments = {"enable_thinking": thinks} | arguments
@@ -130,6 +133,13 @@ class Habits:
             tools = tuple(known) or tools
         opening = () if system is None else (Message("system", system),)
         return replace(request, earlier=(*opening, *turns), tools=tools)
+
+
+def _called(answers: Sequence[Answer]) -> dict[str, list[str]]:
+    found: dict[str, set[str]] = {}
+    for call in (call for answer in answers for call in answer.tool_calls):
+        found.setdefault(call.name, set()).update(json.loads(call.arguments))
+    return {name: sorted(parameters) for name, parameters in sorted(found.items())}
 
 
 def _commonest(texts: Sequence[str]) -> str | None:
