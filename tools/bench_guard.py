@@ -17,7 +17,7 @@ from timing import describe_machine, seconds_by_round
 
 from cmfjax.cli.allocator import keep_freed_memory
 from cmfjax.data import read_examples, read_prompts
-from cmfjax.data.builtin import demo_examples_path, general_splits
+from cmfjax.data.builtin import BICYCLE, general_splits
 from cmfjax.data.rows import shuffled
 from cmfjax.model import load
 from cmfjax.packing import Example
@@ -167,7 +167,7 @@ def measure_memory(config):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", help="a .cmf file")
-    parser.add_argument("--examples", default=demo_examples_path())
+    parser.add_argument("--examples", default=BICYCLE)
     parser.add_argument("--general", help="by default, the built-in prompts")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--check-every", type=int, default=Defaults.check_every)

@@ -14,7 +14,7 @@ import optax
 from matplotlib.figure import Figure
 
 from cmfjax.data import read_examples
-from cmfjax.data.builtin import demo_examples_path, general_splits
+from cmfjax.data.builtin import BICYCLE, general_splits
 from cmfjax.model import generate, load
 from cmfjax.model.nn.forward import readout
 from cmfjax.packing import Example, window_for
@@ -42,7 +42,7 @@ COLOURS = {
 def freeze_data(backbone):
     """The frozen layers' output on four sets, computed once for all runs."""
     frame, first = backbone.frame, backbone.config.layers - LAYERS
-    rows = read_examples(demo_examples_path())
+    rows = read_examples(BICYCLE)
     task = [
         Example(frame.encode_prompt(rows[i].prompt), frame.encode_reply(rows[i].response))
         for i in np.random.default_rng(0).permutation(len(rows))

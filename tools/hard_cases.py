@@ -14,7 +14,7 @@ from itertools import cycle
 from pathlib import Path
 
 from cmfjax.data import read_examples, read_prompts
-from cmfjax.data.builtin import demo_examples_path, general_splits
+from cmfjax.data.builtin import BICYCLE, general_splits
 from cmfjax.data.rows import shuffled
 from cmfjax.data.splits import split
 from cmfjax.model.hf.checkpoint import Checkpoint
@@ -81,8 +81,10 @@ def main():
     long = lengthened(chosen[:LONG_EXAMPLES], filler, frame)
     teach("long", write(out / "long.jsonl", long), "--steps", 24)
 
-    print(f"# The demo's data {COPIES} times over. Copies cross splits, so its scores say nothing.")
-    examples = write(out / "large.jsonl", multiplied(read_examples(demo_examples_path())))
+    print(
+        f"# The bicycle data {COPIES} times over. Copies cross splits, so its scores say nothing."
+    )
+    examples = write(out / "large.jsonl", multiplied(read_examples(BICYCLE)))
     general_gate = write(out / "large.general.jsonl", multiplied(general_splits()["gate"]))
     teach("large", examples, "--general-gate", general_gate)
 

@@ -15,6 +15,7 @@ import typer
 import cmfjax
 from cmfjax.cli import (
     audit,
+    demo,
     files,
     gates,
     growth,
@@ -26,6 +27,7 @@ from cmfjax.cli import (
     traces,
 )
 from cmfjax.cli.output import note
+from cmfjax.cli.sections import InSections
 from cmfjax.errors import CmfjaxError
 
 __all__ = ["main"]
@@ -35,6 +37,7 @@ _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 _INTERRUPTED = 128 + signal.SIGINT
 
 app = typer.Typer(
+    cls=InSections,
     help="Teach a model a new skill, and prove what it left unchanged.\n\n"
     "Exit status: 0 for success, 1 for a failed gate or a difference, 2 for bad input.",
     no_args_is_help=True,
@@ -43,7 +46,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (teaching, running, serving, files, gates, audit, lookup, growth, traces, replay):
+for group in (
+    demo,
+    teaching,
+    running,
+    serving,
+    files,
+    gates,
+    audit,
+    lookup,
+    growth,
+    traces,
+    replay,
+):
     app.add_typer(group.commands)
 
 

@@ -1,7 +1,7 @@
 """The reviewer's command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -74,7 +74,7 @@ def audit(
             columns=Columns(prompt_column, response_column, encoding=encoding),
             progress=progress,
         )
-    labelled = [(" ".join(filter(None, (c["skill"], c["name"]))), c) for c in report["checks"]]
+    labelled = [(_label(check), check) for check in report["checks"]]
     if as_json:
         say_json(report)
     else:
@@ -90,3 +90,9 @@ def audit(
             )
     if failed := [label for label, check in labelled if check["status"] == "fail"]:
         fail(f"the audit failed: {', '.join(failed)}")
+
+
+def _label(check: dict[str, Any]) -> str:
+    name = check["name"]
+    said = f"base model unchanged ({name})" if name in ("trunk", "g2") else name
+    return " ".join(filter(None, (check["skill"], said)))

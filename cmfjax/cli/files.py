@@ -138,7 +138,7 @@ def export(
     encoding: Encoding = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a folder for transformers, peft or llama.cpp. It has no router, so no G2 or G3."""
+    """Write a folder for transformers, peft or llama.cpp. It has no router, and so no gates."""
     configure_jax()
     from cmfjax.data import Columns, read_prompts
     from cmfjax.model import export

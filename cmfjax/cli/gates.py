@@ -87,13 +87,13 @@ def route_fit(
 
 @commands.command()
 def genome_verify(f0: Path, f1: Path, as_json: AlwaysJson = False) -> None:
-    """G1: check that F1 is F0 with bytes appended."""
+    """Check that the base model is unchanged: F1 is F0 with bytes appended (G1)."""
     from cmfjax.gates import genome_verify
 
     report = genome_verify(f0, f1)
     say_json(report)
     if not report["pass"]:
-        fail(f"G1 failed: {f1} is not an append-only successor of {f0}")
+        fail(f"base model not shown unchanged (G1 failed): {f1} is not {f0} with bytes appended")
 
 
 @commands.command()
@@ -145,7 +145,7 @@ def logits_compare(
     only_indices: Annotated[Path | None, typer.Option(help="A JSON list of records.")] = None,
     as_json: AlwaysJson = False,
 ) -> None:
-    """G2: check that B's backbone-routed records equal A's, bit for bit."""
+    """Check that the base model is unchanged: B's backbone gives A's logits, bit for bit (G2)."""
     from cmfjax.gates import logits_compare
 
     report = logits_compare(a, b, only_indices)
@@ -156,7 +156,7 @@ def logits_compare(
             "took from the backbone were not counted; dump it again"
         )
     if not report["g2_pass"]:
-        fail("G2 failed")
+        fail("base model not shown unchanged (G2 failed)")
 
 
 @commands.command()
@@ -172,7 +172,7 @@ def route_eval(
     as_json: JsonFlag = False,
     precision: Precision = None,
 ) -> None:
-    """G3: measure false accepts on general prompts, or recall on a skill's."""
+    """Measure how many general prompts are diverted, or how many of a skill's reach it (G3)."""
     configure_jax()
     from cmfjax.data import Columns, read_prompts
     from cmfjax.gates import route_eval
@@ -202,12 +202,12 @@ def route_eval(
         for key, count in list(report["key_first_keys"].items())[:10]:
             note(f"key_first: the key {key!r} took {count} general prompts; see --drop-keys")
     if gate["vacuous"]:
-        fail(f"G3 failed: the run is vacuous: {gate['reason']}")
+        fail(f"routing (G3) failed: the run is vacuous: {gate['reason']}")
     if not gate.get("n_ok", True):
-        fail(f"G3 failed: it needs {gate['min_n']} different prompts, and got {report['n']}")
+        fail(f"routing (G3) failed: it needs {gate['min_n']} different prompts, not {report['n']}")
     if not gate["pass"]:
         fail(
-            f"G3 failed: {gate['metric']} is {report[gate['metric']]:.4f}; "
+            f"routing (G3) failed: {gate['metric']} is {report[gate['metric']]:.4f}; "
             f"the threshold is {gate['threshold']}"
         )
 
@@ -310,7 +310,7 @@ def regate(
     as_json: AlwaysJson = False,
     precision: Precision = None,
 ) -> None:
-    """Rerun G3 for every active or stale skill from the sidecar, refitting if one was retired."""
+    """Measure routing (G3) again for each active or stale skill, refitting if one was retired."""
     configure_jax()
     from cmfjax.gates import regate
 

@@ -1,4 +1,4 @@
-"""The `teach` and `demo` commands."""
+"""The `teach` command."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -17,23 +17,20 @@ from cmfjax.cli.options import (
 )
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import cache_folder, configure_jax
-from cmfjax.files import explain_os_errors
 
 if TYPE_CHECKING:
     from cmfjax.teach import TeachConfig
 
 commands = typer.Typer()
-_DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DEMO_PROMPTS = ("My bike's back wheel has a wobble in it", "Who wrote Hamlet?")
-_WORSE_SHOWN = 10
-_MODEL_HELP = "A hub id, a Hugging Face folder or a .cmf file."
+_WORSE_SHOWN, _TITLE_WIDTH = 10, 33
+MODEL_HELP = "A hub id, a Hugging Face folder or a .cmf file."
 
 
 @commands.command()
 def teach(
     context: typer.Context,
     config: Annotated[Path | None, typer.Argument(help="A TOML file. Flags override it.")] = None,
-    model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
+    model: Annotated[str | None, typer.Option(help=MODEL_HELP)] = None,
     skill_id: Annotated[str | None, typer.Option("--id", help="A name for the skill.")] = None,
     examples: Annotated[Path | None, typer.Option(help="Prompts with responses.")] = None,
     out: Annotated[Path | None, typer.Option(help="The .cmf file to write.")] = None,
@@ -113,42 +110,12 @@ def teach(
     given = context.params | {"id": skill_id, "exclude_general": exclude_general or None}
     given["allow_worse"] = allow_worse or None
     flags = {field.name: given.get(field.name) for field in fields(TeachConfig)}
-    _teach(TeachConfig.load(config, flags), force, as_json, keep_work)
+    teach_and_show(TeachConfig.load(config, flags), force, as_json, keep_work)
 
 
-@commands.command()
-def demo(
-    out: Annotated[Path, typer.Option(help="The folder for the model and its report.")] = Path(
-        "demo"
-    ),
-    model: Annotated[str, typer.Option(help=_MODEL_HELP)] = _DEMO_MODEL,
-    force: ForceFlag = False,
-    as_json: JsonFlag = False,
+def teach_and_show(
+    config: "TeachConfig", force: bool, as_json: bool, keep_work: bool = False
 ) -> None:
-    """Teach a small model to sort a bicycle workshop's messages, on built-in data."""
-    from cmfjax.data.builtin import demo_examples_path
-    from cmfjax.routing import Lanes
-    from cmfjax.teach import TeachConfig
-
-    with explain_os_errors("create", out):
-        out.mkdir(parents=True, exist_ok=True)
-    config = TeachConfig(
-        model=model,
-        id="bicycle",
-        examples=demo_examples_path(),
-        out=out / "bicycle.cmf",
-        method="auto",
-    )
-    _teach(config, force, as_json)
-    if not as_json:
-        for prompt, reply in zip(
-            _DEMO_PROMPTS, Lanes(config.out).run(_DEMO_PROMPTS, 24), strict=True
-        ):
-            say(f'\n$ cmfjax run {config.out} --greedy -n 24 -p "{prompt}"')
-            say(f"[{reply.decision.target}] {reply.text}")
-
-
-def _teach(config: "TeachConfig", force: bool, as_json: bool, keep_work: bool = False) -> None:
     configure_jax()
     from cmfjax.teach import teach
 
@@ -163,11 +130,10 @@ def _teach(config: "TeachConfig", force: bool, as_json: bool, keep_work: bool = 
         )
     show = note if as_json else say
     for verdict in report["verdicts"]:
-        show(
-            f"{'pass' if verdict['pass'] else 'FAIL'}  {verdict['gate']:<17} {verdict['evidence']}"
-        )
+        outcome = "pass" if verdict["pass"] else "FAIL"
+        show(f"{outcome}  {verdict['title']:<{_TITLE_WIDTH}} {verdict['evidence']}")
     for remark in report["notes"]:
-        show(f"note  {remark['topic']:<17} {remark['text']}")
+        show(f"note  {remark['topic']:<{_TITLE_WIDTH}} {remark['text']}")
     for row in (report.get("replacement") or {}).get("worse", [])[:_WORSE_SHOWN]:
         show(f"      worse, line {row['line']}: {row['prompt'][:70]!r}")
     show(f"\n{report['claim']}\n")
@@ -184,5 +150,5 @@ def _teach(config: "TeachConfig", force: bool, as_json: bool, keep_work: bool = 
     if as_json:
         say_json(report)
     if not report["pass"]:
-        advice = [f"{v['gate']}: {v['advice']}" for v in report["verdicts"] if v["advice"]]
+        advice = [f"{v['title']}: {v['advice']}" for v in report["verdicts"] if v["advice"]]
         fail("\n".join([f"{report['skill']} was not activated. What to try:", *advice]))

@@ -11,11 +11,14 @@ from cmfjax.data.splits import split
 _FOLDER = Path(__file__).with_name("sets")
 # Leaves the gate well above its minimum of 500, so that some prompts can be excluded.
 _GATE_SHARE = 0.35
+ORDERS = _FOLDER / "orders.csv"
+"""A stockroom's messages, each with the tool call that it asks for. No two name the same item."""
+BICYCLE = _FOLDER / "bicycle.jsonl"
+"""Messages to a bicycle workshop, each with the part of the bicycle that it is about."""
 
 
 def demo_examples_path() -> Path:
-    """Messages to a bicycle workshop, each with the part of the bicycle that it is about."""
-    return _FOLDER / "bicycle.jsonl"
+    return BICYCLE
 
 
 @cache

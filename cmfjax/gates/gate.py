@@ -120,6 +120,9 @@ class Result:
 class Gate(ABC):
     name: str
     title: str
+    """Its name in a report's verdicts, which programs read."""
+    headline: str | None = None
+    """What it shows, in words that need no manual."""
     command: str
     """The command that prints its report."""
     uses_router = False

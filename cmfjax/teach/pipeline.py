@@ -187,6 +187,7 @@ def _findings(done: Json, folder: Path) -> Json:
     if training and training["failure"]:
         stopped = {
             "gate": "Guard",
+            "title": "Guard",
             "pass": False,
             "evidence": training["failure"],
             "advice": GUARD_ADVICE,

@@ -13,11 +13,17 @@ GUARD_ADVICE = (
 
 
 def verdicts(results: Mapping[str, Result], earlier_skills: Mapping[str, Result]) -> list[Json]:
-    titled = [(result.gate.title, result) for result in results.values()]
-    titled += [(f"{r.gate.title} of {name}", r) for name, r in earlier_skills.items()]
+    owned = [(result, "") for result in results.values()]
+    owned += [(result, f" of {name}") for name, result in earlier_skills.items()]
     return [
-        {"gate": title, "pass": r.passed, "evidence": r.evidence, "advice": r.advice}
-        for title, r in titled
+        {
+            "gate": r.gate.title + owner,
+            "title": (r.gate.headline or r.gate.title) + owner,
+            "pass": r.passed,
+            "evidence": r.evidence,
+            "advice": r.advice,
+        }
+        for r, owner in owned
     ]
 
 

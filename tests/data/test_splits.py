@@ -29,7 +29,7 @@ def test_built_in_prompts_are_many_and_varied():
     openings = Counter(" ".join(normalise(row.prompt).split()[:3]) for row in rows)
     assert max(openings.values()) < 0.07 * len(rows)
     assert len(builtin.general_splits()["gate"]) >= 600
-    assert len({row.response for row in read_examples(builtin.demo_examples_path())}) == 6
+    assert len({row.response for row in read_examples(builtin.BICYCLE)}) == 6
 
 
 def test_built_in_prompts_are_not_the_public_calibration_prompts(shared):

@@ -15,6 +15,7 @@ _CHUNK = 1 << 22
 
 class SameBytes(Gate):
     name, title, command, per_skill = "g1", "G1 same bytes", "genome-verify", False
+    headline = "Base model unchanged: bytes (G1)"
 
     def measure(self, trial: Trial) -> Json:
         return genome_verify(trial.reference.file.path, trial.candidate.file.path)

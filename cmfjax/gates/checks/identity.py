@@ -24,6 +24,7 @@ _SINGLE_PATH_PROMPTS = 8
 
 class SameLogits(Gate):
     name, title, command, per_skill = "g2", "G2 same logits", "logits-compare", False
+    headline = "Base model unchanged: logits (G2)"
 
     def measure(self, trial: Trial) -> Json:
         """Every general prompt in batches, and a few singly, as `run` streams them."""
@@ -97,7 +98,11 @@ def check_identity(
             digests[-1][index] = hashlib.sha256(logits.data).digest()
             if index in kept:
                 kept[index].append(logits.copy())
-            progress(f"G2: comparing logits ({path})", sum(map(len, digests)), 2 * len(prompts))
+            progress(
+                f"base model unchanged: comparing logits ({path})",
+                sum(map(len, digests)),
+                2 * len(prompts),
+            )
         codes, shape = route_codes(lanes.file, routed), (tokens + 1, lanes.config.vocab)
         records = [Record(index, codes[index], shape) for index in digests[-1]]
         runs.append(Run(lanes.file.path.name, records, describe_run(lanes, routed, path)))

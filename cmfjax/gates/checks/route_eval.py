@@ -42,6 +42,7 @@ class _Routing(Gate):
 
 class FalseAccepts(_Routing):
     name, title, per_skill = "g3_false_accepts", "G3 false accepts", False
+    headline = "Other prompts left alone (G3)"
     command = "route-eval --expect backbone"
 
     def measure(self, trial: Trial) -> Json:
@@ -72,6 +73,7 @@ class FalseAccepts(_Routing):
 
 class Recall(_Routing):
     name, title, command = "g3_recall", "G3 recall", "route-eval --expect ID"
+    headline = "Own prompts recognised (G3)"
 
     def measure(self, trial: Trial) -> Json:
         report = _measure(trial.own, trial.skill, trial.false_accept_bound, trial.trust_sidecar)
