@@ -7,6 +7,7 @@ import typer
 
 from cmfjax.cli.options import (
     Bound,
+    Devices,
     Encoding,
     FrameName,
     JsonFlag,
@@ -15,6 +16,7 @@ from cmfjax.cli.options import (
     Precision,
     PromptColumn,
     ResponseColumn,
+    ShardWeights,
 )
 from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
@@ -48,6 +50,8 @@ def audit(
     encoding: Encoding = None,
     as_json: JsonFlag = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Check the trunk against the original and rerun the gates, trusting nothing in FILE."""
     by_skill = {}

@@ -10,6 +10,7 @@ from cmfjax.cli.options import (
     METRIC_HELP,
     AlwaysJson,
     Bound,
+    Devices,
     Encoding,
     ForceFlag,
     FrameName,
@@ -22,6 +23,7 @@ from cmfjax.cli.options import (
     PromptFile,
     Quarantined,
     ResponseColumn,
+    ShardWeights,
     SkillId,
 )
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
@@ -55,6 +57,8 @@ def route_fit(
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Fit the router. It finds the layer, rank, margin and novelty limit that are not given."""
     configure_jax()
@@ -113,6 +117,8 @@ def dump_logits(
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Write every prompt's logits, for logits-compare. The frame is classic by default."""
     configure_jax()
@@ -171,6 +177,8 @@ def route_eval(
     encoding: Encoding = None,
     as_json: JsonFlag = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Measure how many general prompts are diverted, or how many of a skill's reach it (G3)."""
     configure_jax()
@@ -228,6 +236,8 @@ def quality_eval(
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Check that a skill's answers to held-out examples are right, and beat the baselines."""
     configure_jax()
@@ -309,6 +319,8 @@ def regate(
     file: ModelFile,
     as_json: AlwaysJson = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Measure routing (G3) again for each active or stale skill, refitting if one was retired."""
     configure_jax()
@@ -327,6 +339,8 @@ def rollback(
     skill_id: Annotated[str, typer.Option("--id", help="Any version of the skill.")],
     as_json: JsonFlag = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Undo `teach --replace`: retire a skill's current version and restore the one before."""
     configure_jax()

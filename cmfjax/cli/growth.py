@@ -8,6 +8,7 @@ import typer
 
 from cmfjax.cli.options import (
     AlwaysJson,
+    Devices,
     Encoding,
     ForceFlag,
     JsonFlag,
@@ -16,6 +17,7 @@ from cmfjax.cli.options import (
     PromptColumn,
     PromptFile,
     ResponseColumn,
+    ShardWeights,
     SkillId,
 )
 from cmfjax.cli.output import fail, progress_bars, say, say_json
@@ -47,6 +49,8 @@ def grow(
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Train new experts for a resonance-routed MoE, and append them in quarantine."""
     configure_jax()
@@ -82,6 +86,8 @@ def growth_eval(
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Find the prompts in which a grown expert wins a token."""
     if shell not in (None, "on", "off", "both") or path not in ("per-op", "batched"):

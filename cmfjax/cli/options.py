@@ -1,11 +1,13 @@
 """Arguments and options that several commands take."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from cmfjax.cli.runtime import configure_jax
+from cmfjax.errors import InputError
 
 ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .cmf file.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
@@ -53,3 +55,53 @@ def _compute_in(context: typer.Context, name: str | None) -> str | None:
 Precision = Annotated[
     str | None, typer.Option(callback=_compute_in, help="f32 (the default) or bf16.")
 ]
+
+
+def _join_hosts(context: typer.Context) -> None:
+    address, count, index = map(context.params.get, ("coordinator", "hosts", "host_index"))
+    if address is None and count is None and index is None:
+        return
+    port = re.fullmatch(r".+:([0-9]{1,5})", address or "")
+    if not port or not 0 < int(port[1]) < 2**16:
+        raise InputError("several hosts need --coordinator, as the HOST:PORT of host 0")
+    if count is None or index is None or index >= count:
+        raise InputError("--coordinator needs --hosts N, and a --host-index from 0 to N - 1")
+    configure_jax()
+    import jax
+
+    # The coordinator asks no password, and by default it would listen on every interface.
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+
+
+def _spread(context: typer.Context, count: int | None) -> int | None:
+    _join_hosts(context)
+    sharded = context.params["shard_weights"]
+    if count or sharded or context.params.get("coordinator"):
+        configure_jax()
+        from cmfjax import devices
+
+        context.with_resource(devices.use(count, shard_weights=sharded))
+    return count
+
+
+# Like `Precision`. The options that it reads are eager, so that they are known by then.
+Devices = Annotated[
+    int | None, typer.Option(min=1, callback=_spread, help="How many to spread the work over.")
+]
+ShardWeights = Annotated[
+    bool,
+    typer.Option(
+        "--shard-weights", is_eager=True, help="Split each matrix over --devices, or over all."
+    ),
+]
+Coordinator = Annotated[
+    str | None, typer.Option(is_eager=True, help="HOST:PORT of host 0, to teach on several hosts.")
+]
+Hosts = Annotated[int | None, typer.Option(min=1, is_eager=True, help="How many take part.")]
+HostIndex = Annotated[int | None, typer.Option(min=0, is_eager=True, help="This one, from 0.")]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cmfjax.cli.options import (
+    Devices,
     Encoding,
     FrameName,
     JsonFlag,
@@ -17,6 +18,7 @@ from cmfjax.cli.options import (
     Packed,
     Precision,
     PromptColumn,
+    ShardWeights,
 )
 from cmfjax.cli.output import note, progress_bars, say, say_json
 from cmfjax.cli.route_text import warn_of_other_backend
@@ -85,6 +87,8 @@ def run(
     encoding: Encoding = None,
     as_json: JsonFlag = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Answer prompts, each on the lane that the router picks.
 
@@ -203,6 +207,8 @@ def ppl(
     packed: Packed = False,
     as_json: JsonFlag = False,
     precision: Precision = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
 ) -> None:
     """Measure perplexity on a text file."""
     configure_jax()

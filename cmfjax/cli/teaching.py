@@ -8,12 +8,17 @@ import typer
 
 from cmfjax.cli.options import (
     METRIC_HELP,
+    Coordinator,
+    Devices,
     Encoding,
     ForceFlag,
+    HostIndex,
+    Hosts,
     JsonFlag,
     MinScore,
     PromptColumn,
     ResponseColumn,
+    ShardWeights,
 )
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import cache_folder, configure_jax
@@ -91,6 +96,11 @@ def teach(
         float | None, typer.Option(help="A label skill declines until its answers are this right.")
     ] = None,
     precision: Annotated[str | None, typer.Option(help="f32 or bf16.")] = None,
+    devices: Devices = None,
+    shard_weights: ShardWeights = False,
+    coordinator: Coordinator = None,
+    hosts: Hosts = None,
+    host_index: HostIndex = None,
     allow_worse: Annotated[
         bool, typer.Option("--allow-worse", help="With --replace: swap even for a worse version.")
     ] = False,

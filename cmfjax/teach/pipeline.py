@@ -1,12 +1,12 @@
 """`teach`: run its plan, then publish. Nothing takes the output's name until the very end."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import cmfjax
-from cmfjax import cmf
+from cmfjax import cmf, hosts
 from cmfjax.cmf.kinds import LOOKUP, kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.errors import CmfjaxError, InputError
@@ -29,10 +29,10 @@ from cmfjax.teach.machine import peak_memory
 from cmfjax.teach.notes import notes
 from cmfjax.teach.planning import choose_method
 from cmfjax.teach.provenance import gate_uses, model_hashes
+from cmfjax.teach.replicas import open_replica, require_same_outcome
 from cmfjax.teach.report import report_paths, write_report
 from cmfjax.teach.stages import Stages
 from cmfjax.teach.verdicts import GUARD_ADVICE, claim
-from cmfjax.teach.workspace import open_workspace
 
 _REPORT_VERSION = 1
 
@@ -52,6 +52,8 @@ def teach(
     Returns the report. Its `status` is `active` if every gate passed, `quarantine` if one failed,
     and `refused` if the guard stopped training, in which case no model is written.
 
+    Under `jax.distributed`, every host calls it with the same arguments, and gets host 0's report.
+
     Args:
         metric: The quality gate's, in place of `config.metric`: a function `(answer, row)` whose
             higher scores are better.
@@ -59,10 +61,11 @@ def teach(
         cache: A folder in which to keep φ between runs, up to 1 GiB. No gate reads it.
         notify: Gets each line of the preflight, before the long work begins.
     """
+    # Hosts that had cached different things would run different programs.
+    folder = Path(cache) if cache and not hosts.several() else None
     with computing_in(config.precision):
-        return _teach(
-            config, metric, overwrite, keep_work, Path(cache) if cache else None, progress, notify
-        )
+        report = _teach(config, metric, overwrite, keep_work, folder, progress, notify)
+    return hosts.from_leader(report)
 
 
 def _teach(
@@ -77,11 +80,12 @@ def _teach(
     paths = (
         value for name, value in vars(config).items() if isinstance(value, Path) and name != "out"
     )
-    refuse_existing(config.out, overwrite, paths)
-    base = _open_base(config)
-    config = _resolve_ids(config, base)
-    adapter = Adapter.read(config.adapter) if config.adapter else None
-    inputs = _read_inputs(config, base)
+    with hosts.together():
+        refuse_existing(config.out, overwrite, paths)
+        base = _open_base(config)
+        config = _resolve_ids(config, base)
+        adapter = Adapter.read(config.adapter) if config.adapter else None
+        inputs = _read_inputs(config, base)
     if metric:  # so that a faulty one fails now, and not after training
         Custom(metric).score(inputs.train[0].response or "", inputs.train[0])
     config, why = (config, None) if adapter else choose_method(config, inputs.train)
@@ -94,11 +98,15 @@ def _teach(
     running = Settings.for_gates(config.packed).to_json()
     identity = sha256_json([cmfjax.__version__, settings, running, sources, keep_work])
     folder = config.out.with_name(config.out.name + ".work")
-    with open_workspace(folder, identity, keep_work) as work:
+    with open_replica(folder, identity, keep_work) as work, ExitStack() as publishing:
         stages = Stages(
-            config, inputs, base, folder, keep_work, progress, notify, adapter, metric, cache
+            config, inputs, base, work.folder, keep_work, progress, notify, adapter, metric, cache
         )
         done = work.run(stages.plan, {name: getattr(stages, name) for name in stages.plan.nodes})
+        require_same_outcome(done)
+        publishing.enter_context(hosts.together())
+        if not hosts.is_leader():
+            return {}
         report = {
             "version": _REPORT_VERSION,
             "skill": config.id,

@@ -4,12 +4,13 @@ import copy
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+from cmfjax import hosts
 from cmfjax.errors import InputError
 from cmfjax.files import Json, exclusive, explain_os_errors, finite_json
 from cmfjax.replay import Plan, Runner
@@ -46,7 +47,9 @@ class Workspace:
     def _timed(self, name: str, stage: Stage, done: Json) -> Json:
         self.seconds.update(done["seconds"])
         start = time.monotonic()
-        result = finite_json(stage(done))
+        # These stages run no model, and are where one host may find that it lacks room.
+        with hosts.together() if name in _CHEAP_STAGES else nullcontext():
+            result = finite_json(stage(done))
         self.seconds[name] = round(time.monotonic() - start, 1)
         return {name: result, "seconds": self.seconds}
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax import hosts
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import StrPath
 
@@ -26,11 +27,14 @@ def _named_leaves(state: Any) -> dict[str, Any]:
 
 
 def _stored_form(leaf: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    return hosts.to_numpy(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
 def save_checkpoint(folder: StrPath, state: Any) -> None:
-    """Write `state` to the new folder `folder`, which appears only when complete."""
+    """Write `state` to the new folder `folder`, which appears only when complete.
+
+    Under `jax.distributed` every host calls this, with a folder that they share.
+    """
     import orbax.checkpoint as ocp  # takes a second to import
 
     if Path(folder).exists():
@@ -86,5 +90,8 @@ def _restored(folder: StrPath, name: str, found: Any, template: Any) -> jax.Arra
         sharding = None if jax.sharding.get_abstract_mesh().empty else sharding.spec  # type: ignore[union-attr]
     if sharding is None or not getattr(template, "committed", True):
         return jnp.array(found)
+    if not getattr(sharding, "is_fully_addressable", True):
+        # `device_put` would compare the hosts' copies, which refuses any NaN.
+        return jax.jit(jnp.copy, out_shardings=sharding)(found)
     # A copy, since a CPU device would share the host's memory, which cannot be donated.
     return jnp.copy(jax.device_put(found, sharding))

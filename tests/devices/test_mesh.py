@@ -1,12 +1,3 @@
-import ipaddress
-import json
-import os
-import socket
-import subprocess
-import sys
-from contextlib import ExitStack
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
@@ -16,27 +7,7 @@ from cmfjax import devices
 from cmfjax.errors import InputError
 from cmfjax.training import Reason
 from tests.support import mesh_worker
-
-
-def run_workers(*commands):
-    """Each command's findings. The workers run side by side, and none outlives the call."""
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    # Compiling is nearly all of their time.
-    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    with ExitStack() as stack:
-        workers = []
-        for command in commands:
-            worker = subprocess.Popen(
-                [sys.executable, "-m", mesh_worker.__name__, *map(str, command)],
-                cwd=Path(__file__).parents[2],
-                env=environment,
-                stdout=subprocess.PIPE,
-            )
-            workers.append(stack.enter_context(worker))
-            stack.callback(worker.kill)
-        printed = [worker.communicate(timeout=900)[0] for worker in workers]
-    assert [worker.returncode for worker in workers] == [0] * len(workers)
-    return [json.loads(text.splitlines()[-1]) for text in printed]
+from tests.support.workers import loopback_port, run_workers
 
 
 def after_two_sound_steps():
@@ -57,7 +28,7 @@ def check_loop(found, local_devices):
 
 
 def test_a_fault_in_one_devices_rows_is_refused_on_all_four():
-    [found] = run_workers([4, "sharded"])
+    [found] = run_workers(mesh_worker, [4, "sharded"])
     check_loop(found["loop"], 4)
 
 
@@ -80,7 +51,7 @@ def test_a_mesh_of_one_device_changes_no_program():
 
 @pytest.fixture(scope="module")
 def on_one_device(taught):
-    return run_workers([1, "whole", taught.path])[0]
+    return run_workers(mesh_worker, [1, "whole", taught.path])[0]
 
 
 def check_product(found, alone):
@@ -104,20 +75,17 @@ def check_product(found, alone):
 
 @pytest.mark.devices
 def test_four_devices_train_route_and_gate_as_one_does(taught, on_one_device):
-    [found] = run_workers([4, "whole", taught.path])
+    [found] = run_workers(mesh_worker, [4, "whole", taught.path])
     check_product(found, on_one_device)
     assert found["share"] == 1
 
 
 @pytest.mark.devices
 def test_two_processes_with_sharded_weights_agree_on_everything(taught, on_one_device):
-    # Gloo, which carries the CPU's collectives, listens wherever the host's name points.
-    addresses = [found[4][0] for found in socket.getaddrinfo(socket.gethostname(), None)]
-    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
-        pytest.skip("this host's name does not point at the loopback address")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    first, second = run_workers(*([2, "sharded", taught.path, port, rank] for rank in (0, 1)))
+    port = loopback_port()
+    first, second = run_workers(
+        mesh_worker, *([2, "sharded", taught.path, port, rank] for rank in (0, 1))
+    )
     assert first == second
     check_product(first, on_one_device)
     check_loop(first["loop"], 2)

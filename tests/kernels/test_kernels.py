@@ -1,7 +1,5 @@
 """Each kernel is interpreted, lowered and compiled. None of the three needs a GPU."""
 
-import importlib.util
-import os
 import re
 from dataclasses import replace
 
@@ -13,8 +11,7 @@ import pytest
 from cmfjax import kernels
 from cmfjax.kernels import mosaic
 from cmfjax.kernels.dispatch import stand_in
-from tests.support import peers
-from tests.support.hopper import compile_for_h100, kernels_in
+from tests.support.hopper import compile_for_h100, kernels_in, require_compiler
 from tools import kernel_cases
 
 pytestmark = pytest.mark.kernels
@@ -57,8 +54,7 @@ def test_a_kernel_with_no_gradient_of_its_own_takes_the_references():
 @pytest.fixture
 def spills(tmp_path, monkeypatch):
     """Compiles for sm_90a, and gives the bytes that each kernel spills from its registers."""
-    found = importlib.util.find_spec("jax_cuda13_plugin") and os.environ.get("JAX_PLATFORMS")
-    peers.require(found, "needs the CUDA compiler wheels: make test-kernels")
+    require_compiler()
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
 
     def compile_and_count(function, *operands):

@@ -108,7 +108,7 @@ def test_steps_compile_once_and_never_touch_the_host(genome):
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(genome, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_CHECKPOINT_EVERY", 4)
+    monkeypatch.setattr(training, "CHECKPOINT_EVERY", 4)
     model, recipe, reported = load(genome), replace(RECIPE, steps=12), []
 
     def interrupt(task, done, total):

@@ -1,12 +1,15 @@
 """Lowering and compiling for an H100 on a machine that has none."""
 
+import os
 from contextlib import contextmanager
+from importlib.util import find_spec
 from unittest import mock
 
 import jax
 from jax.experimental import topologies
 
 from cmfjax.kernels.dispatch import stand_in
+from tests.support import peers
 
 # What XLA would otherwise ask the driver: the H100 SXM's published limits.
 _LIMITS = {
@@ -51,8 +54,12 @@ def kernels_in(function, *args):
     return [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
 
 
+def require_compiler():
+    found = find_spec("jax_cuda13_plugin") and os.environ.get("JAX_PLATFORMS")
+    peers.require(found, "needs the CUDA compiler wheels: make test-kernels")
+
+
 def compile_for_h100(function, *args, donated=(), options=None):
-    """Needs the wheels that `make test-kernels` installs."""
     limits = " ".join(f"{name}: {value}" for name, value in _LIMITS.items())
     capability = "cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }"
     target = (

@@ -66,7 +66,7 @@ def test_stored_factors_give_the_trained_bits(request, checkpoint, tmp_path, fam
 
 def test_the_best_state_is_kept_through_a_resume(genome, tmp_path, monkeypatch):
     """The calibration rows contradict the task, so every step makes them worse."""
-    monkeypatch.setattr(training, "_CHECKPOINT_EVERY", 4)
+    monkeypatch.setattr(training, "CHECKPOINT_EVERY", 4)
     model, contrary = load(genome), [Example(example.prompt, [8, 9]) for example in TASK]
 
     def run(recipe, *more, **options):

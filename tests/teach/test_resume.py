@@ -47,7 +47,7 @@ def interrupted(genome, lesson, tmp_path_factory):
                 raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "_CHECKPOINT_EVERY", 28)
+        patch.setattr(training, "CHECKPOINT_EVERY", 28)
         for name in PLAN.nodes:
             patch.setattr(Stages, name, stop_once_after(name, getattr(Stages, name)))
         config = tiny.teach_config(genome, lesson, out)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax import hosts
 from cmfjax.files import Json, read_json, write_json
 from cmfjax.model import Model
 from cmfjax.model.inspect.teacher_forcing import row_batches, score_tokens
@@ -74,9 +75,12 @@ class Watch:
         }
 
     def save(self, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+        with hosts.together():
+            if hosts.is_leader():
+                shutil.rmtree(folder, ignore_errors=True)
         if self.params:
             save_checkpoint(folder, self.params)
+        if self.params and hosts.is_leader():
             write_json(folder / _POINTS, self.points)
 
     def restore(self, folder: Path, like: Params) -> None:

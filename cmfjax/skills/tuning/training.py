@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from cmfjax import hosts
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.model import Model
@@ -104,21 +105,22 @@ def train_skill(
             if tape:
                 recorder.add(state)
         curves[step:end] = [_curve_values(log) for log in jax.device_get(logs)]
-        if end < recipe.steps and time.monotonic() > deadline:
+        if end < recipe.steps and hosts.from_leader(time.monotonic() > deadline):
             stopped = "the time was spent"
         if stopped or end == recipe.steps or (recipe.score_every and end % recipe.score_every == 0):
             watch.score(end, state.accepted.params)
         if end < recipe.steps and recipe.stop_early and has_stalled(watch.points, recipe.by_loss):
             stopped = "the calibration score no longer improved"
         if checkpoints and not stopped and step // CHECKPOINT_EVERY < end // CHECKPOINT_EVERY:
-            if tape:  # first, so that it reaches at least as far as any checkpoint
+            # The tape goes first, so that it reaches at least as far as any checkpoint.
+            if tape and hosts.is_leader():
                 recorder.tape().save(tape)
             _save(checkpoints, end, (state, curves), watch, keep_older=replayable)
         loss, step = np.mean(curves[step:end, 0]), end
         refused = f", {refusals} refused" if (refusals := int(state.refusals)) else ""
         detail = f"loss {loss:.3f}{watch.describe()}{refused}"
         progress(Task("Training", detail), step, recipe.steps)
-    if tape:
+    if tape and hosts.is_leader():
         recorder.tape().save(tape)
     kept = backbone.config.layout.whole(watch.params or state.accepted.params)
     log = _summarise(guard, state, curves[:step]) | watch.summarise(step) | {"stopped": stopped}
@@ -227,7 +229,7 @@ def _save(
     older += [path for path in folder.glob("best-*") if path.name != f"best-{step:08}"]
     watch.save(folder / f"best-{step:08}")  # first, so that no checkpoint is ever without it
     save_checkpoint(folder / f"step-{step:08}", saved)
-    for path in older:
+    for path in older if hosts.is_leader() else ():
         shutil.rmtree(path, ignore_errors=True)
 
 
