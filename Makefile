@@ -10,10 +10,17 @@ PEER_TESTS := cortiq or transformers or areev
 KERNEL_TESTS := kernels or devices
 CUDA := $(VENV)/cuda-compiler
 
-.PHONY: demo test test-newest lint peers test-peers test-kernels bench
+.PHONY: demo data docs test test-newest lint peers test-peers test-kernels bench
 
 demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
+
+# The public data that configs/ reads.
+data: $(VENV)/.core
+	$(BIN)/python tools/prepare_data.py $(ARGS)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(PEER_TESTS) or $(KERNEL_TESTS))" $(ARGS)
@@ -56,7 +63,7 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.lint $(VENV)/.peers $(VENV)/.docs: $(VENV)/.%: $(VENV)/.core
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 

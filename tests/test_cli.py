@@ -26,6 +26,12 @@ def test_help_imports_no_numerical_library():
     assert not names & {"jax", "numpy", "scipy", "huggingface_hub"}
 
 
+def test_help_puts_every_command_under_a_heading(cli):
+    said = cli("--help").out
+    assert said.index("\nTeach:\n  demo ") < said.index("\nUse:\n  run ")
+    assert "Other:" not in said and "...\n" not in said.partition("Options:")[2]
+
+
 def test_no_network(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
     command = [*PROGRAM, "convert", "--model", "owner/name", "--output", tmp_path / "m.cmf"]

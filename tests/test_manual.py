@@ -1,5 +1,6 @@
 """Runs every Python example in the manual, with the tiny model under the names that it uses."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -15,6 +16,7 @@ from cmfjax.errors import UnsupportedError
 from cmfjax.routing import Lanes
 from cmfjax.teach import teach
 from cmfjax.training import strict
+from tests.promises import interface
 from tests.support import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +40,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def test_no_example_is_left_out():
     counts = {page.stem: page.read_text("utf-8").count("```python") for page in PAGES}
     once = ["dueling", "formats", "gates", "guard", "lifecycle", "models", "traces", "views"]
+    once += ["README", "ci", "tutorial"]  # test_tutorial.py runs the last two
     expected = dict.fromkeys(once, 1) | {"jax": 4, "kernels": 4, "replay": 3}
     assert {page: count for page, count in counts.items() if count} == expected
 
@@ -51,6 +54,34 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             slugs = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
             assert anchor in slugs, f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_and_flag_exists(page):
+    known = json.loads(interface.RECORD.read_text())
+    text = page.read_text("utf-8").replace("\\\n", " ")
+    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    for name, rest in re.findall(r"^(cmfjax (?:replay )?[a-z][\w-]*)([^#\n]*)", shell, re.M):
+        flags = {argument.strip("*=") for argument in known[name]}
+        assert {*re.findall(r" (--[\w-]+)", rest.replace("--no-", "--"))} <= flags, name
+
+
+def test_the_reference_has_every_public_module():
+    names = [name for name in json.loads(interface.RECORD.read_text()) if " " not in name]
+    pages = "".join(page.read_text() for page in (ROOT / "docs" / "api").iterdir())
+    modules = tuple(f"{module}." for module in re.findall(r"^::: (.*)", pages, re.MULTILINE))
+    left = [name for name in names if not name.startswith(modules)]
+    assert left == ["cmfjax", "cmfjax.CmfjaxError", "cmfjax.cli.main"]
+
+
+def test_readme(taught):
+    Path("demo").mkdir()
+    shutil.copy(taught.path, "demo/orders.cmf")
+    names = run(*examples("../README.md"))
+    assert (names["routed"].names[names["decided"].lane[0]], len(names["logits"])) == (
+        "backbone",
+        1,
+    )
 
 
 def test_dueling():
@@ -126,8 +157,12 @@ def test_replay():
 
 
 def test_traces():
-    run(*examples("traces.md"))
-    assert [row["stage"] for row in trace.diff("my-trace", "my-trace")["stages"]] == ["product"]
+    [example] = examples("traces.md")
+    run(example)
+    run(example.replace("jnp.eye(4)", "3 * jnp.eye(4)").replace("my-trace", "tripled"))
+    trace.write_tensor("ones.bin", 0, np.ones(8, np.float32))
+    assert trace.diff("my-trace/layer-0/product.bin", "ones.bin")["equal"]
+    assert trace.diff("my-trace", "tripled")["first_divergence"]["stage"] == "product"
 
 
 def test_views(genome):

@@ -69,22 +69,30 @@ def test_a_report_counts_as_a_use_of_its_gate_sets():
 
 
 def test_an_audit_report_keeps_its_keys():
+    compare_audits("parcels.cmf")
+
+
+def compare_audits(model):
     stored = read_json("audit.json")
-    fresh = gates.audit("parcels.cmf", "base.cmf", "general_gate.jsonl")
+    fresh = gates.audit(model, "base.cmf", "general_gate.jsonl")
     assert stored["version"] == fresh["version"]
     assert stored.keys() <= fresh.keys()
     assert stored["checks"][0].keys() <= fresh["checks"][0].keys()
 
 
 def test_a_logit_dump(cli):
+    compare_dumps(cli, "parcels.cmf", 2)
+
+
+def compare_dumps(cli, model, prompts):
     assert cli("logits-compare", "logits.bin", "logits.bin").code != 2
     again = ("--prompts-jsonl", "prompts.jsonl", "--out", "again.bin", "--tokens", 1)
-    assert cli("dump-logits", "parcels.cmf", *again).code == 0
+    assert cli("dump-logits", model, *again).code == 0
     stored, fresh = (
         [read_logits(dump, record) for record in index_records(dump)]
         for dump in ("logits.bin", "again.bin")
     )
-    assert len(stored) == 2
+    assert len(stored) == prompts
     np.testing.assert_allclose(stored, fresh, atol=1e-3)
 
 
