@@ -34,6 +34,9 @@ def serve(
     max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
     max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
     max_body_bytes: Annotated[int, typer.Option(min=1)] = 1 << 20,
+    prefix_cache_mib: Annotated[
+        int, typer.Option(min=0, help="For each lane, to reuse the start of earlier prompts.")
+    ] = 256,
     log: Annotated[Path | None, typer.Option(help="Append each prompt and its route here.")] = None,
     shadow: Annotated[
         bool,
@@ -71,6 +74,7 @@ def serve(
         log,
         shadow,
         frame,
+        prefix_cache_mib,
     )
     note(f"Loading {file} and compiling")
     with prepared(config) as (run, _, bound), suppress(KeyboardInterrupt):

@@ -7,7 +7,7 @@ from cmfjax.gates.checks.identity import SameLogits
 from cmfjax.gates.checks.quality import Quality
 from cmfjax.gates.checks.route_eval import FalseAccepts, Recall
 from cmfjax.gates.gate import Gate, Result
-from cmfjax.model.decode.paths import describe_path
+from cmfjax.model.decode.paths import ForwardPath, describe_path
 from cmfjax.routing import Lanes
 
 G1, G2, FALSE_ACCEPTS, RECALL, QUALITY = (
@@ -39,7 +39,7 @@ def stored(record: Json) -> dict[str, Result]:
     return read_all(gate.get("gates") if isinstance(gate, dict) else None)
 
 
-def other_path_warning(lanes: Lanes) -> str | None:
+def other_path_warning(lanes: Lanes, path: ForwardPath | None = None) -> str | None:
     """A word for users who run a file in other arithmetic than its gates measured."""
     here = describe_path(lanes.config, "batched")
     for name in lanes.policy.candidates:
@@ -48,4 +48,6 @@ def other_path_warning(lanes: Lanes) -> str | None:
         for key in ("precision", "packed", "backend") if isinstance(gated, dict) else ():
             if gated and gated.get(key, here[key]) != here[key]:
                 return f"{name} was gated with {key} {gated[key]}, and this is {here[key]}"
+        if path and isinstance(gated, dict) and gated.get("name", path) != path:
+            return f"{name} was gated on the {gated['name']} path, and this is the {path} path"
     return None

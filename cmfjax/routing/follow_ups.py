@@ -10,12 +10,12 @@ from cmfjax.cmf.records import origin_field
 from cmfjax.data.conversations import Request, last_text, user_turns
 from cmfjax.errors import FormatError, UnsupportedError, naming
 from cmfjax.files import Json
-from cmfjax.model import Model
-from cmfjax.routing.phi import compute_phi
 from cmfjax.routing.policy import Decision
 
 VERSION = 1
 _TURNS_BACK = 8
+ReadPhi = Callable[[Sequence[str], Sequence[int], Sequence[int]], Mapping[int, np.ndarray]]
+"""From texts, layers and prefix ids to φ at each layer."""
 
 
 class _Stored(schema.Shape):
@@ -40,8 +40,8 @@ class FollowUps:
     def to_json(self) -> Json:
         return {"version": VERSION} | vars(self)
 
-    def accepts(self, backbone: Model, texts: Sequence[str]) -> np.ndarray:
-        phi = compute_phi(backbone, texts, [self.layer], self.prefix_ids)[self.layer]
+    def accepts(self, read: ReadPhi, texts: Sequence[str]) -> np.ndarray:
+        phi = read(texts, [self.layer], self.prefix_ids)[self.layer]
         # Row by row, since a matrix product's last bits depend on the number of rows.
         return (phi * np.array(self.direction)).sum(1) > self.threshold
 
@@ -63,7 +63,7 @@ def stored_rules(file: CmfFile, skills: Collection[str]) -> dict[str, FollowUps]
 
 def follow(
     rules: Mapping[str, FollowUps],
-    backbone: Model,
+    read: ReadPhi,
     route: Callable[[Sequence[str]], list[Decision]],
     requests: Sequence[Request],
     decisions: Sequence[Decision],
@@ -85,7 +85,7 @@ def follow(
     follows = {
         (skill, text)
         for skill in rules.keys() & picks.values()
-        for text, accepted in zip(later, rules[skill].accepts(backbone, later), strict=True)
+        for text, accepted in zip(later, rules[skill].accepts(read, later), strict=True)
         if accepted
     }
     followed = [*decisions]

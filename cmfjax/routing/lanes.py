@@ -81,7 +81,7 @@ class Lanes:
     @cached_property
     def with_quarantine(self) -> "Lanes":
         """These lanes as they would route if every skill that is not retired were active."""
-        return Lanes(self._loader, include_quarantine=True, drop_unseen=self.drop_unseen)
+        return type(self)(self._loader, include_quarantine=True, drop_unseen=self.drop_unseen)
 
     def labels(self, skill: str) -> LabelSkill:
         """A label skill's `head`, and the `inputs` that `classify` takes."""
@@ -132,7 +132,7 @@ class Lanes:
             picks, phi = self._pick(texts, progress)
             if self.follow_ups:
                 picks = follow(
-                    self.follow_ups, self.lane(), lambda t: self._pick(t)[0], prompts, picks
+                    self.follow_ups, self._read_phi, lambda t: self._pick(t)[0], prompts, picks
                 )
             decisions = [*map(self._enforce_contract, picks, prompts)]
             tables = key_first_records(self.file) if key_first else []
@@ -142,9 +142,7 @@ class Lanes:
             decisions = decide_legacy(self.file.header, self.lane(), texts, limit)
         else:
             decisions = [Decision(None, str(self.policy.obstacle))] * len(prompts)
-        decisions = self._labels.apply(
-            decisions, texts, phi, lambda *a: compute_phi(self.lane(), *a)
-        )
+        decisions = self._labels.apply(decisions, texts, phi, self._read_phi)
         requests = zip(decisions, history or map(user_turns, prompts), prompts, strict=True)
         return [
             self.lookup.apply(
@@ -248,6 +246,15 @@ class Lanes:
         penalty = recommended_sampling(self.file).get("repetition_penalty")
         return replace(chosen, repetition_penalty=penalty)
 
+    def _read_phi(
+        self,
+        texts: Sequence[str],
+        layers: Sequence[int],
+        prefix: Sequence[int],
+        progress: Progress = silent,
+    ) -> Phi:
+        return compute_phi(self.lane(), texts, layers, prefix, progress)
+
     def _pick(
         self, texts: Sequence[str], progress: Progress = silent
     ) -> tuple[list[Decision], Phi]:
@@ -255,7 +262,7 @@ class Lanes:
         spec = self.file.header["router"]["phi"]
         prefix = spec.get("prefix_ids", [])
         layers = sorted({spec["layer"], *self._labels.layers(self.policy.candidates, prefix)})
-        phi = compute_phi(self.lane(), texts, layers, prefix, progress)
+        phi = self._read_phi(texts, layers, prefix, progress)
         with self.config.applied():
             return self.policy.decide(phi[spec["layer"]]), phi
 

@@ -1,4 +1,7 @@
-"""Continuous batching: one thread routes requests, and steps every batch that holds any."""
+"""Continuous batching: one thread routes requests, and another steps every batch that holds any.
+
+So a label or a stored answer, which routing alone gives, never waits for a step.
+"""
 
 import logging
 import threading
@@ -7,15 +10,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from cmfjax.data.conversations import Request
+from cmfjax.data.conversations import Request, last_text, user_turns
 from cmfjax.errors import CmfjaxError, InputError
 from cmfjax.files import Json
 from cmfjax.model import Model, Sampling
 from cmfjax.model.decode.paths import ForwardPath, check_prompts
+from cmfjax.model.decode.prefixes import Prefiller
 from cmfjax.model.decode.slots import Shape, Slots
 from cmfjax.routing import Decision, Lanes, Reply
 from cmfjax.server.picking import Picker
 from cmfjax.server.sequences import Delta, Event, Order, Sequence
+from cmfjax.server.warming import ServedLanes
 
 _USUAL_TOKENS = 128
 _log = logging.getLogger("cmfjax.server")
@@ -46,7 +51,7 @@ class Engine:
         self.max_requests, self.max_context = max_requests, max_context
         self._arrived: list[Order] = []
         self._open: set[Order] = set()
-        self._waiting: list[Sequence] = []
+        self._waiting: list[tuple[Sequence, Prefiller | None]] = []
         self._pools: dict[tuple[Model, Shape], _Pool] = {}
         self._changed, self._closing = threading.Condition(), False
 
@@ -60,24 +65,40 @@ class Engine:
                 raise BusyError(f"{self.in_flight} requests are in progress; try again later")
             self._open.add(order)
             self._arrived.append(order)
-            self._changed.notify()
+            self._changed.notify_all()
 
     def run(self) -> None:
         """Work until `close`, and then until every request has ended."""
+        router = threading.Thread(target=self._keep_routing)
+        router.start()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._open or self._closing)
-                if not self._open:
-                    return
-            self.turn()
+                self._changed.wait_for(
+                    lambda: self._waiting or self._pools or (self._closing and not self._open)
+                )
+                if not (self._waiting or self._pools):
+                    return router.join()
+            self._step()
 
     def close(self) -> None:
         with self._changed:
             self._closing = True
-            self._changed.notify()
+            self._changed.notify_all()
 
     def turn(self) -> None:
         """Route what has arrived, start what has room, and add one token to all that runs."""
+        self._route_arrived()
+        self._step()
+
+    def _keep_routing(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._arrived or self._closing)
+                if not self._arrived:
+                    return
+            self._route_arrived()
+
+    def _route_arrived(self) -> None:
         with self._changed:
             arrived, self._arrived = self._arrived, []
         by_route = defaultdict(list)
@@ -85,6 +106,10 @@ class Engine:
             by_route[order.route].append(order)
         for orders in by_route.values():
             self._route(self.lanes, orders)
+        with self._changed:
+            self._changed.notify_all()
+
+    def _step(self) -> None:
         self._start_waiting()
         for key, pool in [*self._pools.items()]:
             wanted = self._still_wanted(sequence.order for sequence in pool.running.values())
@@ -109,6 +134,8 @@ class Engine:
 
     def _route(self, lanes: Lanes, orders: list[Order]) -> None:
         try:
+            for order in orders:
+                self._check_length(lanes, order.request)
             decisions = lanes.decide([order.request for order in orders], orders[0].route)
         except Exception as error:
             if len(orders) == 1:
@@ -117,14 +144,25 @@ class Engine:
             for order in orders:
                 self._route(lanes, [order])
             return None
-        if self._observe:
-            self._observe(lanes, orders, decisions)
+        try:
+            if self._observe:
+                self._observe(lanes, orders, decisions)
+        except Exception as error:  # a full disk must not cost a client its reply
+            _log.error("a request was not logged: %s", error)
         for order, decision in zip(orders, decisions, strict=True):
             try:
                 self._prepare(lanes, order, decision)
             except Exception as error:
                 self._end(order, error)
         return None
+
+    def _check_length(self, lanes: Lanes, request: Request) -> None:
+        """Before routing, which would otherwise run, and compile for, a message of any length."""
+        for text in (*user_turns(request), last_text(request)):
+            if (length := len(lanes.frame.encode_plain(text))) > self.max_context:
+                raise InputError(
+                    f"a message has {length} tokens, but the server's limit is {self.max_context}"
+                )
 
     def _prepare(self, lanes: Lanes, order: Order, decision: Decision) -> None:
         if order.max_tokens == 0:
@@ -147,23 +185,30 @@ class Engine:
             job.lane, Sampling(**order.sampling) if order.sampling else None
         )
         picker = Picker(model, sampling, order.seed, order.schema)
-        self._waiting.append(Sequence(order, job, model, limit, picker))
+        prefiller = lanes.prefiller(model, self.path) if isinstance(lanes, ServedLanes) else None
+        sequence = Sequence(order, job, model, limit, picker)
         order.emit(decision)
+        with self._changed:
+            self._waiting.append((sequence, prefiller))
         return None
 
     def _start_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        with self._changed:
+            waiting, self._waiting = self._waiting, []
+        left = []
         starting: dict[tuple[Model, Shape], dict[int, list[int]]] = defaultdict(dict)
-        for sequence in (s for s in waiting if self._still_wanted([s.order])):
+        for sequence, prefiller in (w for w in waiting if self._still_wanted([w[0].order])):
             ids, model = sequence.job.ids, sequence.model
             key = model, Shape.of(model, len(ids), sequence.limit, self.path)
             if key not in self._pools:
-                self._pools[key] = _Pool(Slots(*key))
+                self._pools[key] = _Pool(Slots(*key, prefiller))
             pool = self._pools[key]
             if (row := min({*range(key[1].rows)} - pool.running.keys(), default=None)) is None:
-                self._waiting.append(sequence)
+                left.append((sequence, prefiller))
             else:
                 pool.running[row], starting[key][row] = sequence, ids
+        with self._changed:
+            self._waiting[:0] = left
         for key, prompts in starting.items():
             self._feed(self._pools[key], self._pools[key].slots.start, prompts)
 

@@ -38,10 +38,18 @@ class Picker:
         sampling = self.sampling
         if sampling.temperature == 0:
             return int(scores.argmax())
-        tokens = np.argsort(-scores, kind="stable")[: sampling.top_k or None]
+        tokens = likeliest(scores, sampling.top_k or len(scores))
         shares = np.exp((scores[tokens] - scores[tokens[0]]) / sampling.temperature)
         shares[np.cumsum(shares) - shares >= sampling.top_p * shares.sum()] = 0
         return int(self._rng.choice(tokens, p=shares / shares.sum()))
+
+
+def likeliest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The `count` best tokens, with ties to the lowest id. Sorting all would take milliseconds."""
+    if not 0 < count < len(scores):
+        return np.argsort(-scores, kind="stable")[:count] if count else np.zeros(0, int)
+    near = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    return near[np.argsort(-scores[near], kind="stable")[:count]]
 
 
 def _matcher(model: Model, schema: Json) -> Any:

@@ -12,15 +12,14 @@ from pathlib import Path
 import uvicorn
 
 from cmfjax import cmf
-from cmfjax.errors import CmfjaxError, FormatError
+from cmfjax.errors import FormatError
 from cmfjax.files import explain_os_errors
 from cmfjax.gates.table import other_path_warning
 from cmfjax.model.decode.paths import ForwardPath
-from cmfjax.routing import Lanes
 from cmfjax.server.app import create_app
-from cmfjax.server.engine import Engine, answer_alone
-from cmfjax.server.sequences import Delta, Event, Order
+from cmfjax.server.engine import Engine
 from cmfjax.server.traffic import TrafficLog
+from cmfjax.server.warming import ServedLanes
 
 _log = logging.getLogger("cmfjax.server")
 
@@ -41,34 +40,25 @@ class ServeConfig:
     log: Path | None = None
     shadow: bool = False
     frame: str | None = None
+    prefix_cache_mib: int = 256
     watch_seconds: float = 2.0
 
 
-def load_warm(config: ServeConfig) -> Lanes:
-    """Lanes of a file that verifies, each loaded and compiled for a short request."""
+def load_warm(config: ServeConfig) -> ServedLanes:
+    """Lanes of a file that verifies, each loaded and compiled."""
     file = cmf.open(config.file)
     if damage := cmf.verify(file):
         raise FormatError(damage[0])
-    lanes = Lanes(file, packed=config.packed, frame=config.frame, drop_unseen=config.drop_unseen)
-    if warning := other_path_warning(lanes):
+    lanes = ServedLanes(
+        file, packed=config.packed, frame=config.frame, drop_unseen=config.drop_unseen
+    )
+    lanes.prefix_bytes = config.prefix_cache_mib << 20
+    if warning := other_path_warning(lanes, config.path):
         _log.warning("warning: %s", warning)
-    for route in ("auto", "backbone", *lanes.policy.candidates):
-        _rehearse(Engine(lanes, config.path, max_context=config.max_context), route)
+    lanes.warm(config.path, config.max_context)
+    if config.shadow:
+        lanes.with_quarantine.decide(["Hello"])
     return lanes
-
-
-def _rehearse(engine: Engine, route: str) -> None:
-    def emit(event: Event) -> None:
-        if isinstance(event, Exception):
-            raise event
-        if isinstance(event, Delta):
-            deltas.append(event)
-        if len(deltas) > 1:  # the second token has run the decoding step
-            order.cancelled.set()
-
-    deltas: list[Delta] = []
-    order = Order("Hello", emit, route, top_logprobs=0)
-    answer_alone(engine, order)
 
 
 def _stamp(path: Path) -> object:
@@ -86,7 +76,7 @@ def _watch(config: ServeConfig, engine: Engine, loaded: object, stopping: thread
             try:
                 engine.lanes = load_warm(config)
                 _log.warning("%s changed, and the new version now answers", config.file)
-            except CmfjaxError as error:
+            except Exception as error:  # even no memory for a second copy must not end the watch
                 _log.error(
                     "%s changed, but the earlier version still answers: %s", config.file, error
                 )
@@ -119,7 +109,7 @@ def prepared(config: ServeConfig) -> Iterator[tuple[Callable[[], None], uvicorn.
         worker = threading.Thread(target=engine.run)
         worker.start()
         watcher.start()
-        listener.listen()
+        listener.listen(server.config.backlog)
         try:
             yield lambda: server.run([listener]), server, listener.getsockname()[1]
         finally:

@@ -14,7 +14,7 @@ from cmfjax.files import Json
 from cmfjax.model import Model
 from cmfjax.routing import Decision, Reply
 from cmfjax.routing.replies import Job
-from cmfjax.server.picking import Picker
+from cmfjax.server.picking import Picker, likeliest
 
 
 class TokenOdds(NamedTuple):
@@ -95,5 +95,5 @@ class Sequence:
         def of(index: int) -> TokenOdds:
             return TokenOdds(self.job.frame.vocabulary.decode([index]), float(logs[index]))
 
-        top = np.argsort(-logs, kind="stable")[: self.order.top_logprobs].tolist()
+        top = likeliest(logs, self.order.top_logprobs).tolist()
         return of(token)._replace(top=tuple(map(of, top)))

@@ -1,19 +1,16 @@
 """An opt-in log of requests, which `audit --general` and `teach --near-miss` read as it is."""
 
 import json
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from cmfjax.data.conversations import last_text
-from cmfjax.errors import CmfjaxError
 from cmfjax.files import explain_os_errors
 from cmfjax.routing import Decision, Lanes
 from cmfjax.server.sequences import Order
 
 _VERSION = 1
-_log = logging.getLogger("cmfjax.server")
 
 
 @dataclass(frozen=True)
@@ -30,17 +27,10 @@ class TrafficLog:
             {"prompt": last_text(order.request), "src": decision.target, "version": _VERSION}
             for order, decision in zip(orders, decisions, strict=True)
         ]
-        try:
-            if self.shadow:
-                would = lanes.with_quarantine.decide([order.request for order in orders])
-                rows = [
-                    row | {"shadow_target": d.target} for row, d in zip(rows, would, strict=True)
-                ]
-            self._append(
-                "".join(json.dumps(row) + "\n" for row in rows if str(row["prompt"]).strip())
-            )
-        except CmfjaxError as error:  # a full disk must not cost a client its reply
-            _log.error("%s", error)
+        if self.shadow:
+            would = lanes.with_quarantine.decide([order.request for order in orders])
+            rows = [row | {"shadow_target": d.target} for row, d in zip(rows, would, strict=True)]
+        self._append("".join(json.dumps(row) + "\n" for row in rows if str(row["prompt"]).strip()))
 
     def _append(self, text: str) -> None:
         def private(path: str, flags: int) -> int:

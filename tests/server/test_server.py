@@ -7,8 +7,9 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import jax
 import numpy as np
 import openai
 import pytest
@@ -18,7 +19,7 @@ from cmfjax.data import read_prompts
 from cmfjax.gates import skill_gate
 from cmfjax.routing import Lanes
 from cmfjax.server.engine import BusyError, Engine, answer_alone
-from cmfjax.server.running import ServeConfig, prepared
+from cmfjax.server.running import ServeConfig, load_warm, prepared
 from cmfjax.server.sequences import Order
 from tests.support import edits, tiny
 
@@ -93,6 +94,28 @@ def test_the_first_model_routes_and_the_others_pin(client):
     assert client.post("/route", body={"prompt": PARCEL}, cast_to=object)["target"] == "parcels"
     assert 'cmfjax_replies_total{finish_reason="stop",target="parcels"}' in get(client, "metrics")
     assert json.loads(get(client, "healthz")) == {"status": "ok"}
+
+
+def test_no_request_compiles_anything_once_the_server_is_ready(client, caplog):
+    asked = [(text * n, new) for text in ("hi ", PARCEL) for n in (1, 2) for new in (2, 33)]
+
+    def send(request):
+        with suppress(openai.BadRequestError):
+            return ask(client, request[0], max_tokens=request[1], temperature=0.5)
+
+    jax.config.update("jax_log_compiles", True)
+    try:
+        with ThreadPoolExecutor(24) as pool:
+            replies = [*map(send, asked), *pool.map(send, asked * 3)]
+    finally:
+        jax.config.update("jax_log_compiles", False)
+    assert {reply.route["target"] for reply in replies if reply} == {"backbone", "parcels"}
+    assert [line[:200] for line in caplog.messages if line.startswith("Compiling")] == []
+
+
+def test_serving_on_another_path_than_was_gated_warns(taught, caplog):
+    load_warm(ServeConfig(taught.path, path="single", max_context=4))
+    assert "gated on the batched path, and this is the single path" in caplog.text
 
 
 def test_a_system_prompt_does_not_turn_the_skill_off(client):
@@ -197,10 +220,15 @@ def test_bad_requests_get_openais_errors(client, settings, status, cause):
     assert (refused.value.status_code, cause in refused.value.body["message"]) == (status, True)
 
 
+def test_a_message_beyond_the_context_is_not_even_routed(client):
+    with pytest.raises(openai.BadRequestError, match="server's limit is 80"):
+        client.post("/route", body={"prompt": "a b " * 60}, cast_to=object)
+
+
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(taught):
     engine, events = Engine(Lanes(taught.path), max_requests=2), []
     leaving, too_long = (
-        Order(QUESTION, events.append, max_tokens=12),
+        Order(QUESTION, events.append, max_tokens=12, sampling={"temperature": 0}),
         Order("a b " * 900, events.append),
     )
     engine.submit(leaving)

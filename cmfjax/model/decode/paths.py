@@ -26,7 +26,7 @@ from cmfjax.model.settings import BF16
 ForwardPath: TypeAlias = Literal["batched", "single"]
 Tokens: TypeAlias = Sequence[int]
 # Raise this with any change to the shapes below or to the forward's arithmetic.
-_REVISION, _BF16_REVISION = 2, 3
+_REVISION, _BF16_REVISION = 2, 4
 _PREFILL_TOKENS, _PREFILL_ROWS, _DECODE_SLOTS = 512, 64, 4096
 # Short replies, such as labels, come in bulk. Long ones end unevenly, and leave rows idle.
 _SHORT_REPLY, _ROWS_IF_SHORT, _ROWS_IF_LONG = 32, 64, 16
@@ -38,6 +38,11 @@ def padded_length(length: int) -> int:
     """Round up to one of four sizes per octave, and to a multiple of 4."""
     step = max(1 << max((length - 1).bit_length() - 3, 0), 4)
     return max(length + -length % step, 4)
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    pairs = zip(first, second, strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def cache_capacity(length: int, new_tokens: int) -> int:
@@ -55,6 +60,9 @@ class PrefillShape(NamedTuple):
     rows: int
     lengths: tuple[int, ...]
     """What attention pads a sequence to: the first of these that holds it."""
+
+    def padded(self, length: int) -> int:
+        return next(padded for padded in self.lengths if padded >= length)
 
 
 def prefill_shape(length: int, path: ForwardPath) -> PrefillShape:
@@ -92,7 +100,7 @@ def batches(
     # In order, so that prompts with like prefixes are adjacent.
     for index in sorted(prompts, key=lambda index: list(prompts[index])):
         shape = prefill_shape(len(prompts[index]), path)
-        padded = next(length for length in shape.lengths if length >= len(prompts[index]))
+        padded = shape.padded(len(prompts[index]))
         queues.setdefault(shape, defaultdict(deque))[padded].append(index)
     parts = 1 if path == "single" else config.layout.count
     for shape in sorted(queues, key=lambda shape: shape.lengths):
@@ -125,8 +133,7 @@ class _Layout:
         taken = 0
         while waiting and (row := len(self.indices)) < self.shape.rows:
             prompt = prompts[waiting[0]]
-            pairs = zip(prompt, previous, strict=False)
-            shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            shared = shared_length(prompt, previous)
             own = np.arange(shared, len(prompt))
             if self.used + len(own) > self.shape.tokens:
                 break

@@ -32,16 +32,18 @@ class Dense:
     weight: jax.Array
     transposed: bool = field(default=True, metadata=STATIC)
 
-    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+    def __call__(self, x: jax.Array, precision: str, *, may_swap: bool = True) -> jax.Array:
         flat = x.reshape(-1, x.shape[-1])
         rows = flat.shape[0]
-        few = not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
+        few = may_swap and not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
         contracted = ((1,), (0 if self.transposed else 1,)), ((), ())
         if precision == BF16:
             operands = flat.astype(jnp.bfloat16), self.weight.astype(jnp.bfloat16)
             product = lax.dot_general(*operands, contracted, precision, jnp.float32)
         elif self.weight.dtype == jnp.bfloat16:
-            return Dense(self.weight.astype(jnp.float32), self.transposed)(x, precision)
+            return Dense(self.weight.astype(jnp.float32), self.transposed)(
+                x, precision, may_swap=may_swap
+            )
         elif few and not self.transposed and jax.default_backend() == "cpu":
             # XLA repacks a product's right side, so the small array goes there. The barriers keep
             # it from swapping the two back.
@@ -63,6 +65,19 @@ class Dense:
     @cached_property
     def streamed(self) -> Streamed | None:
         return lay_out(self.matrix)
+
+
+@pytree
+class Unswapped:
+    """A `Dense` whose product with a few rows is summed in the order of one with many."""
+
+    inner: Dense
+
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        return self.inner(x, precision, may_swap=False)
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        return self.inner.rows(indices)
 
 
 @pytree

@@ -47,9 +47,6 @@ class Rows:
         """
         return len(self.spans) // len(self.lengths)
 
-    def spread(self, flat: jax.Array) -> jax.Array:
-        return flat[0][self.members]
-
 
 @pytree
 class Scope:
@@ -129,16 +126,18 @@ def _mix(
     config: ModelConfig, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, tap: Tap
 ) -> jax.Array:
     """Attention proper, on arrays `[B, heads, T, head_dim]`."""
-    if config.precision == BF16 and config.attention_softcap is None:
+    # On a CPU, rounding the keys and values costs more than their narrower products save.
+    precision = "highest" if jax.default_backend() == "cpu" else config.precision
+    if precision == BF16 and config.attention_softcap is None:
         return kernels.bf16_attention(q, k, v, mask, scale=config.attention_scale)
     batch, heads, length, _ = q.shape
     # The query heads that share a KV head become extra rows of one product.
     grouped = (batch, config.kv_heads, heads // config.kv_heads * length, -1)
-    scores = jnp.einsum("bgtd,bgsd->bgts", q.reshape(grouped), k, precision=config.precision)
+    scores = jnp.einsum("bgtd,bgsd->bgts", q.reshape(grouped), k, precision=precision)
     scores = tap("attn_scores", scores.reshape(batch, heads, length, -1) * config.attention_scale)
     scores = jnp.where(mask[:, None], softcap(scores, config.attention_softcap), _MASKED)
     shares = tap("attn_softmax", jax.nn.softmax(scores))
-    mixed = jnp.einsum("bgts,bgsd->bgtd", shares.reshape(grouped), v, precision=config.precision)
+    mixed = jnp.einsum("bgts,bgsd->bgtd", shares.reshape(grouped), v, precision=precision)
     return mixed.reshape(q.shape)
 
 
