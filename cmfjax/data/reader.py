@@ -15,7 +15,7 @@ from cmfjax.errors import InputError
 from cmfjax.files import StrPath
 
 _BOOKKEEPING = re.compile(
-    r"(.*[ _.-])?(id|uuid|idx|index|split|dataset|score|timestamp|created_at)"
+    r"(.*[ _.-])?(id|uuid|idx|index|split|dataset|score|timestamp|created_at|version|shadow_target)"
 )
 # pandas writes its row numbers under no heading.
 _ROW_NUMBER = re.compile(r"(column 1|unnamed: 0|__index_level_0__)=\d+")

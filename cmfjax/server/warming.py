@@ -47,7 +47,9 @@ class ServedLanes(Lanes):
     def _warm_routing(self, context: int) -> None:
         backbone, spec = self.lane(), (self.file.header.get("router") or {}).get("phi", {})
         longest = min(context + len(spec.get("prefix_ids", ())), self.config.max_positions)
-        for padded in {*map(padded_length, range(1, longest + 1))} if self.policy.candidates else ():
+        for padded in (
+            {*map(padded_length, range(1, longest + 1))} if self.policy.candidates else ()
+        ):
             ids = [0] * min(padded, longest)
             [batch] = paths.batches(self.config, {0: ids})
             for layer in trials.unlike_layers(backbone):

@@ -5,6 +5,7 @@ import pytest
 from cmfjax.model.linear.dense import Dense
 from cmfjax.model.linear.packed import Int8
 from cmfjax.model.linear.streamed import Streamed, for_one_token
+from cmfjax.model.settings import BF16
 
 
 def random_matrix(stored):
@@ -29,6 +30,17 @@ def test_a_streamed_matrix_keeps_every_bit(stored, share):
     np.testing.assert_array_equal(streamed.rows(jnp.arange(320)[None])[0], matrix)
     found = streamed(jnp.asarray(x), "highest")
     np.testing.assert_allclose(found, x @ np.float64(matrix).T, atol=1e-4)
+
+
+def test_a_streamed_matrix_rounds_its_input_in_bf16():
+    matrix, x = (
+        random_matrix("bfloat16"),
+        jnp.asarray(np.random.default_rng(1).normal(size=(1, 256))),
+    )
+    streamed = for_one_token(Dense(matrix.astype("bfloat16"), transposed=False))
+    assert isinstance(streamed, Streamed)
+    wanted = np.float64(x.astype("bfloat16")) @ np.float64(matrix).T
+    np.testing.assert_allclose(streamed(x, BF16), wanted, atol=1e-4)
 
 
 def test_a_streamed_int8_matrix_matches_float64():

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from cmfjax.model import load
+from cmfjax.model import convert, load
 from cmfjax.model.decode import drafts, prefixes, slots, trials
 from cmfjax.model.decode.generation import greedy_logits
 from cmfjax.model.decode.prefixes import Prefiller
@@ -15,13 +15,33 @@ from cmfjax.server.engine import Engine
 from cmfjax.server.picking import likeliest
 from cmfjax.server.sequences import Order
 from cmfjax.server.warming import ServedLanes
+from tests.support import tiny
 
 STEPS = 33
 
 
 @pytest.fixture(scope="module")
-def model(genome):
-    return load(genome)
+def wide(tmp_path_factory):
+    """As wide as a real model, since XLA sums the tiny one's small products in other orders."""
+    widths = {tiny.HIDDEN: 576, tiny.HIDDEN // 2: 192, tiny.WIDTH: 768, tiny.VOCAB: tiny.VOCAB}
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("wide")
+    tensors = {
+        name: np.float32(rng.normal(x.mean(), x.std() / 2, [widths[size] for size in x.shape]))
+        for name, x in tiny.random_tensors().items()
+    }
+    config = {
+        "hidden_size": 576,
+        "intermediate_size": 768,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }
+    convert(tiny.write_checkpoint(folder / "wide", config, tensors), folder / "wide.cmf", "f32")
+    return folder / "wide.cmf"
+
+
+@pytest.fixture(scope="module")
+def model(wide):
+    return load(wide)
 
 
 @pytest.fixture
@@ -84,14 +104,14 @@ def test_a_trial_refuses_pieces_that_change_one_bit(model, prefiller, monkeypatc
     assert Slots(model, Shape.of(model, 60, STEPS, "batched"), faulty).lone_model is None
 
 
-def test_prefixes_stay_within_their_bytes_and_their_lane(taught, model, prefiller):
+def test_prefixes_stay_within_their_bytes_and_their_lane(wide, model, prefiller):
     ids = trials.random_ids(model, 40)
     small = Prefiller(model, prefiller.prefill(ids)[0].nbytes)
     for prompt in (ids, ids[::-1], ids):
         small.prefill(prompt)
-    lanes = ServedLanes(taught.path)
+    lanes = ServedLanes(wide)
     lanes.prefix_bytes = 1 << 20
-    first, second = (lanes.prefiller(lanes.lane(lane), "batched") for lane in (None, "parcels"))
+    first, second = (lanes.prefiller(lane, "batched") for lane in (model, lanes.lane()))
     for each in (first, second, first):
         assert each.takes({0: ids})
         each.prefill(ids)
@@ -110,9 +130,9 @@ def test_the_likeliest_tokens_are_those_of_a_whole_sort(count):
     assert [*likeliest(scores, count)] == [*np.argsort(-scores, kind="stable")[:count]]
 
 
-def test_routing_does_not_wait_for_a_step(taught, monkeypatch):
+def test_routing_does_not_wait_for_a_step(wide, monkeypatch):
     engine, stepping, routed = (
-        Engine(ServedLanes(taught.path)),
+        Engine(ServedLanes(wide)),
         threading.Event(),
         threading.Event(),
     )

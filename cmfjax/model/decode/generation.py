@@ -20,7 +20,6 @@ from cmfjax.model.linear.streamed import for_one_token
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.attention import KeysValues
 from cmfjax.model.nn.forward import Output, embed, readout, run_layers
-from cmfjax.model.settings import BF16
 from cmfjax.overlap import overlapped
 from cmfjax.progress import Progress, silent
 
@@ -188,8 +187,7 @@ class Decoder:
     def _decode(self) -> Callable[[DecodeState, int, jax.Array], DecodeState]:
         config, weights = self.model.config, self.model.weights
         alone = len(self.state.newest) == config.layout.count == 1
-        # Streamed products are always in float32.
-        if alone and jax.default_backend() == "cpu" and config.precision != BF16:
+        if alone and jax.default_backend() == "cpu":
             return partial(decode_streamed, config, self.sampling, for_one_token(weights))
         return partial(decode, config, self.sampling, weights)
 

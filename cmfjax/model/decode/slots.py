@@ -52,7 +52,7 @@ class Slots:
 
     def start(self, prompts: Mapping[int, Tokens]) -> dict[int, np.ndarray]:
         """Put prompts into the rows that name them. Returns each one's first logits."""
-        model, logits = self.model, {}
+        model, logits = self.model, dict[int, np.ndarray]()
         self._ids |= {row: [*ids] for row, ids in prompts.items()}
         self._outside = {row: s for row, s in self._outside.items() if row not in prompts}
         if self._prefiller and (taken := self._prefiller.takes(prompts)):

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cmfjax.model.settings import BF16
 from cmfjax.pytrees import pytree
 
 Tree = TypeVar("Tree")
@@ -31,7 +32,11 @@ class Streamed:
     column_scales: jax.Array | None = None
 
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
-        product = _multiply(self.words, _scaled(x.reshape(-1), self.column_scales))
+        flat = _scaled(x.reshape(-1), self.column_scales)
+        if precision == BF16:
+            # A product of two bfloat16 values is exact in float32, so this is that arithmetic.
+            flat = lax.reduce_precision(flat, exponent_bits=8, mantissa_bits=7)
+        product = _multiply(self.words, flat)
         return _scaled(product, self.row_scales).reshape(*x.shape[:-1], -1)
 
     def rows(self, indices: jax.Array) -> jax.Array:
@@ -65,7 +70,7 @@ def _multiply(words: jax.Array, x: jax.Array) -> jax.Array:
 @jax.jit
 def _pair(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The paired words, and whether they hold every bit of the matrix."""
-    bits = lax.bitcast_convert_type(matrix, jnp.uint32)
+    bits = lax.bitcast_convert_type(matrix.astype(jnp.float32), jnp.uint32)
     low, high = jnp.split(bits, 2, 1)
     return (low >> 16 | high).T, (bits << 16).max() == 0
 
