@@ -51,3 +51,9 @@ def is_excluded(row: Row, terms: Sequence[str]) -> bool:
         or re.search(rf"(?<!\w){re.escape(term)}(?!\w)", row.prompt, re.IGNORECASE)
         for term in terms
     )
+
+
+def chit_chat() -> list[Row]:
+    """Greetings, thanks and noise, which no skill should take. They only ever fit a router."""
+    lines = enumerate((_FOLDER / "chit-chat.txt").read_text("utf-8").splitlines(), 1)
+    return [Row(line, None, "?", "chit-chat", "built-in chit-chat.txt", n) for n, line in lines]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cmfjax.model.linear.narrow import narrow_product
 from cmfjax.model.linear.streamed import Streamed, lay_out
 from cmfjax.model.settings import BF16
 from cmfjax.pytrees import STATIC, pytree
@@ -38,8 +39,7 @@ class Dense:
         few = may_swap and not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
         contracted = ((1,), (0 if self.transposed else 1,)), ((), ())
         if precision == BF16:
-            operands = flat.astype(jnp.bfloat16), self.weight.astype(jnp.bfloat16)
-            product = lax.dot_general(*operands, contracted, precision, jnp.float32)
+            product = narrow_product(flat, self.weight, 0 if self.transposed else 1)
         elif self.weight.dtype == jnp.bfloat16:
             return Dense(self.weight.astype(jnp.float32), self.transposed)(
                 x, precision, may_swap=may_swap

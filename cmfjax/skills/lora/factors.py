@@ -1,7 +1,8 @@
 """The factors that a `lora` skill trains, and how they are laid over a backbone."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import field, replace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from cmfjax.model.linear.dense import Dense, Linear
 from cmfjax.model.linear.lora import Lora
 from cmfjax.model.nn.weights import Ffn, Layer, Weights
-from cmfjax.pytrees import pytree
+from cmfjax.pytrees import STATIC, pytree
 
 SCALE = 2.0
 """What peft calls alpha / rank."""
@@ -19,14 +20,17 @@ _ATTENTION = {"q": "q", "k": "k", "v": "v", "out": "o"}
 
 @pytree
 class Factors:
+    """One matrix's factors in every layer that has it. Few large arrays compile far faster."""
+
     a: jax.Array
-    """`[in, rank]`."""
+    """`[layers, in, rank]`."""
     b: jax.Array
-    """`[rank, out]`."""
+    """`[layers, rank, out]`."""
+    layers: tuple[int, ...] = field(metadata=STATIC)
 
 
-LoraParams = dict[int, dict[str, Factors]]
-"""By layer, then by the matrix's name within it, such as `self_attn.q_proj`."""
+LoraParams = dict[str, Factors]
+"""By the matrix's name within a layer, such as `self_attn.q_proj`."""
 
 
 def _dense_ffn(layer: Layer) -> tuple[str, Ffn | None]:
@@ -37,8 +41,8 @@ def _dense_ffn(layer: Layer) -> tuple[str, Ffn | None]:
 
 
 def _matrices(layer: Layer) -> Iterator[tuple[str, Linear]]:
-    for field, letter in _ATTENTION.items():
-        yield f"self_attn.{letter}_proj", getattr(layer.attention, field)
+    for part, letter in _ATTENTION.items():
+        yield f"self_attn.{letter}_proj", getattr(layer.attention, part)
     prefix, ffn = _dense_ffn(layer)
     for part in ("gate", "up", "down") if ffn else ():
         yield f"{prefix}.{part}_proj", getattr(ffn, part)
@@ -53,21 +57,35 @@ def initial_factors(weights: Weights, layers: range, rank: int, seed: int) -> Lo
     """B is zero, so the skill starts as the backbone."""
     rng = np.random.default_rng(seed)
 
-    def start(matrix: Linear) -> Factors:
-        inputs, outputs = _sides(matrix)
-        a = rng.uniform(-1, 1, (inputs, rank)) / np.sqrt(inputs)
-        return Factors(jnp.asarray(a, jnp.float32), jnp.zeros((rank, outputs), jnp.float32))
+    by_name: dict[str, dict[int, Linear]] = defaultdict(dict)
+    for index in layers:
+        for name, matrix in _matrices(weights.layers[index]):
+            by_name[name][index] = matrix
 
-    return {i: {name: start(m) for name, m in _matrices(weights.layers[i])} for i in layers}
+    def start(matrices: dict[int, Linear]) -> Factors:
+        inputs, outputs = _sides(next(iter(matrices.values())))
+        a = rng.uniform(-1, 1, (len(matrices), inputs, rank)) / np.sqrt(inputs)
+        b = jnp.zeros((len(matrices), rank, outputs), jnp.float32)
+        return Factors(jnp.asarray(a, jnp.float32), b, tuple(matrices))
+
+    return {name: start(matrices) for name, matrices in by_name.items()}
+
+
+def by_layer(params: LoraParams) -> dict[int, dict[str, tuple[jax.Array, jax.Array]]]:
+    found: dict[int, dict[str, tuple[jax.Array, jax.Array]]] = defaultdict(dict)
+    for name, own in params.items():
+        for index, a, b in zip(own.layers, jnp.unstack(own.a), jnp.unstack(own.b), strict=True):
+            found[index][name] = a, b
+    return dict(sorted(found.items()))
 
 
 def with_factors(weights: Weights, params: LoraParams) -> Weights:
-    def adapted(layer: Layer, factors: dict[str, Factors]) -> Layer:
+    def adapted(layer: Layer, factors: dict[str, tuple[jax.Array, jax.Array]]) -> Layer:
         new = {
-            name: Lora(m, Dense(factors[name].a), Dense(factors[name].b), jnp.float32(SCALE))
+            name: Lora(m, Dense(factors[name][0]), Dense(factors[name][1]), jnp.float32(SCALE))
             for name, m in _matrices(layer)
         }
-        projections = {field: new[f"self_attn.{x}_proj"] for field, x in _ATTENTION.items()}
+        projections = {part: new[f"self_attn.{x}_proj"] for part, x in _ATTENTION.items()}
         layer = replace(layer, attention=replace(layer.attention, **projections))  # type: ignore[arg-type]
         prefix, ffn = _dense_ffn(layer)
         if ffn is None:
@@ -77,5 +95,6 @@ def with_factors(weights: Weights, params: LoraParams) -> Weights:
             layer, ffn=ffn if isinstance(layer.ffn, Ffn) else replace(layer.ffn, shared=ffn)
         )
 
-    layers = (adapted(x, params[i]) if i in params else x for i, x in enumerate(weights.layers))
+    own = by_layer(params)
+    layers = (adapted(x, own[i]) if i in own else x for i, x in enumerate(weights.layers))
     return replace(weights, layers=tuple(layers))

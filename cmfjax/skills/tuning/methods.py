@@ -1,4 +1,4 @@
-"""The ways to shape a skill's weights. Parameters are a dictionary by layer in each."""
+"""The ways to shape a skill's weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from cmfjax.skills.ffn import record as ffn
 from cmfjax.skills.lora import factors
 from cmfjax.skills.lora.record import Module, append_lora_skill
 
-Params = dict[int, Any]
+Params = dict[Any, Any]
 
 
 class Method(Protocol):
@@ -21,6 +21,8 @@ class Method(Protocol):
         """Parameters under which the skill is the backbone."""
 
     def overlay(self, weights: Weights, params: Params) -> Weights: ...
+
+    def first_layer(self, params: Params) -> int: ...
 
     def as_loaded(self, params: Params) -> Params:
         """Laid out as they are after loading, so that they give the stored skill's bits."""
@@ -41,6 +43,9 @@ class FfnMethod:
     as_loaded = staticmethod(ffn.as_loaded)
     append = staticmethod(ffn.append_ffn_skill)
 
+    def first_layer(self, params: Params) -> int:
+        return min(params)
+
     def initial(self, config: ModelConfig, weights: Weights, layers: range, seed: int) -> Params:
         return ffn.initial_params(config, weights, layers)
 
@@ -52,6 +57,9 @@ class LoraMethod:
 
     def initial(self, config: ModelConfig, weights: Weights, layers: range, seed: int) -> Params:
         return factors.initial_factors(weights, layers, self.rank, seed)
+
+    def first_layer(self, params: Params) -> int:
+        return min(own.layers[0] for own in params.values())
 
     def as_loaded(self, params: Params) -> Params:
         return params
@@ -65,10 +73,8 @@ class LoraMethod:
         origin: Mapping[str, object],
     ) -> None:
         modules = {
-            f"model.layers.{layer}.{name}": Module(
-                np.asarray(f.a).T, np.asarray(f.b).T, factors.SCALE
-            )
-            for layer, matrices in sorted(params.items())
-            for name, f in matrices.items()
+            f"model.layers.{layer}.{name}": Module(np.asarray(a).T, np.asarray(b).T, factors.SCALE)
+            for layer, matrices in factors.by_layer(params).items()
+            for name, (a, b) in matrices.items()
         }
         append_lora_skill(path, skill_id, modules, contract, origin)

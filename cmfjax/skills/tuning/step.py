@@ -54,7 +54,8 @@ def _anchor_features(
     slots: jax.Array,
     params: Params,
 ) -> jax.Array:
-    return top_layers(config, min(params), method.overlay(weights, params), rows, slots)
+    first = method.first_layer(params)
+    return top_layers(config, first, method.overlay(weights, params), rows, slots)
 
 
 def make_anchors(config: ModelConfig, method: Method, weights: Weights, rows: Frozen) -> Anchors:
@@ -85,7 +86,8 @@ def lesson_losses(
     # One forward for each set, so that XLA can run the two side by side.
     def logits(rows: Frozen) -> jax.Array:
         taught = lesson.method.overlay(weights, params)
-        hidden = top_layers(config, min(params), taught, rows.inputs, rows.flat_slots)
+        first = lesson.method.first_layer(params)
+        hidden = top_layers(config, first, taught, rows.inputs, rows.flat_slots)
         return readout(config, weights, hidden.reshape(*rows.labels.shape, -1))
 
     task_loss = labelled_mean(token_nll(logits(task), task.labels), task.labels)
