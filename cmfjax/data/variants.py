@@ -8,7 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cmfjax.data.rows import Row
+from cmfjax.data.rows import Row, distinct, shuffled
+
+
+class Variant(NamedTuple):
+    row: Row
+    slice: str
+    text: str
 
 
 class _Phrases(NamedTuple):
@@ -100,3 +106,25 @@ def vary(row: Row, name: str, *, for_fitting: bool) -> str:
     rng = random.Random(f"{name} {row.digest}")
     phrases = _FOR_FITTING if for_fitting else _FOR_MEASURING
     return SLICES[name](row.prompt, rng, phrases) or row.prompt
+
+
+# Capitals and typos move a model's states furthest, so they come twice.
+_TURNS = (*SLICES, "capitals", "two typos")
+_MOST_EACH = 4
+
+
+def fitting_variants(rows: Sequence[Row], count: int) -> list[Variant]:
+    """About `count` variants.
+
+    They are chosen by digest, so that a change of examples leaves most of them the same.
+    """
+    chosen = shuffled(distinct(rows))[:count]
+    each = min(round(count / max(len(chosen), 1)), _MOST_EACH)
+    found = {}
+    for row in chosen:
+        first = int(row.digest[8:12], 16)
+        for turn in range(each):
+            name = _TURNS[(first + 3 * turn) % len(_TURNS)]
+            if (text := vary(row, name, for_fitting=True)) != row.prompt:
+                found[text] = Variant(row, name, text)
+    return list(found.values())

@@ -19,11 +19,18 @@ from cmfjax.errors import FormatError
 from cmfjax.files import Json, publish, read_bytes, sha256_file
 
 _VERSION = 1
+BESIDES_CLASS = "@besides"
+"""Chit-chat and built-in prompts, which the router leaves alone besides the general ones."""
 
 
 def near_miss_class(skill_id: str) -> str:
     """The name under which a skill's near misses are kept. No skill's id has a dot."""
     return f"{skill_id}.near_miss"
+
+
+def variants_class(name: str) -> str:
+    """Where the variants of a class's prompts are kept, each under its original's digest."""
+    return f"{name}.variants"
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,9 @@ class Evidence:
 
     @property
     def used(self) -> set[str]:
-        return {d for kept in self.classes.values() for d in kept.phi_digests + kept.used_digests}
+        """All but chit-chat: any log of traffic holds a "hello", and is no less new for it."""
+        fitted = (kept.phi_digests for name, kept in self.classes.items() if name != BESIDES_CLASS)
+        return set().union(*fitted, *(kept.used_digests for kept in self.classes.values()))
 
     def save_beside(self, model: Path) -> Json:
         """Write the sidecar and return the reference to store in each skill's `origin`."""

@@ -85,6 +85,7 @@ class TeachConfig:
     phi_layer: _Index | None = None
     router_rank: _Positive | None = None
     router_margin: Annotated[_Number, Field(ge=0)] | None = None
+    router_variants: StrictBool = True
     false_accept_bound: Annotated[_Number, Field(gt=0, lt=1)] = 0.02
     metric: Literal["auto", "labels", "exact_match", "json", "chrf", "loss"] = "auto"
     min_score: _Number | None = None

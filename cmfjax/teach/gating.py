@@ -1,8 +1,12 @@
 """The gating stage of `teach`: measure the new skill, and gate the earlier ones again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from cmfjax.data.conversations import user_turns
+from cmfjax.data.rows import distinct, shuffled
+from cmfjax.data.variants import SLICES, vary
 from cmfjax.files import Json
 from cmfjax.gates import route_eval
 from cmfjax.gates.checks.scorers import choose_scorer
@@ -18,7 +22,7 @@ from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
 from cmfjax.teach.learning import in_bare_frame, ordinary_prompts
 
-AGREEMENT_PROMPTS = 96
+AGREEMENT_PROMPTS, SLICE_PROMPTS = 96, 100
 
 
 def run_gates(
@@ -57,6 +61,7 @@ def run_gates(
             name: r.report for name, r in measure_recalls(trial, evidence, regate).items()
         },
         "near_misses": _near_misses(config, inputs, candidate, progress),
+        "slices": _slices(config, inputs, candidate, progress),
         "replacement": _against_previous(config, inputs, reference, reports, progress),
     }
 
@@ -93,6 +98,22 @@ def _near_misses(
         "diverted": [row for row in report["misrouted"] if row["target"] == config.id],
         **{key: report[key] for key in ("route_counts", "prompt_set", "judged_candidates")},
     }
+
+
+def _slices(config: TeachConfig, inputs: Inputs, candidate: Lanes, progress: Progress) -> Json:
+    """Recall on the same gate prompts, typed in other ways. This is measured, and is not a gate."""
+    if not config.router_variants:
+        return {}
+    # A quarter of the context leaves room for any variant's tokens.
+    room = candidate.config.max_positions // 4
+    first_turns = (row for row in distinct(inputs.gate) if not user_turns(row.request))
+    short = [row for row in first_turns if len(candidate.frame.encode_plain(row.prompt)) < room]
+    rows, found = shuffled(short)[:SLICE_PROMPTS], {}
+    for name in SLICES if rows else ():
+        requests = [replace(r, prompt=vary(r, name, for_fitting=False)).request for r in rows]
+        decisions = candidate.decide(requests, progress=progress)
+        found[name] = proportion(sum(d.picked == config.id for d in decisions), len(rows))
+    return found
 
 
 def _against_previous(

@@ -15,7 +15,7 @@ from cmfjax.data.conversations import (
 )
 from cmfjax.data.reader import read
 from cmfjax.data.responses import without_thinking
-from cmfjax.data.rows import distinct, prompt_digest, repeats
+from cmfjax.data.rows import distinct, prompt_digest, repeats, shuffled
 from cmfjax.data.similarity import near_copies
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
@@ -29,6 +29,7 @@ from cmfjax.routing.fitting.fit import MIN_PROMPTS
 from cmfjax.routing.fitting.thresholds import MIN_GENERAL_PROMPTS
 from cmfjax.stats import upper95
 from cmfjax.teach.config import TeachConfig
+from cmfjax.teach.overlap import overlapping_topics
 
 # Fixed places on the hash line, so that giving one split as a file does not move the other.
 _SHARES = {"gate": 0.15, "calibration": 0.10}
@@ -55,6 +56,19 @@ class Inputs:
     """New conversations that end in a message of training. They measure only follow-ups."""
     unused: dict[str, list[str]] = field(default_factory=dict)
     """The columns that were not read, by the name of their file."""
+    overlap: list[str] = field(default_factory=list)
+    """Built-in topics that read like the skill's, and were not excluded."""
+    besides: list[Row] = field(default_factory=list)
+    """Built-in prompts that the router leaves alone too, if the general ones are the user's."""
+
+    @property
+    def for_router(self) -> list[Row]:
+        # Calibration prompts come first, so that the limit only ever cuts training ones.
+        return distinct([*self.calibration, *shuffled(self.train)])[:ROUTER_PROMPTS]
+
+    @property
+    def gates_on_built_in(self) -> bool:
+        return _source(self.general_gate).startswith("built-in")
 
     @property
     def sets(self) -> dict[str, list[Row]]:
@@ -85,6 +99,7 @@ class Inputs:
             "sha256": self.sha256,
             "repeats": self.repeats(),
             "unused_columns": self.unused,
+            "overlapping_topics": self.overlap,
             "excluded": [{"topic": row.src, "prompt": row.prompt} for row in self.excluded],
         }
 
@@ -182,6 +197,9 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
         refuse_reuse(earlier.classes[name].gate_rows, fitting)
     files = ("examples", "calibration_examples", "gate_examples", "general", "general_gate")
     sha256 = {n: (path := getattr(config, n)) and sha256_file(path) for n in (*files, "near_miss")}
+    built_in = builtin.general_splits()["calibration"]
+    built_in = [row for row in built_in if not builtin.is_excluded(row, config.exclude_general)]
+    overlap = overlapping_topics([*train, *calibration], built_in) if config.router_variants else []
     return Inputs(
         train,
         calibration,
@@ -194,6 +212,8 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
         near_miss_gate,
         follow_up_gate,
         unused,
+        overlap,
+        [row for row in built_in if row.src not in overlap] if config.general else [],
     )
 
 

@@ -6,11 +6,16 @@ from cmfjax.gates.checks.quality_words import interval, metric_label
 from cmfjax.gates.table import read_all
 from cmfjax.teach.preflight import few_examples, repeated_examples
 
+_FEW_A_LABEL = 20
+
 
 def notes(report: Json) -> list[Json]:
     texts = {
         "Overrides": _overrides(report["gates"]),
         "Near misses": _near_misses(report["near_misses"]),
+        "Other typing": _slices(report["slices"]),
+        "Earlier general prompts": _no_longer_general(report["router"]["no_longer_general"]),
+        "Few examples of a label": report["head"] and _starved(report["head"]),
         "Replacement": report["replacement"] and _replacement(report),
         "Few examples": few_examples(report["gates"]["g3_recall"]["n"]),
         "Repeats": repeated_examples(report["data"]["repeats"]),
@@ -32,6 +37,30 @@ def _near_misses(measured: Json | None) -> str:
         return "Neighbouring topics are unmeasured. Pass --near-miss with prompts from them."
     counts = f"{measured['count']} of {measured['n']}"
     return f"{counts} held-out near misses reach the skill: {interval(measured)}."
+
+
+def _slices(slices: Json) -> str | None:
+    if not slices:
+        return None
+    rates = ", ".join(f"{name} {found['rate']:.2f}" for name, found in slices.items())
+    count = next(iter(slices.values()))["n"]
+    return f"Recall on {count} of the gate prompts, retyped, so no new trials: {rates}."
+
+
+def _no_longer_general(count: int) -> str | None:
+    if not count:
+        return None
+    return f"{count} that lie inside this skill's topic no longer fit the router."
+
+
+def _starved(head: Json) -> str | None:
+    if head["fewest_examples"] >= _FEW_A_LABEL:
+        return None
+    return (
+        f"The rarest label has {head['fewest_examples']}. All of them fitted the head, so its "
+        "confidence and thresholds come from cross-validation alone, and accuracy on any one "
+        "label is unproven."
+    )
 
 
 def _replacement(report: Json) -> str:

@@ -27,7 +27,7 @@ from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs, read_inputs
 from cmfjax.teach.machine import peak_memory
 from cmfjax.teach.notes import notes
-from cmfjax.teach.planning import choose_method
+from cmfjax.teach.planning import choose_method, learns_in_bf16
 from cmfjax.teach.provenance import gate_uses, model_hashes
 from cmfjax.teach.replicas import open_replica, require_same_outcome
 from cmfjax.teach.report import report_paths, write_report
@@ -83,7 +83,7 @@ def _teach(
     with hosts.together():
         refuse_existing(config.out, overwrite, paths)
         base = _open_base(config)
-        config = _resolve_ids(config, base)
+        config = _with_earlier_exclusions(_resolve_ids(config, base), base)
         adapter = Adapter.read(config.adapter) if config.adapter else None
         inputs = _read_inputs(config, base)
     if metric:  # so that a faulty one fails now, and not after training
@@ -95,7 +95,7 @@ def _teach(
     settings["metric"] = Custom(metric).name if metric else config.metric
     hashes = model_hashes(config.model, base)
     sources = [inputs.digest(), hashes, adapter and adapter.sha256]
-    running = Settings.for_gates(config.packed).to_json()
+    running = [Settings.for_gates(config.packed).to_json(), learns_in_bf16(config)]
     identity = sha256_json([cmfjax.__version__, settings, running, sources, keep_work])
     folder = config.out.with_name(config.out.name + ".work")
     with open_replica(folder, identity, keep_work) as work, ExitStack() as publishing:
@@ -177,6 +177,15 @@ def _resolve_ids(config: TeachConfig, base: cmf.CmfFile | None) -> TeachConfig:
             f"or update it with --replace {config.id}"
         )
     return config
+
+
+def _with_earlier_exclusions(config: TeachConfig, base: cmf.CmfFile | None) -> TeachConfig:
+    """Built-in prompts that an active skill is meant to take are not general for later ones."""
+    terms = list(config.exclude_general)
+    for skill in scored_classes(base.header) if base else ():
+        if Status.ACTIVE.holds(skill) and isinstance(origin := skill.get("origin"), dict):
+            terms += origin.get("exclude_general", [])
+    return replace(config, exclude_general=tuple(dict.fromkeys(terms)))
 
 
 def _read_inputs(config: TeachConfig, base: cmf.CmfFile | None) -> Inputs:

@@ -11,6 +11,7 @@ from cmfjax.data.answers import CALL, END_THINK
 from cmfjax.data.conversations import features
 from cmfjax.errors import InputError
 from cmfjax.integers import ceil_div
+from cmfjax.model.linear.narrow import has_bf16_units
 from cmfjax.packing import Example
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.fitting.fit import last_fifth
@@ -37,6 +38,10 @@ _LORA = {
     "anchors": 4,
     "check_every": 8,
 }
+
+
+def learns_in_bf16(config: TeachConfig) -> bool:
+    return config.precision is None and has_bf16_units()
 
 
 def watches_task(config: TeachConfig) -> bool:

@@ -23,6 +23,7 @@ from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.costs import Lengths, Size, Workload
 from cmfjax.teach.inputs import Inputs
 from cmfjax.teach.learning import MAX_EXAMPLE_TOKENS
+from cmfjax.teach.overlap import overlap_advice
 
 _GB = 1e9
 # Below this many gate examples, the interval of a rate near 0.9 is wider than 0.1.
@@ -68,7 +69,11 @@ def preflight(
         f"Expect about {_duration(sum(seconds.values()))} and {memory / _GB:.1f} GB of memory "
         f"({available / _GB:.1f} GB are available)."
     )
-    warnings = few_examples(len(distinct(inputs.gate))), repeated_examples(inputs.repeats())
+    warnings = (
+        few_examples(len(distinct(inputs.gate))),
+        repeated_examples(inputs.repeats()),
+        overlap_advice(inputs.overlap, inputs.gates_on_built_in),
+    )
     unused = [f"Unused columns of {file}: {names}." for file, names in inputs.unused.items()]
     first = _first_example(config, skill_frame, inputs.train[0])
     return {

@@ -23,7 +23,7 @@ from cmfjax.gates.lifecycle.activation import set_status
 from cmfjax.gates.lifecycle.regate import reactivate
 from cmfjax.gates.lifecycle.versions import append_version
 from cmfjax.gates.table import FALSE_ACCEPTS, RECALL, read_all
-from cmfjax.model import convert
+from cmfjax.model import bf16_compute, convert
 from cmfjax.model.chat.frame import Frame
 from cmfjax.packing import Example
 from cmfjax.progress import Progress
@@ -36,6 +36,7 @@ from cmfjax.routing.fitting.follow_ups import continuing, fit_follow_ups, store_
 from cmfjax.routing.fitting.search import Fixed
 from cmfjax.routing.fitting.states import StateCache
 from cmfjax.routing.fitting.thresholds import Goal
+from cmfjax.routing.fitting.widening import SKILL_VARIANTS, readable_variants
 from cmfjax.routing.phi import phi_spec
 from cmfjax.skills.labels.fitting import fit_head
 from cmfjax.skills.labels.record import append_label_skill, state_layers
@@ -44,8 +45,8 @@ from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.teach import learning
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import run_gates
-from cmfjax.teach.inputs import ROUTER_PROMPTS, Inputs
-from cmfjax.teach.planning import CALIBRATION_ROWS, make_recipe, watches_task
+from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.planning import CALIBRATION_ROWS, learns_in_bf16, make_recipe, watches_task
 from cmfjax.teach.preflight import preflight
 from cmfjax.teach.retraining import CHECKPOINTS, describe_training
 from cmfjax.teach.verdicts import is_unchanged, verdicts
@@ -60,6 +61,10 @@ def _in_order(*nodes: str) -> Plan:
 PLAN = _in_order("convert", "preflight", "replies", "train", "fit", "gate", "activate")
 LABELS_PLAN = _in_order("convert", "preflight", "head", "fit", "gate", "activate")
 ADAPTER_PLAN = _in_order("convert", "preflight", "adopt", "fit", "gate", "activate")
+# Narrower products gain nothing from bfloat16.
+_LEAST_BF16_WIDTH = 256
+# The share of a skill's prompts that a router tends to lose, without near misses and with them.
+_ROUTER_MISSES, _ROUTER_MISSES_NEAR = 0.02, 0.03
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,14 @@ class Stages:
     @cached_property
     def _reference(self) -> Lanes:
         return gate_lanes(self._sealed, packed=self.config.packed)
+
+    @cached_property
+    def _learner(self) -> Lanes:
+        """The backbone as training and fitting run it. The gates judge the result on their own."""
+        if not learns_in_bf16(self.config) or self._reference.config.hidden < _LEAST_BF16_WIDTH:
+            return self._reference
+        with bf16_compute():
+            return gate_lanes(self._sealed, packed=self.config.packed)
 
     @cached_property
     def _frame(self) -> Frame:
@@ -152,19 +165,24 @@ class Stages:
         return self.adapter.describe()
 
     def head(self, done: Json) -> Json:
-        config, reference, rows = (
-            self.config,
-            self._reference,
-            [*self.inputs.train, *self.inputs.calibration],
+        config, inputs, backbone = self.config, self.inputs, self._learner.lane()
+        rows = [*inputs.train, *inputs.calibration]
+        prefix = phi_spec(self._reference.frames.classic, 0)["prefix_ids"]
+        # The router's own variants, so that each is run once.
+        count = SKILL_VARIANTS * config.router_variants
+        variants = readable_variants(backbone, prefix, inputs.for_router, count)
+        texts = [row.prompt for row in rows] + [variant.text for variant in variants]
+        layers = state_layers(backbone.config.layers)
+        phi = self._states.compute_phi(backbone, texts, layers, prefix, self.progress)
+        fitted = fit_head(
+            rows,
+            np.concatenate([*phi.values()], 1),
+            len(distinct(inputs.gate)),
+            config.min_precision,
+            self.progress,
+            variants,
+            _ROUTER_MISSES_NEAR if inputs.near_miss else _ROUTER_MISSES,
         )
-        prefix, layers = (
-            phi_spec(reference.frames.classic, 0)["prefix_ids"],
-            state_layers(reference.config.layers),
-        )
-        texts = [row.prompt for row in rows]
-        phi = self._states.compute_phi(reference.lane(), texts, layers, prefix, self.progress)
-        states, gate_size = np.concatenate([*phi.values()], 1), len(distinct(self.inputs.gate))
-        fitted = fit_head(rows, states, gate_size, config.min_precision, self.progress)
         append_label_skill(self.candidate, config.id, fitted, prefix, *self._start_candidate())
         return fitted.measured
 
@@ -173,14 +191,14 @@ class Stages:
             rows = shuffled(self.inputs.calibration or self.inputs.train)[: self.config.anchors]
             pairs = [(e.prompt, e.reply) for e in learning.task_examples(rows, self._frame)]
             return {"anchors": pairs, "retention": pairs[:1]}
-        backbone, recipe = learning.in_bare_frame(self._reference.lane(), self._frame), self._recipe
+        backbone, recipe = learning.in_bare_frame(self._learner.lane(), self._frame), self._recipe
         return learning.collect_replies(self.config, self.inputs, recipe, backbone, self.progress)
 
     def train(self, done: Json) -> Json:
-        reference, recipe, task = self._reference, self._recipe, self._task
+        learner, recipe, task = self._learner, self._recipe, self._task
         held_out = shuffled(self.inputs.calibration)[:CALIBRATION_ROWS]
         trained = train_skill(
-            reference.lane(),
+            learner.lane(),
             task,
             *learning.general_examples(done["replies"]),
             recipe,
@@ -194,9 +212,10 @@ class Stages:
             contract, origin = self._start_candidate()
             origin |= {key: getattr(recipe, key) for key in ("steps", "learning_rate", "seed")}
             recipe.method.append(self.candidate, self.config.id, trained.params, contract, origin)
-        result = {"log": trained.log | {"layers": list(recipe.layers), "rank": recipe.rank}}
+        shape = {"layers": list(recipe.layers), "rank": recipe.rank}
+        result = {"log": trained.log | shape | {"precision": learner.config.precision}}
         if self.replayable:
-            result["replay"] = describe_training(self.folder, reference, recipe, task)
+            result["replay"] = describe_training(self.folder, learner, recipe, task)
         return result
 
     def _start_candidate(self) -> tuple[str, Json]:
@@ -205,20 +224,22 @@ class Stages:
         shutil.copyfile(reference.file.path, self.candidate)
         if sidecar := find_sidecar(reference.file):
             shutil.copyfile(sidecar, self.candidate.with_name(sidecar.name))
-        origin = {
+        origin: Json = {
             "tool": f"cmfjax {cmfjax.__version__}",
             "examples_sha256": self.inputs.sha256["examples"],
             "frame": self._frame.habits and self._frame.habits.to_json(),
         }
+        if self.config.exclude_general:
+            origin["exclude_general"] = [*self.config.exclude_general]
         contract = self._frame.contract_for(row.request for row in self.inputs.train)
         return contract, origin | ({"replaces": replaces} if replaces else {})
 
     def fit(self, done: Json) -> Json:
         config, inputs = self.config, self.inputs
-        # Calibration prompts come first, so that the limit on prompts only ever cuts training ones.
-        own = distinct([*inputs.calibration, *shuffled(inputs.train)])[:ROUTER_PROMPTS]
         seen = [*inputs.train, *inputs.calibration]
-        skill = Prompts(own, inputs.sha256["examples"], seen, _for_evidence(inputs.gate))
+        skill = Prompts(
+            inputs.for_router, inputs.sha256["examples"], seen, _for_evidence(inputs.gate)
+        )
 
         def left_alone(name: str) -> Prompts:
             rows, gate = inputs.sets[name], inputs.sets[f"{name}_gate"]
@@ -228,6 +249,9 @@ class Stages:
             phi_layer=config.phi_layer,
             fixed=Fixed(config.router_rank, config.router_margin),
             goal=Goal(config.false_accept_bound, len(distinct(inputs.general_gate))),
+            widen=config.router_variants,
+            besides=inputs.besides,
+            excluded={row.digest for row in inputs.excluded},
         )
         fitted = fit_router(
             self.candidate,
@@ -235,7 +259,7 @@ class Stages:
             skill,
             left_alone("general"),
             settings,
-            self._reference.lane(),
+            self._learner.lane(),
             self.progress,
             near_miss=left_alone("near_miss") if inputs.near_miss else None,
             leave_out=[config.replace] if config.replace else [],
@@ -257,6 +281,7 @@ class Stages:
             store_follow_ups(lanes.file, skill, rule)
 
     def gate(self, done: Json) -> Json:
+        vars(self).pop("_learner", None)  # its weights make room for the gates'
         config, reference = self.config, self._reference
         staying = [
             skill["id"]

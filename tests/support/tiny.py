@@ -136,6 +136,7 @@ SETTINGS = {
     "drift_bound": 20.0,
     "reply_tokens": 6,
     "anchors": 8,
+    "router_variants": False,
 }
 
 

@@ -10,6 +10,7 @@ from scipy.special import softmax
 
 from cmfjax import cmf
 from cmfjax.data import Row
+from cmfjax.data.variants import Variant
 from cmfjax.errors import FormatError, InputError, UnsupportedError
 from cmfjax.gates import audit
 from cmfjax.routing import LabelHead, Lanes, classify
@@ -40,8 +41,9 @@ def test_the_state_half_is_shrunk_discriminant_analysis_in_float64(count):
         0.7 * np.cov((x - means[labels]).T, bias=True) + 0.3 * np.eye(12), means.T
     )
     wanted = softmax(x @ weights - (means.T * weights).sum(0) / 2, 1)
-    mix = np.float32([1 / (0.7 * spread.rest + 0.3), 0])
-    head = LabelHead(**spread.whitening(0.3), rarity=np.ones(4), lexicon=np.ones((4, 3)), mix=mix)
+    mix = np.float32([1 / (0.7 * spread.rest + 0.3), 0, 0])
+    rest = {"rarity": np.ones(4), "lexicon": np.ones((4, 3)), "allowance": np.zeros(12)}
+    head = LabelHead(**spread.whitening(0.3), mix=mix, **rest)
     np.testing.assert_allclose(classify(head, states, np.ones((count, 4)))[0], wanted, atol=1e-3)
 
 
@@ -57,6 +59,25 @@ def test_confidence_is_calibrated_and_min_precision_holds_on_new_data():
     assert right.mean() < 0.93 < lower95(right[answered].sum(), answered.sum())
     with pytest.raises(InputError, match="precision of at most"):
         fit_head(rows, states, 300, min_precision=0.999)
+
+
+def test_a_way_of_typing_that_lowers_similarity_is_allowed_for_and_sets_no_figure():
+    def shouted(states):
+        return states + np.float32(6) * np.eye(12, dtype=np.float32)[11]
+
+    def answered(fitted, states):
+        blank = np.zeros((len(states), 1 << 14), np.float32)
+        similarity = classify(LabelHead(**fitted.tensors), states, blank)[1]
+        return (similarity >= fitted.settings["min_similarity"]).mean()
+
+    rows, states, _ = blobs(600, 1, noise=0.7)
+    variants = [Variant(row, "capitals", row.prompt + "!") for row in rows[:150]]
+    widened = fit_head(rows, np.vstack([states, shouted(states[:150])]), 400, variants=variants)
+    fresh = blobs(600, 2, noise=0.7)[1]
+    assert widened.measured["accuracy"]["n"] == 600
+    assert answered(fit_head(rows, states, 400), shouted(fresh)) < 0.7
+    assert answered(widened, shouted(fresh)) > 0.85
+    assert answered(widened, fresh - 3 * np.eye(3, 12, dtype=np.float32)[np.arange(600) % 3]) < 0.3
 
 
 def test_spelling_features_keep_their_stored_meaning():

@@ -46,7 +46,8 @@ def tensor_shapes(head: Json, hidden: int) -> dict[str, tuple[int, ...]]:
         "means": (labels, width),
         "rarity": (head["buckets"],),
         "lexicon": (head["buckets"], labels),
-        "mix": (2,),
+        "mix": (3,),
+        "allowance": (width,),
     }
 
 

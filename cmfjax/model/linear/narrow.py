@@ -3,13 +3,17 @@
 JAX's own rule would multiply a float32 cotangent, at the speed of float32.
 """
 
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from cmfjax.model.settings import BF16
+
+_BEFORE_AMPERE = ("5.", "6.", "7.")
 
 
 def _dot(a: jax.Array, a_axis: int, b: jax.Array, b_axis: int) -> jax.Array:
@@ -34,3 +38,13 @@ def _backward(axis: int, saved: tuple, cotangent: jax.Array) -> tuple[jax.Array,
 
 
 narrow_product.defvjp(_forward, _backward)
+
+
+def has_bf16_units() -> bool:
+    """Whether this hardware multiplies bfloat16 itself, and not by widening it first."""
+    device = jax.local_devices()[0]
+    if device.platform != "cpu":
+        return not str(getattr(device, "compute_capability", "")).startswith(_BEFORE_AMPERE)
+    with suppress(OSError):
+        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return False

@@ -1,19 +1,15 @@
 """`route-fit`: fit the router for one skill, refit the other classes, and commit the result."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, compress
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
-import jax
 import numpy as np
 
 from cmfjax import cmf
-from cmfjax.cmf.genome import add_event
-from cmfjax.cmf.hashing import hex64
-from cmfjax.cmf.jsontext import short_float32
 from cmfjax.cmf.kinds import kind_of
-from cmfjax.cmf.status import Status, make_stale
+from cmfjax.cmf.status import Status
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
@@ -23,16 +19,26 @@ from cmfjax.model.chat.frames import Frames
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
-from cmfjax.routing.decision import Outcome
-from cmfjax.routing.descriptors import BACKBONE_CLASS, scored_classes, skills_hash
-from cmfjax.routing.evidence import ClassEvidence, Evidence, near_miss_class, recorded_digest
-from cmfjax.routing.fitting.search import Fit, Fixed, search
-from cmfjax.routing.fitting.thresholds import NEAR_MISS, Goal
+from cmfjax.routing.descriptors import BACKBONE_CLASS, scored_classes
+from cmfjax.routing.evidence import (
+    BESIDES_CLASS,
+    ClassEvidence,
+    Evidence,
+    near_miss_class,
+    recorded_digest,
+    variants_class,
+)
+from cmfjax.routing.fitting import outcome
+from cmfjax.routing.fitting.samples import in_territory, search_evidence
+from cmfjax.routing.fitting.search import Fixed
+from cmfjax.routing.fitting.thresholds import Goal
+from cmfjax.routing.fitting.widening import Texts, extra_texts
 from cmfjax.routing.phi import compute_phi, phi_spec
-from cmfjax.stats import upper95
 
 MIN_PROMPTS = 5
-_LAYER_DEPTHS = (0.5, 0.67, 0.83, 1.0)
+_NOTHING = ClassEvidence(np.empty(0), [])
+# Early layers mind typing least, and later ones tell topics apart by more than their words.
+_LAYER_DEPTHS = (0.33, 0.5, 0.67, 1.0)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,12 @@ class FitSettings:
     """For each class; 0 for no limit."""
     fixed: Fixed = field(default_factory=Fixed)
     goal: Goal = field(default_factory=Goal)
+    widen: bool = True
+    """Also fit on variants of the prompts, on chit-chat and on `besides`."""
+    besides: Sequence[Row] = ()
+    """More prompts for the backbone. They are of other traffic, so they count in no bound."""
+    excluded: Collection[str] = ()
+    """The digests of prompts that are no longer general, though an earlier fit took them so."""
 
 
 def fit_router(
@@ -89,38 +101,47 @@ def fit_router(
     )
     layers = _candidate_layers(file, record, settings.phi_layer, builds_on_earlier, leave_out)
     rows = {name: _choose(name, given[name].fit, settings.max_prompts) for name in given}
-    kept = {name: old for name, old in earlier.classes.items() if name not in given}
-    if builds_on_earlier:
-        kept[BACKBONE_CLASS] = earlier.classes[BACKBONE_CLASS]
-        known = set(kept[BACKBONE_CLASS].phi_digests)
-        rows[BACKBONE_CLASS] = [row for row in rows[BACKBONE_CLASS] if row.digest not in known]
-
     backbone = backbone or Loader(file, Settings.for_gates()).load()
     spec = (
         file.header["router"]["phi"]
         if builds_on_earlier
         else phi_spec(Frames.from_file(file).classic, 0)
     )
+    prefix = spec.get("prefix_ids", [])
+    texts = {n: Texts([r.prompt for r in own], [r.digest for r in own]) for n, own in rows.items()}
+    if settings.widen:
+        gates = [
+            *(p.gate for p in given.values()),
+            *(c.gate_rows for c in earlier.classes.values()),
+        ]
+        gating = {row.digest for row in chain(*gates)}
+        texts |= extra_texts(backbone, prefix, skill_id, rows, settings.besides, gating)
+    replaced = {*texts, BESIDES_CLASS, *map(variants_class, given)}
+    kept = {name: old for name, old in earlier.classes.items() if name not in replaced}
+
     by_layer = {layer: dict(kept) for layer in layers}
-    for name, prompts in given.items():
-        texts = [row.prompt for row in rows[name]]
-        old = earlier.classes.get(name) or ClassEvidence(np.empty(0), [])
-        used = {*old.used_digests, *old.phi_digests, *(row.digest for row in prompts.trained_on)}
-        for layer, phi in read_phi(
-            backbone, texts, layers, spec.get("prefix_ids", []), progress
-        ).items():
+    for name, (own, digests) in texts.items():
+        prompts, old = given.get(name, Prompts([])), earlier.classes.get(name, _NOTHING)
+        used = {*old.used_digests, *(row.digest for row in prompts.trained_on)}
+        if name == BESIDES_CLASS:
+            used |= {row.digest for row in settings.besides}.intersection(digests)
+        else:
+            used |= {*old.phi_digests}
+        for layer, phi in read_phi(backbone, own, layers, prefix, progress).items():
             if not np.isfinite(phi).all():
                 raise InputError(f"{path}: the hidden state after layer {layer} is not finite")
-            by_layer[layer][name] = ClassEvidence(
-                np.concatenate([phi, old.phi]) if name in kept else phi,
-                [row.digest for row in rows[name]] + (old.phi_digests if name in kept else []),
-                sorted(used),
-                list(prompts.gate) or old.gate_rows,
-            )
+            gate = list(prompts.gate) or old.gate_rows
+            by_layer[layer][name] = ClassEvidence(phi, digests, sorted(used), gate)
+    forgotten = 0
+    if builds_on_earlier:
+        [classes], stored = by_layer.values(), earlier.classes[BACKBONE_CLASS]
+        classes[BACKBONE_CLASS], forgotten = _with_stored_general(
+            classes[BACKBONE_CLASS], stored, classes[skill_id], settings.excluded
+        )
     names = [BACKBONE_CLASS, *sorted([*others, skill_id])]
-    fit, digests = _search(by_layer, names, settings.goal, settings.fixed, progress)
+    fit, digests = search_evidence(by_layer, names, settings.goal, settings.fixed, progress)
 
-    measured = _measured(fit, names) | {
+    measured = outcome.figures(fit, names) | {
         "general_sha256": general.file_sha256,
         "in_sha256": skill.file_sha256,
         "fitted_skill": skill_id,
@@ -129,15 +150,29 @@ def fit_router(
         "false_accept_bound": settings.goal.false_accept_bound,
     }
     reference = Evidence(by_layer[fit.layer]).save_beside(file.path)
-    staled = _commit(file, fit, names, spec, measured, reference)
+    staled = outcome.commit(file, fit, names, spec, measured, reference)
     return {
         "file": str(path),
         "skill": skill_id,
         "measured": measured,
         "stale_regate": staled,
         "evidence": reference,
-        "misrouted": _misrouted(fit, names, digests, [*chain(*rows.values())]),
+        "no_longer_general": forgotten,
+        "misrouted": outcome.misrouted(fit, names, digests, [*chain(*rows.values())]),
     }
+
+
+def _with_stored_general(
+    general: ClassEvidence, stored: ClassEvidence, skill: ClassEvidence, excluded: Collection[str]
+) -> tuple[ClassEvidence, int]:
+    """The new general prompts with the earlier ones, less how many now belong to `skill`."""
+    again = set(general.phi_digests)
+    others = np.flatnonzero([digest not in again for digest in stored.phi_digests])
+    lost = in_territory(stored.phi[others], skill.phi, general.phi)
+    lost |= np.array([stored.phi_digests[index] in excluded for index in others], bool)
+    phi = np.concatenate([general.phi, stored.phi[others[~lost]]])
+    digests = general.phi_digests + [stored.phi_digests[index] for index in others[~lost]]
+    return replace(general, phi=phi, phi_digests=digests), int(lost.sum())
 
 
 def refit_router(
@@ -160,40 +195,16 @@ def refit_router(
     evidence, router = evidence_for_refit(file, names), file.header["router"]
     bound = false_accept_bound(file.header)
     goal = Goal(bound, len(evidence.classes[BACKBONE_CLASS].gate_rows) or Goal.general_prompts)
-    fit, _ = _search({router["phi"]["layer"]: evidence.classes}, names, goal, Fixed(), progress)
-    measured = (router.get("measured") or {}) | _measured(fit, names) | {"fitted_skill": None}
-    _commit(file, fit, names, router["phi"], measured, evidence.save_beside(file.path))
+    fit, _ = search_evidence(
+        {router["phi"]["layer"]: evidence.classes}, names, goal, Fixed(), progress
+    )
+    measured = (router.get("measured") or {}) | outcome.figures(fit, names) | {"fitted_skill": None}
+    outcome.commit(file, fit, names, router["phi"], measured, evidence.save_beside(file.path))
 
 
 def _ranked(file: cmf.CmfFile, leave_out: Collection[str]) -> list[str]:
     unwanted = {file.skill(name)["id"] for name in leave_out}
     return [skill["id"] for skill in scored_classes(file.header) if skill["id"] not in unwanted]
-
-
-def _search(
-    by_layer: Mapping[int, Mapping[str, ClassEvidence]],
-    names: Sequence[str],
-    goal: Goal,
-    fixed: Fixed,
-    progress: Progress,
-) -> tuple[Fit, list[str]]:
-    """The fit, and the digest of the prompt behind each of its samples."""
-    classes, skills = next(iter(by_layer.values())), names[1:]
-    near = [name for name in map(near_miss_class, skills) if name in classes]
-    # One skill's near miss may be what a later skill is for.
-    claimed = {digest for name in skills for digest in classes[name].phi_digests}
-    chosen = {
-        name: np.array([name not in near or d not in claimed for d in classes[name].phi_digests])
-        for name in (BACKBONE_CLASS, *near, *skills)
-    }
-    groups = [[BACKBONE_CLASS, *near], *([name] for name in skills)]
-    samples = {
-        layer: [np.concatenate([kept[name].phi[chosen[name]] for name in g]) for g in groups]
-        for layer, kept in by_layer.items()
-    }
-    digests = [d for name in chosen for d in compress(classes[name].phi_digests, chosen[name])]
-    near_misses = sum(int(chosen[name].sum()) for name in near)
-    return search(samples, goal, fixed, progress, near_misses), digests
 
 
 def false_accept_bound(header: Json) -> float:
@@ -268,96 +279,3 @@ def _candidate_layers(
 def trial_layers(limit: int) -> list[int]:
     """Where the router tries to read φ, if it must stay below layer `limit`."""
     return sorted({max(round(share * limit) - 1, 0) for share in _LAYER_DEPTHS})
-
-
-def _measured(fit: Fit, names: Sequence[str]) -> Json:
-    target, general = np.asarray(fit.held_out.target), fit.labels == 0
-    in_scope, near = fit.labels > 0, fit.labels == NEAR_MISS
-    hit, accepts = target == fit.labels, int((target[general] > 0).sum())
-    novel = np.asarray(fit.held_out.outcome)[in_scope] == Outcome.NOVEL
-    return {
-        "set": "calibration",
-        "n_in": int(in_scope.sum()),
-        "n_general": int(general.sum()),
-        "in_scope_recall": float(hit[in_scope].mean()),
-        "false_accept": accepts / int(general.sum()),
-        "false_accept_upper95": upper95(accepts, int(general.sum())),
-        "n_near_miss": int(near.sum()),
-        "near_miss_diverted": float((target[near] > 0).mean()) if near.any() else None,
-        "temperature": short_float32(fit.temperature),
-        "novelty_theta": short_float32(fit.novelty_theta),
-        "target_fpr": short_float32(novel.mean()),
-        "margin": short_float32(fit.margin),
-        "per_skill": {
-            name: {
-                "n": int((fit.labels == row).sum()),
-                "recall": float(hit[fit.labels == row].mean()),
-            }
-            for row, name in enumerate(names)
-            if row
-        },
-        "phi_layer": fit.layer,
-        "rank": max(len(descriptor.basis) for descriptor in fit.descriptors),
-        "fitter": "cmfjax: trained descriptors, cross-validated",
-        "phi_backend": jax.default_backend(),
-    }
-
-
-def _misrouted(
-    fit: Fit, names: Sequence[str], digests: Sequence[str], rows: Sequence[Row]
-) -> list[Json]:
-    errors, target = np.asarray(fit.held_out.errors), np.asarray(fit.held_out.target)
-    by_digest, wanted = {row.digest: row for row in rows}, np.maximum(fit.labels, 0)
-    return [
-        {
-            "file": row.file,
-            "line": row.line,
-            "prompt": row.prompt,
-            "expect": names[wanted[sample]].lstrip("@"),
-            "target": names[target[sample]].lstrip("@"),
-            "score": float(errors[sample, 0] - errors[sample, 1:].min()),
-        }
-        for sample in np.flatnonzero(target != wanted).tolist()
-        if (row := by_digest.get(digests[sample]))
-    ]
-
-
-def _commit(
-    file: cmf.CmfFile, fit: Fit, names: Sequence[str], spec: Json, measured: Json, evidence: Json
-) -> list[str]:
-    stored = {name: d.to_json(fit.layer) for name, d in zip(names, fit.descriptors, strict=True)}
-    staled = []
-
-    def edit(header: Json) -> None:
-        if header != file.header:
-            raise InputError(f"{file.path} changed while the router was fitted; run this again")
-        for skill in header["skills"]:
-            if skill["id"] in stored:
-                skill["selection"] = stored[skill["id"]]
-            elif skill.get("kind") and skill.get("selection"):
-                left_out = not Status.RETIRED.holds(skill)
-                if left_out or skill["selection"].get("phi_layer") != fit.layer:
-                    del skill["selection"]
-            if skill.get("kind"):
-                origin = skill.get("origin")
-                kept = origin if isinstance(origin, dict) else {"earlier": origin}
-                skill["origin"] = kept | {"evidence": evidence}
-            if make_stale(skill):
-                staled.append(skill["id"])
-        header["router"] = {
-            "version": 2,
-            "policy": "backbone_gated",
-            "granularity": "request",
-            "phi": spec | {"layer": fit.layer},
-            "base": stored[BACKBONE_CLASS],
-            "margin": measured["margin"],
-        }
-        measured["skills_hash"] = hex64(skills_hash(header))
-        header["router"] |= {"skills_hash": measured["skills_hash"], "measured": measured}
-        calibration = {key: measured[key] for key in ("temperature", "novelty_theta", "target_fpr")}
-        header["routing"] = calibration | {"samples": len(fit.labels)}
-        detail = {key: measured[key] for key in ("fitted_skill", "skills_hash", "phi_layer")}
-        add_event(header, "router_fitted", detail | {"stale_regate": staled})
-
-    cmf.update_header(file.path, edit)
-    return staled

@@ -20,7 +20,9 @@ from cmfjax.routing.fitting.classifier import (
 )
 from cmfjax.routing.fitting.separation import Separation
 from cmfjax.routing.fitting.thresholds import (
+    BESIDES,
     NEAR_MISS,
+    VARIED,
     Goal,
     best_novelty_limit,
     best_temperature,
@@ -58,6 +60,18 @@ class Fit:
 
 
 @dataclass(frozen=True)
+class Extras:
+    """Samples that shape the boundary, but are no trials: no bound and no figure counts them."""
+
+    phi: Mapping[int, np.ndarray]
+    """By layer."""
+    rows: np.ndarray
+    """The class of each."""
+    sources: np.ndarray
+    """The sample that each is a variant of, and is held out with; -1 for none."""
+
+
+@dataclass(frozen=True)
 class _Candidate:
     merit: float
     layer: int
@@ -71,6 +85,7 @@ def search(
     fixed: Fixed,
     progress: Progress = silent,
     near_misses: int = 0,
+    extras: Extras | None = None,
 ) -> Fit:
     """Fit a router to `samples`: by layer, the φ of each class, with the backbone's first.
 
@@ -81,16 +96,26 @@ def search(
     labels[sizes[0] - near_misses : sizes[0]] = NEAR_MISS
     rng = np.random.default_rng(0)
     fold_of = np.concatenate([rng.permutation(size) % _FOLDS for size in sizes])
+    rows, trials = np.maximum(labels, 0), len(labels)
+    if extras:
+        own = np.arange(len(extras.rows)) % _FOLDS
+        rows = np.append(rows, extras.rows)
+        labels = np.append(labels, np.where(extras.rows > 0, VARIED, BESIDES))
+        fold_of = np.append(fold_of, np.where(extras.sources < 0, own, fold_of[extras.sources]))
+
+    def at(layer: int) -> np.ndarray:
+        more = [extras.phi[layer]] if extras else []
+        return np.concatenate([*samples[layer], *more], dtype=np.float32)
+
     steps, candidates = len(samples) + _FOLDS, []
-    for layer, classes in samples.items():
-        phi = np.concatenate(classes, dtype=np.float32)
-        candidates.append(_train_at(layer, phi, labels, goal, CURVED))
+    for layer in samples:
+        candidates.append(_train_at(layer, at(layer), rows, labels, goal, CURVED))
         progress("Fitting the router", len(candidates), steps)
     best = max(candidates, key=lambda candidate: candidate.merit)
 
-    phi, rows = np.concatenate(samples[best.layer], dtype=np.float32), np.maximum(labels, 0)
+    phi = at(best.layer)
     if best.merit < 1 - _FLAT_MUST_GAIN:
-        flat = _train_at(best.layer, phi, labels, goal, NEARLY_FLAT)
+        flat = _train_at(best.layer, phi, rows, labels, goal, NEARLY_FLAT)
         best = flat if flat.merit > best.merit + _FLAT_MUST_GAIN else best
     ranks = sorted({min(r, phi.shape[1] - 1) for r in ([fixed.rank] if fixed.rank else _RANKS)})
     inputs, folds = best.whitening(phi), []
@@ -103,13 +128,14 @@ def search(
     rank = _best_rank(ranks, folds, phi, labels, fold_of, goal)
     folds = [separation.at_rank(rank) for separation in folds]
     final = Separation.of(best.machines, inputs, best.whitening, rank)
-    return _calibrate(best.layer, final, folds, phi, labels, fold_of, goal, fixed)
+    fit = _calibrate(best.layer, final, folds, phi, labels, fold_of, goal, fixed)
+    held_out = jax.tree.map(lambda values: values[:trials], fit.held_out)
+    return replace(fit, labels=labels[:trials], held_out=held_out)
 
 
 def _train_at(
-    layer: int, phi: np.ndarray, labels: np.ndarray, goal: Goal, shape: Shape
+    layer: int, phi: np.ndarray, rows: np.ndarray, labels: np.ndarray, goal: Goal, shape: Shape
 ) -> _Candidate:
-    rows = np.maximum(labels, 0)
     whitening = Whitening.of(phi, rows, shape.shrinkage)
     inputs = whitening(phi)
     machines = train_machines(inputs, rows, shape.gain)

@@ -11,11 +11,13 @@ from cmfjax.stats import upper95
 FALSE_ACCEPT_BOUND, MIN_GENERAL_PROMPTS, MIN_RECALL = 0.02, 500, 0.90
 NEAR_MISS = -1
 """The label of a near miss. General prompts have 0, and each skill its row."""
+VARIED, BESIDES = -2, -3
+"""The labels of samples that are no trials: a skill prompt's variant, and the backbone's extras."""
 _RECALL_GATE_SIZE = 300
 # Among settings that would pass, a diverted general prompt costs this much more than nothing,
 # and missed skill prompts cost little until they mount up.
 _FALSE_ACCEPT_COST, _SQUARED_MISS_COST = 5.0, 40.0
-_DIVERSION_COST = 1.5
+_DIVERSION_COST, _VARIANT_MISS_COST = 1.5, 0.4
 # Counts are smoothed over this share of the distance between the classes, which puts the
 # threshold midway when they do not overlap.
 _SMOOTHING = 0.03
@@ -41,6 +43,8 @@ class Goal:
         chance *= _chance_of_at_most(allowed_misses, _RECALL_GATE_SIZE, misses, sizes).prod(1)
         missed = np.square(misses / sizes).mean(1)
         cost = _FALSE_ACCEPT_COST * accepts / general + _SQUARED_MISS_COST * missed
+        if (varied := labels == VARIED).any():
+            cost += _VARIANT_MISS_COST * (1 - accepted[:, varied].mean(1))
         return chance - cost - _DIVERSION_COST * diverted
 
 
@@ -81,7 +85,8 @@ def best_threshold(
 def best_temperature(errors: np.ndarray, labels: np.ndarray) -> float:
     """The softmax temperature under which the true classes are likeliest."""
     temperatures = 1e-3 * 1.15 ** np.arange(80)
-    rows, labels = np.arange(len(labels)), np.maximum(labels, 0)
+    rows = np.flatnonzero(labels >= NEAR_MISS)
+    labels = np.maximum(labels[rows], 0)
     likelihood = [special.log_softmax(-errors / t, 1)[rows, labels].sum() for t in temperatures]
     return float(temperatures[np.argmax(likelihood)])
 
@@ -93,10 +98,11 @@ def best_novelty_limit(
 
     With `share`, the θ that rejects that share of the skill prompts instead.
     """
-    in_scope = novelty[(labels > 0) & (accepted | (share is not None))]
+    own = labels > 0
+    in_scope = novelty[(own | (labels == VARIED)) & accepted if share is None else own]
     if not len(in_scope):
         return 0.999
-    shares = np.array([0, 0.0025, 0.005, 0.01] if share is None else [share])
+    shares = np.array([0, 0.0025, 0.005, 0.01, 0.03] if share is None else [share])
     limits = np.quantile(in_scope, 1 - shares, method="higher") + np.where(shares, 1e-4, 0.02)
     merit = goal.merit(accepted & (novelty <= limits[:, None]), labels)
     return float(min(limits[merit.argmax()], 0.999))

@@ -25,14 +25,18 @@ class LabelHead:
     lexicon: jax.Array
     """`[F, K]`."""
     mix: jax.Array
-    """The weights of the two discriminants, fitted so that the probabilities are calibrated."""
+    """The two discriminants' weights, which calibrate the probabilities; and the lead's."""
+    allowance: jax.Array
+    """`[D]`: gives back the similarity that capitals or typos take, whatever the topic."""
 
 
 @jax.jit
 def classify(
     head: LabelHead, states: jax.Array, spelling: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Probabilities `[B, K]`, and the cosine `[B]` between each prompt and its likeliest label.
+    """Probabilities `[B, K]`, and the similarity `[B]` of each prompt to its likeliest label.
+
+    That is their cosine, plus a share of the label's lead over the next, plus the allowance.
 
     Args:
         states: `[B, D]`: φ at each of the head's layers, side by side.
@@ -48,7 +52,10 @@ def classify(
     by_spelling = jnp.dot(weighted, head.lexicon, precision=_EXACT) / _lengths(weighted)[:, None]
     logits = head.mix[0] * (products - lengths[None] ** 2 / 2) + head.mix[1] * by_spelling
     cosines = products / lengths[None] / _lengths(white)[:, None]
-    return jax.nn.softmax(logits), jnp.take_along_axis(cosines, logits.argmax(1)[:, None], 1)[:, 0]
+    top, order = jax.lax.top_k(logits, 2)
+    cosine, lead = jnp.take_along_axis(cosines, order[:, :1], 1)[:, 0], top[:, 0] - top[:, 1]
+    allowed = jnp.dot(x, head.allowance, precision=_EXACT)
+    return jax.nn.softmax(logits), cosine + head.mix[2] * lead + allowed
 
 
 def _lengths(rows: jax.Array) -> jax.Array:

@@ -65,8 +65,8 @@ class LabelSkill:
         )
         doubt = None
         # Each test is written as what must hold, so that NaN fails it.
-        if not similarity >= self.settings["min_similarity"]:
-            doubt = "it is far from every label"
-        elif not confidence >= self.settings["min_confidence"]:
+        if not confidence >= self.settings["min_confidence"]:
             doubt = f"it is unsure between {label} and {others[0][0]}"
+        elif not similarity >= self.settings["min_similarity"]:
+            doubt = "it is far from every label"
         return Choice(label, confidence, tuple(others), float(similarity), doubt)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
+from scipy import optimize, sparse, special
 
 from cmfjax.data import Row, responses
+from cmfjax.data.variants import Variant
 from cmfjax.errors import InputError
 from cmfjax.files import Json
 from cmfjax.progress import Progress, silent
@@ -18,9 +19,11 @@ from cmfjax.stats import lower95, proportion
 
 _FOLDS, _BUCKETS = 5, 1 << 14
 _SHRINKAGES = (0.1, 0.3, 0.6)
-_ROUTER_MISSES, _LEAST_DECLINED = 0.03, 0.002
+_LEAST_DECLINED = 0.002
 # Of the requests that a head may decline, this share is for being far from every label.
-_FAR_SHARE = 0.7
+_FAR_SHARE = 0.9
+# In units of the cosine's spread, and as a share of what a slice loses on average.
+_LEAD_WEIGHT, _ALLOWED_SHARE = 0.5, 0.6
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,20 @@ def fit_head(
     gate_size: int,
     min_precision: float | None = None,
     progress: Progress = silent,
+    variants: Sequence[Variant] = (),
+    router_misses: float = 0.02,
 ) -> FittedHead:
-    """`gate_size` is the number of examples on which recall and precision will be judged."""
+    """`states` are those of `rows`, and then of `variants`, which set no threshold and no figure.
+
+    `gate_size` is the number of examples on which recall and precision will be judged, and
+    `router_misses` the share of them that the router is expected to lose.
+    """
+    count_given, texts = len(rows), [row.prompt for row in rows] + [v.text for v in variants]
+    rows, given = [*rows, *(v.row for v in variants)], slice(count_given)
     names, labels = np.unique(responses.answers(rows), return_inverse=True)
     if len(names) < 2:
         raise InputError("a label skill needs at least two different responses")
-    spelling, count = spelling_features([row.prompt for row in rows], _BUCKETS), len(names)
+    spelling, count = spelling_features(texts, _BUCKETS), len(names)
     fold_of = _folds(rows, labels)
     dense, cosines = np.zeros((2, len(_SHRINKAGES), len(rows), count))
     lexical = np.zeros((len(rows), count))
@@ -56,22 +67,31 @@ def fit_head(
         lexical[held] = weigh(spelling[held], words["rarity"]) @ words["lexicon"]
         progress("Fitting the label head", int(fold) + 1, _FOLDS)
 
-    mixes = [_best_mix(np.stack([scores, lexical], -1), labels) for scores in dense]
+    mixes = [_best_mix(np.stack([scores, lexical], -1)[given], labels[given]) for scores in dense]
     best = int(np.argmin([loss for loss, _ in mixes]))
-    mix = mixes[best][1]
-    shares = special.softmax(np.stack([dense[best], lexical], -1) @ mix, 1)
-    confidence, right = shares.max(1), shares.argmax(1) == labels
-    similarity = cosines[best, np.arange(len(rows)), shares.argmax(1)]
-    limits = _thresholds(confidence, similarity, right, gate_size, min_precision)
-    answered = (confidence >= limits["min_confidence"]) & (similarity >= limits["min_similarity"])
+    logits = np.stack([dense[best], lexical], -1) @ mixes[best][1]
     tensors = Spread.of(states, labels, count).whitening(_SHRINKAGES[best])
-    tensors |= fit_lexicon(spelling, labels, count) | {"mix": mix}
+    tensors |= fit_lexicon(spelling, labels, count)
+
+    cosine = cosines[best, np.arange(len(rows)), logits.argmax(1)]
+    lead = np.diff(np.sort(logits)[:, -2:])[:, 0]
+    weight = _LEAD_WEIGHT * cosine[given].std() / (lead[given].std() + 1e-9)
+    similarity, x = cosine + weight * lead, (states - tensors["centre"]) * tensors["scales"]
+    slices = [""] * count_given + [v.slice for v in variants]
+    allowance = _allowance(x, similarity, np.unique(slices, return_inverse=True)[1])
+    tensors |= {"mix": np.append(mixes[best][1], weight), "allowance": allowance}
+
+    similarity, labels = (similarity + x @ allowance)[given], labels[given]
+    confidence, right = special.softmax(logits[given], 1).max(1), logits[given].argmax(1) == labels
+    spare = _spare(gate_size, router_misses)
+    limits = _thresholds(confidence, similarity, right, spare, gate_size, min_precision)
+    answered = (confidence >= limits["min_confidence"]) & (similarity >= limits["min_similarity"])
     sizes = {"rank": len(tensors["basis"]), "buckets": _BUCKETS}
     measured = {
         "labels": count,
         "fewest_examples": int(np.bincount(labels).min()),
         "shrinkage": _SHRINKAGES[best],
-        "accuracy": proportion(int(right.sum()), len(rows)),
+        "accuracy": proportion(int(right.sum()), len(right)),
         "mean_confidence": float(confidence.mean()),
         "coverage": float(answered.mean()),
         "precision": proportion(int(right[answered].sum()), int(answered.sum())),
@@ -103,16 +123,28 @@ def _best_mix(scores: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray
     return float(found.fun), found.x / spread
 
 
+def _allowance(x: np.ndarray, similarity: np.ndarray, slices: np.ndarray) -> np.ndarray:
+    """A ridge regression from states to how far their slice's similarity lies below the mean."""
+    if not slices.any():
+        return np.zeros(x.shape[1], np.float32)
+    lost = similarity.mean() - (np.bincount(slices, similarity) / np.bincount(slices))[slices]
+    return _ALLOWED_SHARE * sparse.linalg.lsqr(x, lost.astype(x.dtype), math.sqrt(len(x)))[0]
+
+
+def _spare(gate_size: int, router_misses: float) -> float:
+    """Declining counts against recall, so by default it takes what G3 can safely spare."""
+    noise = 2 * math.sqrt(MIN_RECALL * (1 - MIN_RECALL) / gate_size)
+    return max(1 - MIN_RECALL - router_misses - noise, _LEAST_DECLINED)
+
+
 def _thresholds(
     confidence: np.ndarray,
     similarity: np.ndarray,
     right: np.ndarray,
+    spare: float,
     gate_size: int,
     min_precision: float | None,
 ) -> dict[str, float]:
-    """Declining counts against recall, so by default it takes what G3 can safely spare."""
-    noise = 2 * math.sqrt(MIN_RECALL * (1 - MIN_RECALL) / gate_size)
-    spare = max(1 - MIN_RECALL - _ROUTER_MISSES - noise, _LEAST_DECLINED)
     least_similarity = float(np.quantile(similarity, _FAR_SHARE * spare, method="lower"))
     near = similarity >= least_similarity
     # Among near-certain answers, the least certain are no reason to decline.

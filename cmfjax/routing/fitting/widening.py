@@ -1,0 +1,54 @@
+"""What a router is fitted on besides the given prompts, so that it survives real typing."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from cmfjax.data import Row, builtin
+from cmfjax.data.variants import Variant, fitting_variants
+from cmfjax.model import Model
+from cmfjax.routing.descriptors import BACKBONE_CLASS
+from cmfjax.routing.evidence import BESIDES_CLASS, variants_class
+
+SKILL_VARIANTS = 1000
+# Without these, the router would learn that whatever is in capitals belongs to the skill.
+_GENERAL_VARIANTS, _NEAR_MISS_VARIANTS = 600, 250
+
+
+class Texts(NamedTuple):
+    texts: list[str]
+    digests: list[str]
+
+
+def readable_variants(
+    backbone: Model, prefix_ids: Sequence[int], rows: Sequence[Row], count: int
+) -> list[Variant]:
+    return [v for v in fitting_variants(rows, count) if _fits(backbone, prefix_ids, v.text)]
+
+
+def extra_texts(
+    backbone: Model,
+    prefix_ids: Sequence[int],
+    skill_id: str,
+    rows: Mapping[str, Sequence[Row]],
+    besides: Sequence[Row],
+    gating: Collection[str],
+) -> dict[str, Texts]:
+    """By the name of their class in the evidence. `gating` holds the digests of gate prompts."""
+    counts, found = {skill_id: SKILL_VARIANTS, BACKBONE_CLASS: _GENERAL_VARIANTS}, {}
+    for name, own in rows.items():
+        varied = readable_variants(backbone, prefix_ids, own, counts.get(name, _NEAR_MISS_VARIANTS))
+        found[variants_class(name)] = Texts(
+            [v.text for v in varied], [v.row.digest for v in varied]
+        )
+    taken = {*gating, *(row.digest for own in rows.values() for row in own)}
+    left_alone = [
+        row
+        for row in (*builtin.chit_chat(), *besides)
+        if row.digest not in taken and _fits(backbone, prefix_ids, row.prompt)
+    ]
+    texts = Texts([row.prompt for row in left_alone], [row.digest for row in left_alone])
+    return found | {BESIDES_CLASS: texts}
+
+
+def _fits(backbone: Model, prefix_ids: Sequence[int], text: str) -> bool:
+    return len(prefix_ids) + len(backbone.frame.encode_plain(text)) < backbone.config.max_positions
