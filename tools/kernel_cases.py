@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from scipy.special import softmax
 
 from cmfjax import kernels
@@ -21,6 +23,8 @@ class Case:
     note: str = ""
     tolerance: float = 1e-5
     """Relative, and beyond the rounding of a result to its own dtype."""
+    call: Callable | None = None
+    """What reaches the kernel, if not the function of its name."""
 
     def __str__(self):
         largest = max(self.operands, key=np.size)
@@ -29,7 +33,7 @@ class Case:
 
     def function(self, impl):
         """From the operands to the results and, where the kernel has them, the gradients."""
-        return self._with_gradients(lambda *x: getattr(kernels, self.kernel)(*x, impl=impl))
+        return self._with_gradients(partial(self.call or getattr(kernels, self.kernel), impl=impl))
 
     def _with_gradients(self, function):
         def run(*operands):
@@ -174,6 +178,36 @@ def vocabulary_cases(rows, size, dtype=np.float32, awkward=False):
     ]
 
 
+def head_cases(rows, size, width):
+    """The losses as training calls them: from hidden states, in chunks of half the rows or less."""
+    matrix, (target, hidden) = _normal(0, width, size) / width**0.5, _normal(1, 2, rows, width)
+    labels = np.random.default_rng(2).integers(size, size=rows, dtype=np.int32)
+
+    def in_chunks(loss):
+        def call(matrix, *operands, impl):
+            head = Partial(lambda matrix, x: jnp.dot(x, matrix, precision="highest"), matrix)
+            return loss(head, *operands, most_logits=rows // 2 * size, impl=impl)
+
+        return {"call": call, "note": "through a head", "tolerance": 1e-4}
+
+    return [
+        Case(
+            "cross_entropy",
+            (matrix, hidden, labels),
+            lambda matrix, hidden, labels: _cross_entropy(hidden @ matrix, labels),
+            (1,),
+            **in_chunks(kernels.linear_cross_entropy),
+        ),
+        Case(
+            "kl_divergence",
+            (matrix, target, hidden),
+            lambda matrix, target, hidden: _kl_divergence(target @ matrix, hidden @ matrix),
+            (2,),
+            **in_chunks(kernels.linear_kl_divergence),
+        ),
+    ]
+
+
 def dueling_case(samples, actions, count, awkward=False):
     value, advantage = _normal(0, samples, count), 2 * _normal(1, samples, actions, count)
     atoms = np.linspace(-2, 10, count, dtype=np.float32)
@@ -268,8 +302,8 @@ def tiny_cases():
 
 
 def small_cases():
-    """Less than a tile, and exactly one tile of 16-bit logits."""
-    return [*tiny_cases(), *vocabulary_cases(2, 2048, jnp.bfloat16)]
+    """Less than a tile, exactly one tile of 16-bit logits, and chunks that need padding."""
+    return [*tiny_cases(), *vocabulary_cases(2, 2048, jnp.bfloat16), *head_cases(5, 200, 16)]
 
 
 def model_cases():

@@ -24,14 +24,15 @@ TOKEN_COUNTS = [1, 12, 300]
 
 def test_static_attention_is_right_and_independent_of_neighbours(genome):
     model, rng = load(genome), np.random.default_rng(0)
-    prefix, *others = (rng.integers(3, tiny.VOCAB, n).tolist() for n in [18] + [5, 20, 30] * 20)
+    prefix, *others = (rng.integers(3, tiny.VOCAB, n).tolist() for n in [18] + [5, 20, 30] * 50)
     prompts = [*others, [*prefix, 4, 5], [*prefix, 6], prefix, prefix]
     with shaped_for_gpu():
-        together = dict(greedy_logits(model, prompts, 0))
-        for index in (0, 31, 59, 60, 61, 62, 63):
-            [(_, alone)] = greedy_logits(model, [prompts[index]], 0)
+        together = dict(greedy_logits(model, prompts, 1))
+        for index in (0, 31, *range(149, 154)):
+            [(_, alone)] = greedy_logits(model, [prompts[index]], 1)
             assert alone.tobytes() == together[index].tobytes()
-            expected = reference.logits(tiny.random_tensors(), prompts[index])[-1:]
+            fed = [*prompts[index], int(alone[0].argmax())]
+            expected = reference.logits(tiny.random_tensors(), fed)[-2:]
             np.testing.assert_allclose(alone, expected, atol=1e-4)
 
 

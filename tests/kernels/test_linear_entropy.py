@@ -10,7 +10,6 @@ from jax.tree_util import Partial
 from scipy.special import log_softmax
 
 from cmfjax import kernels
-from cmfjax.kernels.dispatch import stand_in
 from cmfjax.model.linear.dense import Dense
 from cmfjax.model.settings import BF16
 
@@ -37,25 +36,16 @@ def closed_form(kind):
 
 
 @pytest.mark.parametrize("kind", ["cross-entropy", "kl"])
-@pytest.mark.parametrize(
-    ("precision", "impl", "rows"),
-    [
-        ("highest", "xla", 100),
-        ("highest", "xla", 4),
-        (BF16, "xla", 4),
-        pytest.param(BF16, "pallas", 4, marks=pytest.mark.kernels),
-    ],
-)
-def test_losses_and_gradients_match_the_closed_form(kind, precision, impl, rows):
-    function = partial(losses, kind, precision, most_logits=rows * VOCAB, impl=impl)
+@pytest.mark.parametrize(("precision", "rows"), [("highest", 100), ("highest", 4), (BF16, 4)])
+def test_losses_and_gradients_match_the_closed_form(kind, precision, rows):
+    function = partial(losses, kind, precision, most_logits=rows * VOCAB)
 
     @jax.jit
     def run(matrix, hidden):
         values, backward = jax.vjp(function, matrix, hidden)
         return function(matrix, hidden), values, *backward(jnp.asarray(WEIGHTS))
 
-    with stand_in("interpret"):
-        plain, values, of_matrix, of_hidden = jax.device_get(run(MATRIX, HIDDEN))
+    plain, values, of_matrix, of_hidden = jax.device_get(run(MATRIX, HIDDEN))
     expected, gradient = closed_form(kind)
     np.testing.assert_allclose([plain, values], [expected] * 2, rtol=1e-5)
     np.testing.assert_allclose(of_hidden, gradient, atol=0.03 if precision == BF16 else 1e-5)

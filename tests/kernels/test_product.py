@@ -23,7 +23,7 @@ from cmfjax.skills.tuning.step import train_step
 from cmfjax.skills.tuning.training import Recipe, prepare, train_skill
 from cmfjax.training import Bounds
 from tests.support import tiny
-from tests.support.hopper import kernels_in, lowered_for_cuda
+from tests.support.hopper import kernels_in, lowered_for_cuda, shaped_for_gpu
 
 RECIPE = Recipe(range(2, 3), 12, 1e-2, 4, 2, 0.1, Bounds(-1, 100), 4, 0)
 EXAMPLES = [Example([3, 4, n], [7, 2]) for n in range(10, 14)]
@@ -72,7 +72,7 @@ def test_the_decoder_lowers_for_cuda(quant, kernel, tmp_path):
     config, stops = model.config, jnp.array([2])
     cache = ((jnp.zeros((1, config.kv_heads, 64, config.head_dim)),) * 2,) * config.layers
     logits, keys = jnp.zeros((1, config.vocab)), jax.random.split(jax.random.key(0), 1)
-    state = begin(GREEDY, cache, jnp.array([3]), logits, keys, stops)
+    state = begin(GREEDY, cache, jnp.array([3]), logits, keys, stops, jnp.ones((1, 3), int))
 
     def program():
         chosen = load(tmp_path / "m.cmf", packed=True).config
@@ -137,7 +137,8 @@ def test_bf16_attention_and_its_gradient_lower_to_cudnn(genome, monkeypatch):
     def lowered(impl):
         config = replace(model.config, kernels=impl)
         gradient = jax.grad(lambda weights, tokens: forward(config, weights, tokens).sum())
-        return lowered_for_cuda(gradient, model.weights, jnp.zeros((2, 8), int))
+        with shaped_for_gpu():
+            return lowered_for_cuda(gradient, model.weights, jnp.zeros((2, 8), int))
 
     assert "fmha" not in lowered("auto")
     assert "fmhaScaleBiasSoftmaxBackward" in lowered("pallas")

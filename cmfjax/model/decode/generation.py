@@ -275,7 +275,14 @@ def _store(
             flat,
         )
 
+    def store_all(old: jax.Array, new: jax.Array) -> jax.Array:
+        moved = jnp.arange(len(old)) - first
+        rows = new[0][:, members[start + moved][:, positions]].swapaxes(0, 1)
+        return jnp.where(((moved >= 0) & (moved < count))[:, None, None, None], rows, old)
+
     flat = layout.whole(flat)
+    if jax.default_backend() != "cpu":  # a GPU would wait for its host after every row
+        return layout.by_rows(jax.tree.map(store_all, cache, flat))
     return layout.by_rows(lax.fori_loop(0, count, store_row, cache))
 
 

@@ -27,11 +27,26 @@ ForwardPath: TypeAlias = Literal["batched", "single"]
 Tokens: TypeAlias = Sequence[int]
 # Raise this with any change to the shapes below or to the forward's arithmetic.
 _REVISION, _BF16_REVISION = 2, 4
-_PREFILL_TOKENS, _PREFILL_ROWS, _DECODE_SLOTS = 512, 64, 4096
-# Short replies, such as labels, come in bulk. Long ones end unevenly, and leave rows idle.
-_SHORT_REPLY, _ROWS_IF_SHORT, _ROWS_IF_LONG = 32, 64, 16
+_PREFILL_ROWS, _SHORT_REPLY = 64, 32
 # Prompts up to the last of these lengths share a prefill. Each length divides the last.
 _SHARED_LENGTHS = (16, 32, 64, 128)
+
+
+class BatchSizes(NamedTuple):
+    tokens: int
+    """Of one pass through the layers."""
+    slots: int
+    """Of one decoding batch's KV cache."""
+    rows_if_short: int
+    rows_if_long: int
+    """Short replies, such as labels, come in bulk. Long ones end unevenly, and leave rows idle."""
+
+
+def batch_sizes() -> BatchSizes:
+    """For one device. A GPU multiplies a few hundred rows in the time that it reads a matrix."""
+    if jax.default_backend() == "cpu":
+        return BatchSizes(512, 4096, 64, 16)
+    return BatchSizes(2048, 8192, 128, 64)
 
 
 def padded_length(length: int) -> int:
@@ -50,8 +65,9 @@ def cache_capacity(length: int, new_tokens: int) -> int:
 
 
 def decode_rows(capacity: int, new_tokens: int, path: ForwardPath, devices: int = 1) -> int:
-    most = _ROWS_IF_SHORT if new_tokens <= _SHORT_REPLY else _ROWS_IF_LONG
-    return 1 if path == "single" else min(max(_DECODE_SLOTS // capacity, 1), most) * devices
+    sizes = batch_sizes()
+    most = sizes.rows_if_short if new_tokens <= _SHORT_REPLY else sizes.rows_if_long
+    return 1 if path == "single" else min(max(sizes.slots // capacity, 1), most) * devices
 
 
 class PrefillShape(NamedTuple):
@@ -68,11 +84,12 @@ class PrefillShape(NamedTuple):
 def prefill_shape(length: int, path: ForwardPath) -> PrefillShape:
     if path == "single" or length > _SHARED_LENGTHS[-1]:
         return PrefillShape(padded_length(length), 1, (padded_length(length),))
+    tokens = batch_sizes().tokens
     if jax.default_backend() == "cpu":
-        return PrefillShape(_PREFILL_TOKENS, _PREFILL_ROWS, _SHARED_LENGTHS)
+        return PrefillShape(tokens, _PREFILL_ROWS, _SHARED_LENGTHS)
     # One length to a batch, so that attention is one product of a fixed shape.
     padded = next(shared for shared in _SHARED_LENGTHS if shared >= length)
-    return PrefillShape(_PREFILL_TOKENS, 2 * _PREFILL_TOKENS // padded, (padded,))
+    return PrefillShape(tokens, 2 * tokens // padded, (padded,))
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax.model.decode.paths import batch_sizes
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.forward import embed, readout, run_layers
 from cmfjax.overlap import overlapped
 from cmfjax.packing import Example, pack, packed_mask, window_for
-
-_BATCH_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class ReplyScores:
 
 def row_batches(config: ModelConfig, rows: int, window: int) -> list[np.ndarray]:
     """Row indices in batches of one size; the last batch repeats the last row."""
-    size = max(_BATCH_TOKENS // window, 1) * config.layout.count
+    size = max(batch_sizes().tokens // window, 1) * config.layout.count
     return [np.minimum(np.arange(start, start + size), rows - 1) for start in range(0, rows, size)]
 
 
