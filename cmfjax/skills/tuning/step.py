@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from cmfjax import devices
+from cmfjax import devices, kernels
 from cmfjax.model import ModelConfig
 from cmfjax.model.nn.forward import readout
 from cmfjax.model.nn.weights import Weights
@@ -16,7 +16,7 @@ from cmfjax.pytrees import STATIC, pytree
 from cmfjax.skills.activations import Frozen, Inputs, top_layers
 from cmfjax.skills.tuning.methods import Method, Params
 from cmfjax.training import Anchors, Guard, GuardState, StepReport
-from cmfjax.training.losses import labelled_mean, token_kl, token_nll
+from cmfjax.training.losses import labelled_mean
 from cmfjax.training.selection import mixed_rows
 
 
@@ -84,17 +84,19 @@ def lesson_losses(
     task, general = lesson.task.take(drawn), lesson.general.take(chosen)
 
     # One forward for each set, so that XLA can run the two side by side.
-    def logits(rows: Frozen) -> jax.Array:
+    def states(rows: Frozen) -> jax.Array:
         taught = lesson.method.overlay(weights, params)
         first = lesson.method.first_layer(params)
         hidden = top_layers(config, first, taught, rows.inputs, rows.flat_slots)
-        return readout(config, weights, hidden.reshape(*rows.labels.shape, -1))
+        return hidden.reshape(*rows.labels.shape, -1)
 
-    task_loss = labelled_mean(token_nll(logits(task), task.labels), task.labels)
+    head = Partial(partial(readout, config), replace(weights, layers=()))
+    nll = kernels.linear_cross_entropy(head, states(task), jnp.maximum(task.labels, 0))
+    task_loss = labelled_mean(nll, task.labels)
     if not lesson.retention_weight:
         return task_loss, (task_loss, jnp.float32("nan"))
-    reference = readout(config, weights, lesson.general_targets[chosen])
-    retention_loss = labelled_mean(token_kl(reference, logits(general)), general.labels)
+    divergence = kernels.linear_kl_divergence(head, lesson.general_targets[chosen], states(general))
+    retention_loss = labelled_mean(divergence, general.labels)
     return task_loss + lesson.retention_weight * retention_loss, (task_loss, retention_loss)
 
 
