@@ -1,4 +1,7 @@
-"""Prefill and decoding, with float32 arithmetic on every side.
+"""Prefill and decoding, with every program at its fastest unquantised setting.
+
+A short trial chooses between float32 and bfloat16 for cmfjax and for transformers. llama.cpp runs
+in each of its three types. One row holds both sides to float32.
 
 cmfjax and transformers take turns, and each keeps its best round. transformers gets its prompts
 sorted by length, at the better of two batch sizes, and projects only the last position. llama.cpp
@@ -60,12 +63,12 @@ def _matrices(tree):
     return list(filter(is_matrix, jax.tree.leaves(tree, is_leaf=is_matrix)))
 
 
-@jax.jit
-def _products(matrices, inputs):
-    return [matrix(x, "highest") for matrix, x in zip(matrices, inputs, strict=True)]
+@partial(jax.jit, static_argnums=2)
+def _products(matrices, inputs, precision):
+    return [matrix(x, precision) for matrix, x in zip(matrices, inputs, strict=True)]
 
 
-def _only_products(parts, tokens):
+def _only_products(parts, tokens, precision):
     """A function that does the matrix products of `parts` of a model, and nothing else."""
     ones = cache(lambda width: jnp.ones((tokens, width)))
     groups = [_matrices(part) for part in parts]
@@ -73,40 +76,60 @@ def _only_products(parts, tokens):
 
     def run():
         for pair in zip(groups, inputs, strict=True):
-            products = _products(*pair)
+            products = _products(*pair, precision)
         return products
 
     return run
 
 
-def prefill(bench):
-    model, peer, texts = bench.ours, bench.transformers, _english()
-    ids = model.frame.encode(" ".join(texts))
-    others = {
-        "llama.cpp": bench.llama_rate("f32", "64,512", 0),
-        "cortiq": bench.cortiq_rates(256, 2)["prefill_tok_s"],
-    }
-    workloads = {
-        "Prefill, 256 built-in prompts": [model.frame.encode_prompt(t) for t in texts[::6][:256]],
-        "Prefill, 32 runs of 64 tokens": [ids[64 * n : 64 * (n + 1)] for n in range(32)],
-    }
-    for work, prompts in workloads.items():
-        runs = {}
-        for size in (8, 32):  # cmfjax runs as often as its peer does
-            runs["ours", size] = partial(generate, model, prompts, 1)
-            runs["peer", size] = partial(_peer_prefill, peer, prompts, size)
-        seconds, tokens = best_seconds(runs, bench.args.rounds), sum(map(len, prompts))
-        ours, theirs = (tokens / min(seconds[s, 8], seconds[s, 32]) for s in ("ours", "peer"))
-        yield Row(work, ours, {"transformers": theirs} | others, 1.3)
+def _fastest(bench, ours, theirs):
+    """cmfjax's precision and model, and transformers', from a trial of each function."""
+    chosen = []
+    for run, models in ((ours, bench.ours_by_precision), (theirs, bench.transformers_by_precision)):
+        seconds = best_seconds({name: partial(run, model) for name, model in models.items()}, 2)
+        best = min(seconds, key=seconds.get)
+        chosen += [best, models[best]]
+    return chosen
 
-    products = _only_products(model.weights.layers, PRODUCT_ROWS)
-    batches = range(tokens // PRODUCT_ROWS)
+
+def _prefill_rates(bench, model, peer, prompts):
+    runs = {size: partial(_peer_prefill, peer, prompts, size) for size in (8, 32)}
+    seconds = best_seconds(runs | {"ours": partial(generate, model, prompts, 1)}, bench.args.rounds)
+    tokens = sum(map(len, prompts))
+    return tokens / seconds.pop("ours"), tokens / min(seconds.values())
+
+
+def prefill(bench):
+    frame, texts = bench.ours.frame, _english()
+    ids = frame.encode(" ".join(texts))
+    unrelated = [ids[64 * n : 64 * (n + 1)] for n in range(32)]
+    precision, model, its_precision, peer = _fastest(
+        bench, lambda m: generate(m, unrelated[:8], 1), lambda p: _peer_prefill(p, unrelated[:8], 8)
+    )
+    others = bench.best_llama_rate("64,512", 0) | {
+        "cortiq": bench.cortiq_rates(256, 2)["prefill_tok_s"]
+    }
+    work = "Prefill, 32 runs of 64 tokens"
+    workloads = {
+        "Prefill, 256 built-in prompts": [frame.encode_prompt(t) for t in texts[::6][:256]],
+        work: unrelated,
+    }
+    for name, prompts in workloads.items():
+        ours, theirs = _prefill_rates(bench, model, peer, prompts)
+        yield Row(
+            name, ours, {f"transformers {its_precision}": theirs} | others, 1.5, setting=precision
+        )
+    ours, theirs = _prefill_rates(bench, bench.ours, bench.transformers, unrelated)
+    yield Row(f"{work}, float32", ours, {"transformers f32": theirs}, 1.3, setting="f32")
+
+    products = _only_products(model.weights.layers, PRODUCT_ROWS, model.config.precision)
+    tokens = sum(map(len, unrelated))
     runs = {
-        "ours": partial(generate, model, prompts, 1),
-        "products": lambda: list(overlapped(lambda _: products(), batches)),
+        "ours": partial(generate, model, unrelated, 1),
+        "products": lambda: list(overlapped(lambda _: products(), range(tokens // PRODUCT_ROWS))),
     }
     ours, limit = (tokens / s for s in best_seconds(runs, bench.args.rounds).values())
-    yield Row(f"{work}, arithmetic", ours, {"its matrix products alone": limit})
+    yield Row(f"{work}, arithmetic", ours, {"its matrix products alone": limit}, setting=precision)
 
 
 def _decoding_rates(bench, decoders, sequences):
@@ -127,38 +150,50 @@ def _bandwidth_limit(model):
     return 1 / min(best_seconds(runs, 10).values())
 
 
+def _decode(model, prompts, count):
+    return generate(
+        _endless(model), prompts, count, path="single" if len(prompts) == 1 else "batched"
+    )
+
+
 def decoding(bench):
-    model, peer = _endless(bench.ours), bench.transformers
-    packed = _endless(load(bench.cmf_file("q8"), packed=True))
-    prompt = bench.ours.frame.encode_prompt(STORY)
+    story = [bench.ours.frame.encode_prompt(STORY)]
+    if _decode(bench.ours, story, DECODED) != _peer_decode(bench.transformers, story, DECODED):
+        raise SystemExit("in float32, cmfjax and transformers decoded different tokens")
+    precision, model, its_precision, peer = _fastest(
+        bench, lambda m: _decode(m, story, 16), lambda p: _peer_decode(p, story, 16)
+    )
     decoders = {
-        "ours": partial(generate, model, [prompt], path="single"),
-        "packed": partial(generate, packed, [prompt], path="single"),
-        "transformers": partial(_peer_decode, peer, [prompt]),
+        "ours": partial(_decode, model, story),
+        "packed": partial(_decode, load(bench.cmf_file("q8"), packed=True), story),
+        "peer": partial(_peer_decode, peer, story),
     }
-    if decoders["ours"](DECODED) != decoders["transformers"](DECODED):
-        raise SystemExit("cmfjax and transformers decoded different tokens")
-    rates = _decoding_rates(bench, decoders, 1)
-    peers = {
-        "llama.cpp": bench.llama_rate("f32", 0, DECODED),
-        "cortiq": bench.cortiq_rates(len(prompt), DECODED)["decode_tok_s_steady"],
-    }
-    one = "Decoding, 1 sequence"
-    yield Row(f"{one}, Python peer", rates["ours"], {"transformers": rates["transformers"]}, 2.0)
-    yield Row(f"{one}, native peers", rates["ours"], peers, 1.0)
+    rates, one = _decoding_rates(bench, decoders, 1), "Decoding, 1 sequence"
+    row = partial(Row, ours=rates["ours"], setting=precision)
+    yield row(
+        f"{one}, Python peer", peers={f"transformers {its_precision}": rates["peer"]}, aim=2.0
+    )
+    cortiq = {"cortiq": bench.cortiq_rates(len(story[0]), DECODED)["decode_tok_s_steady"]}
+    yield row(f"{one}, native peers", peers=bench.best_llama_rate(0, DECODED) | cortiq, aim=1.2)
     limit = {"bandwidth limit": _bandwidth_limit(model)}
-    yield Row(f"{one}, memory", rates["ours"], limit, 0.8)
+    yield row(f"{one}, memory", peers=limit, aim=0.6)
     weights = for_one_token(model.weights)
-    products = _only_products([*weights.layers, weights.head or weights.embedding], 1)
-    yield Row(f"{one}, its products alone", 1 / best_seconds({0: products}, 20)[0], limit)
-    eight_bit = {"llama.cpp Q8_0": bench.llama_rate("q8", 0, DECODED)}
-    yield Row(f"{one}, 8-bit", rates["packed"], eight_bit, 0.8)
+    parts = [*weights.layers, weights.head or weights.embedding]
+    seconds = best_seconds({0: _only_products(parts, 1, model.config.precision)}, 20)[0]
+    yield row(f"{one}, its products alone", ours=1 / seconds, peers=limit)
+    eight_bit = {"llama.cpp Q8_0": bench.llama_rate("Q8_0", 0, DECODED)}
+    yield Row(f"{one}, 8-bit", rates["packed"], eight_bit, 1.0, setting="q8")
 
     ids = bench.ours.frame.encode(" ".join(_english()))
     prompts = [ids[16 * n : 16 * (n + 1)] for n in range(16)]
+    # More than 32 tokens, which is what gives a batch its 16 rows.
+    precision, model, its_precision, peer = _fastest(
+        bench, lambda m: _decode(m, prompts, 33), lambda p: _peer_decode(p, prompts, 33)
+    )
     decoders = {
-        "ours": partial(generate, model, prompts),
-        "transformers": partial(_peer_decode, peer, prompts),
+        "ours": partial(_decode, model, prompts),
+        "peer": partial(_peer_decode, peer, prompts),
     }
     rates = _decoding_rates(bench, decoders, len(prompts))
-    yield Row("Decoding, 16 sequences", rates.pop("ours"), rates, 1.3)
+    peers = {f"transformers {its_precision}": rates["peer"]}
+    yield Row("Decoding, 16 sequences", rates["ours"], peers, 1.5, setting=precision)

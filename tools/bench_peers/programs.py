@@ -5,16 +5,13 @@ import os
 import subprocess
 from functools import cached_property
 
-import gguf
-import numpy as np
 import torch
 import transformers
 
-from cmfjax import cmf
-from cmfjax.model import convert, load
+from cmfjax.model import bf16_compute, convert, export, load
+from tools.servers import THREADS, as_type
 
-THREADS = len(os.sched_getaffinity(0))
-_GGUF_TYPES = {"f32": gguf.GGMLQuantizationType.F32, "q8": gguf.GGMLQuantizationType.Q8_0}
+UNQUANTISED = ("BF16", "F16", "F32")
 
 
 def output_of(*command, allowed=(0,), timeout=None, **variables):
@@ -45,6 +42,19 @@ class Bench:
         auto = transformers.AutoModelForCausalLM
         return auto.from_pretrained(self.args.model, dtype=torch.float32)
 
+    @cached_property
+    def ours_by_precision(self):
+        with bf16_compute():
+            rounded = load(self.cmf_file("auto"), frame="classic")
+        return {"bf16": rounded, "f32": self.ours}
+
+    @cached_property
+    def transformers_by_precision(self):
+        rounded = transformers.AutoModelForCausalLM.from_pretrained(
+            self.args.model, dtype=torch.bfloat16
+        )
+        return {"bf16": rounded, "f32": self.transformers}
+
     def cortiq(self, *arguments, timeout=None):
         program = self.args.peers / "bin" / "cortiq"
         settings = {"CMF_GPU": "0", "CMF_THREADS": str(THREADS)}
@@ -56,34 +66,18 @@ class Bench:
         printed = self.cortiq("bench", self.cmf_file("f32"), *flags)
         return json.loads(printed[printed.index("{") :])
 
-    def llama_rate(self, quant, prompt_tokens, new_tokens):
+    def best_llama_rate(self, prompt_tokens, new_tokens):
+        """Its fastest unquantised type by name, with that rate."""
+        rates = {kind: self.llama_rate(kind, prompt_tokens, new_tokens) for kind in UNQUANTISED}
+        return {f"llama.cpp {max(rates, key=rates.get)}": max(rates.values())}
+
+    def llama_rate(self, kind, prompt_tokens, new_tokens):
         """The best round of its own benchmark, in tokens a second."""
-        if not (path := self.folder / f"{quant}.gguf").exists():
-            _write_gguf(cmf.open(self.cmf_file("f32")), self.ours.config, path, _GGUF_TYPES[quant])
+        if not (exported := self.folder / "gguf" / "model.gguf").exists():
+            export(self.cmf_file("auto"), exported.parent, format="gguf")
+        if not (path := exported.with_stem(kind)).exists():
+            as_type(self.args.peers, exported, kind)
         flags = ["-p", prompt_tokens, "-n", new_tokens, "-t", THREADS, "-r", self.args.rounds]
         program = self.args.peers / "llama" / "bin" / "llama-bench"
         results = json.loads(output_of(program, "-m", path, *flags, "-o", "json"))
         return max(rate for result in results for rate in result["samples_ts"])
-
-
-def _write_gguf(file, config, path, kind):
-    """For timing only: it has no tokenizer, and its RoPE pairs are not reordered."""
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.layers)
-    writer.add_context_length(config.max_positions)
-    writer.add_embedding_length(config.hidden)
-    writer.add_feed_forward_length(config.ffn_width)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
-    writer.add_vocab_size(config.vocab)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    for name in file.tensors:
-        values, renamed = np.asarray(file.dequantize(name)), names.get_name(name, (".weight",))
-        stored = kind if values.ndim == 2 else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(renamed, gguf.quantize(values, stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

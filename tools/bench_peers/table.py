@@ -14,6 +14,7 @@ class Row:
     unit: str = "tokens/s"
     peers_stopped: bool = False
     """They had not finished, so their times and the ratio are lower bounds."""
+    setting: str = ""
 
     def __str__(self):
         rates = self.unit != "s"
@@ -21,7 +22,7 @@ class Row:
         ratio = self.ours / max(values) if rates else min(values) / self.ours
         over = "over " if self.peers_stopped else ""
         peers = ", ".join(f"{name} {over}{_rounded(value)}" for name, value in self.peers.items())
-        ours = f"{_rounded(self.ours)} {self.unit}"
+        ours = f"{_rounded(self.ours)} {self.unit}" + f" in {self.setting}" * bool(self.setting)
         cells = [self.work, ours, peers, f"{over}{ratio:.2f}", self.aim]
         return "| " + " | ".join(map(str, cells)) + " |"
 
