@@ -27,7 +27,7 @@ def overlapping_topics(own: Sequence[Row], general: Sequence[Row]) -> list[str]:
         kept, held = np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)
         words = fit_lexicon(spelling[kept], is_own[kept].astype(int), 2)
         taken[held] = (weigh(spelling[held], words["rarity"]) @ words["lexicon"]).argmax(1)
-    prompts = [general[index] for index in np.flatnonzero(taken & ~is_own)]
+    prompts = [general[index] for index in np.flatnonzero(taken & ~is_own).tolist()]
     sizes, counts = Counter(row.src for row in general), Counter(row.src for row in prompts)
     return sorted(t for t, n in counts.items() if n >= max(_LEAST_PROMPTS, _LEAST_SHARE * sizes[t]))
 

@@ -74,8 +74,10 @@ def _download(model: str) -> Path:
 
     try:
         # The config comes first, so that an unsupported model costs no large download.
-        _read_arch(Path(hf_hub_download(name, "config.json", revision=pinned or None)), model)
-        download = partial(snapshot_download, name, revision=pinned or None)
+        config = Path(hf_hub_download(name, "config.json", revision=pinned or None))
+        _read_arch(config, model)
+        # Its folder is named for its commit, which the weights must share.
+        download = partial(snapshot_download, name, revision=config.parent.name)
         wanted = ["*.json", "*.jinja", "model*.safetensors"]
         folder = Path(
             download(allow_patterns=wanted, ignore_patterns=["*/*.json", "*/*.safetensors"])
