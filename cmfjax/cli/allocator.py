@@ -6,7 +6,7 @@ import platform
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _KEPT_BYTES = 1 << 30
 # The heap fragments, and ends up holding a block three or four times. So larger ones are mapped.
-_LARGEST_BLOCK, _LARGEST_BLOCK_IN_OLD_GLIBC = 1 << 29, 1 << 25
+_LARGEST_BLOCK, _LARGEST_BLOCK_IN_OLD_GLIBC = 3 << 28, 1 << 25
 
 
 def keep_freed_memory() -> None:

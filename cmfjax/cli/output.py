@@ -1,6 +1,7 @@
 """Results go to standard output, and everything else to standard error."""
 
 import json
+import math
 import re
 import sys
 import time
@@ -76,12 +77,14 @@ def progress_bars() -> Iterator[Progress]:
 def _progress_lines() -> Progress:
     last_line = time.monotonic()
     began: dict[str, tuple[float, int]] = {}
+    reached: dict[str, int] = {}
 
     def update(task: str, done: int, total: int) -> None:
         nonlocal last_line
         now = time.monotonic()
-        if task not in began or done < began[task][1]:
+        if done < reached.get(task, math.inf):  # a new task, or another of the same name
             began[task] = now, done
+        reached[task] = done
         if now - last_line > _LOG_SECONDS:
             last_line, (start, first) = now, began[task]
             parts = [f"{task}: {done}/{total}", getattr(task, "detail", "")]

@@ -110,7 +110,7 @@ def vary(row: Row, name: str, *, for_fitting: bool) -> str:
 
 # Capitals and typos move a model's states furthest, so they come twice.
 _TURNS = (*SLICES, "capitals", "two typos")
-_MOST_EACH = 4
+MOST_EACH = 4
 
 
 def fitting_variants(rows: Sequence[Row], count: int) -> list[Variant]:
@@ -119,7 +119,7 @@ def fitting_variants(rows: Sequence[Row], count: int) -> list[Variant]:
     They are chosen by digest, so that a change of examples leaves most of them the same.
     """
     chosen = shuffled(distinct(rows))[:count]
-    each = min(round(count / max(len(chosen), 1)), _MOST_EACH)
+    each = min(round(count / max(len(chosen), 1)), MOST_EACH)
     found = {}
     for row in chosen:
         first = int(row.digest[8:12], 16)

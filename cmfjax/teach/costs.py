@@ -14,10 +14,12 @@ from pathlib import Path
 from cmfjax import cmf
 from cmfjax.cmf import decode
 from cmfjax.cmf.directory import is_trunk
+from cmfjax.data.variants import MOST_EACH
 from cmfjax.kernels.linear_entropy import MOST_LOGITS
 from cmfjax.model import ModelConfig
 from cmfjax.model.decode import paths
 from cmfjax.model.settings import BF16
+from cmfjax.routing.fitting.widening import GENERAL_VARIANTS, SKILL_VARIANTS
 from cmfjax.skills.activations import SPILL_BYTES
 from cmfjax.skills.tuning.training import CHECKPOINT_EVERY, Recipe
 from cmfjax.teach.config import TeachConfig
@@ -241,6 +243,9 @@ class Workload:
         }
         own = sum(self.sets[name].rows for name in ("train", "calibration") if name in self.sets)
         rows["train"] = own if self.config.method == "labels" else min(own, ROUTER_PROMPTS)
+        if self.config.router_variants:
+            rows["train"] += min(SKILL_VARIANTS, MOST_EACH * own)
+            rows["general"] += GENERAL_VARIANTS
         search = SEARCH_OPERATIONS * sum(rows.values()) * self.model.hidden
         return search + sum(self._routing(name, count) for name, count in rows.items())
 

@@ -31,12 +31,12 @@ _DRIFT_WHILE_LEARNING = 60.0
 _FFN_SHARE_TO_WRITE = 0.6
 _DEEP_FFN = {"learning_rate": 3e-4, "retention_batch_size": 4, "check_every": 8}
 _LORA = {
-    "learning_rate": 1.5e-3,
-    "batch_size": 8,
+    "learning_rate": 2e-3,
+    "batch_size": 4,
     "retention_batch_size": 2,
     "retention_weight": 0.0,
     "anchors": 4,
-    "check_every": 8,
+    "check_every": 16,
 }
 
 

@@ -16,7 +16,7 @@ from .table import HEADER, write_rows
 PEERS = Path.home() / ".cache" / "cmfjax" / "peers"
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
 SECTIONS = ("prefill", "decoding", "first_token", "gates", "learning")
-LORA = ((15, 2e-3), (8, 2e-3))
+LORA = ((30, 1e-3), (30, 2e-3))
 NEEDS = {"gates": "taught", "learning": "examples"}
 
 

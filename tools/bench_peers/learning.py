@@ -1,9 +1,8 @@
-"""Training time until exact match on held-out examples reaches 0.90, beside peft's LoRA.
+"""Exact match on held-out examples after training, beside peft's LoRA with half as long again.
 
-Both sides learn the task alone, from the same tokens, in batches of 16 on a cosine schedule. LoRA
-has no retention term, so cmfjax's has no weight here. peft gets batches of like length, projects
-only the labelled positions, and keeps the best of its settings. Each side starts afresh with longer
-and longer schedules, and the first one that ends at 0.90 counts. Compiling is timed, scoring not.
+cmfjax trains with the defaults of `teach --method lora`, guard and compiling included, and keeps
+its last state. peft has the same rank and tokens, its faster precision, batches of like length,
+logits only at the labels, and a schedule that ends with its time. Its best setting counts.
 """
 
 import math
@@ -11,62 +10,37 @@ import random
 import sys
 import time
 from dataclasses import replace
-from functools import partial
-from itertools import count, islice
+from itertools import count
+from pathlib import Path
 
-import jax
 import peft
 import torch
 import transformers
 
+from cmfjax import cmf
 from cmfjax.data import read_examples
 from cmfjax.model.inspect.teacher_forcing import score_replies
+from cmfjax.model.linear.narrow import has_bf16_units
 from cmfjax.packing import IGNORED
-from cmfjax.routing.fitting.fit import last_fifth
-from cmfjax.skills.ffn.record import overlay
-from cmfjax.skills.tuning.training import Recipe, train_skill
-from cmfjax.teach.config import TeachConfig as Defaults
+from cmfjax.skills.tuning.training import train_skill
+from cmfjax.teach import TeachConfig
 from cmfjax.teach.learning import task_examples
-from cmfjax.training import Bounds
+from cmfjax.teach.planning import choose_method, make_recipe
 
 from .table import Row
 
-TARGET, BATCH = 0.9, 16
-SCHEDULES = (60, 90, 120, 180, 240)
-LORA_RANK = 16
+PEER_TIME = 1.5
+BATCH, WARMUP = 8, 0.05
 # Lengths are matched within this many batches, which keeps labels mixed.
 POOL = 8
 
 
-def _seconds_to_target(name, run, limit=math.inf):
-    """`run(steps)` gives its seconds of training and its exact match."""
-    for steps in SCHEDULES:
-        seconds, score = run(steps)
-        print(f"{name}: {score:.3f} after {steps} steps, {seconds:.0f} s", file=sys.stderr)
-        if score >= TARGET:
-            return seconds
-        if seconds > limit:
-            break
-    return math.inf
-
-
-def _ours(model, train, held_out, steps):
-    jax.clear_caches()
-    recipe = Recipe(
-        layers=last_fifth(model.config.layers),
-        steps=steps,
-        learning_rate=Defaults.learning_rate,
-        batch_size=BATCH,
-        retention_batch_size=1,
-        retention_weight=0,
-        bounds=Bounds(retention=-1, drift=math.inf),
-        check_every=steps,
-        seed=0,
-    )
+def _ours(model, recipe, train, held_out):
     start = time.perf_counter()
-    params = train_skill(model, train, train[:1], train[:1], recipe).params
+    params = train_skill(model, train, train[:1], train[:4], recipe).params
     seconds = time.perf_counter() - start
-    scores = score_replies(replace(model, weights=overlay(model.weights, params)), held_out)
+    taught = replace(model, weights=recipe.method.overlay(model.weights, params))
+    scores = score_replies(taught, held_out)
     return seconds, (scores.predicted == scores.tokens).mean()
 
 
@@ -93,30 +67,36 @@ def _labelled_logits(model, batch):
         tokens[row, :end] = torch.tensor(example.inputs)
         labels[row, end - len(example.reply) : end] = torch.tensor(example.reply)
     hidden = model.model(tokens, use_cache=False).last_hidden_state
-    return model.lm_head(hidden[labels != IGNORED]), labels[labels != IGNORED]
+    return model.lm_head(hidden[labels != IGNORED]).float(), labels[labels != IGNORED]
 
 
-def _lora(source, layers, rate, train, held_out, steps):
+def _lora(source, rank, layers, rate, train, held_out, seconds):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    dtype = torch.bfloat16 if has_bf16_units() else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     depth = model.config.num_hidden_layers
     settings = peft.LoraConfig(
-        r=LORA_RANK,
-        lora_alpha=2 * LORA_RANK,
+        r=rank,
+        lora_alpha=2 * rank,
         target_modules=[f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")],
-        layers_to_transform=list(range(depth - layers, depth)),
+        layers_to_transform=list(range(max(depth - layers, 0), depth)),
     )
     trained = [p for p in peft.get_peft_model(model, settings).parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, rate, betas=(0.9, 0.99), weight_decay=0, fused=True)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
-    start = time.perf_counter()
-    for batch in islice(_training_batches(train), steps):
+    start, seen = time.perf_counter(), 0
+    for batch in _training_batches(train):
+        if (spent := (time.perf_counter() - start) / seconds) >= 1:
+            break
+        share = min(spent / WARMUP, (1 + math.cos(math.pi * spent)) / 2)
+        optimizer.param_groups[0]["lr"] = rate * share
         torch.nn.functional.cross_entropy(*_labelled_logits(model, batch)).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
-    return time.perf_counter() - start, _exact_match(model, held_out)
+        seen += len(batch)
+    score = _exact_match(model, held_out)
+    print(f"peft, {layers} layers at {rate}: {score:.3f} after {seen} examples", file=sys.stderr)
+    return score
 
 
 @torch.no_grad()
@@ -130,10 +110,17 @@ def _exact_match(model, examples):
 
 
 def learning(bench):
-    args = bench.args
-    data = [task_examples(read_examples(path), bench.ours.frame) for path in args.examples]
-    ours, theirs = _seconds_to_target("cmfjax", partial(_ours, bench.ours, *data)), math.inf
-    for layers, rate in args.lora:
-        name, run = f"LoRA on {layers} layers at {rate}", partial(_lora, args.model, layers, rate)
-        theirs = min(theirs, _seconds_to_target(name, partial(run, *data), theirs))
-    yield Row(f"Training to {TARGET:.2f} exact match", ours, {"peft LoRA": theirs}, 3.0, "s")
+    args, model = bench.args, bench.ours_by_precision["bf16" if has_bf16_units() else "f32"]
+    rows = [read_examples(path) for path in args.examples]
+    data = [task_examples(own, model.frame) for own in rows]
+    asked = TeachConfig(
+        model=args.model, id="bench", examples=args.examples[0], out=Path("x.cmf"), method="lora"
+    )
+    config, _ = choose_method(asked, rows[0])
+    recipe = make_recipe(config, rows[0], data[0], cmf.open(bench.cmf_file("auto")))
+    seconds, ours = _ours(model, recipe, *data)
+    print(f"cmfjax: {ours:.3f} after {seconds:.0f} s", file=sys.stderr)
+    allowed = PEER_TIME * seconds
+    theirs = max(_lora(args.model, recipe.rank, *own, *data, allowed) for own in args.lora)
+    peers = {f"peft after {allowed:.0f} s": 100 * theirs}
+    yield Row("Training, exact match", 100 * ours, peers, 1.0, f"% after {seconds:.0f} s")

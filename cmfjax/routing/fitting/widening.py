@@ -11,7 +11,7 @@ from cmfjax.routing.evidence import BESIDES_CLASS, variants_class
 
 SKILL_VARIANTS = 1000
 # Without these, the router would learn that whatever is in capitals belongs to the skill.
-_GENERAL_VARIANTS, _NEAR_MISS_VARIANTS = 600, 250
+GENERAL_VARIANTS, _NEAR_MISS_VARIANTS = 600, 250
 
 
 class Texts(NamedTuple):
@@ -34,7 +34,7 @@ def extra_texts(
     gating: Collection[str],
 ) -> dict[str, Texts]:
     """By the name of their class in the evidence. `gating` holds the digests of gate prompts."""
-    counts, found = {skill_id: SKILL_VARIANTS, BACKBONE_CLASS: _GENERAL_VARIANTS}, {}
+    counts, found = {skill_id: SKILL_VARIANTS, BACKBONE_CLASS: GENERAL_VARIANTS}, {}
     for name, own in rows.items():
         varied = readable_variants(backbone, prefix_ids, own, counts.get(name, _NEAR_MISS_VARIANTS))
         found[variants_class(name)] = Texts(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import optax
 
 from cmfjax.files import StrPath
 from cmfjax.model import ModelConfig
@@ -12,6 +13,7 @@ from cmfjax.model.nn.weights import Weights
 from cmfjax.skills.ffn import record as ffn
 from cmfjax.skills.lora import factors
 from cmfjax.skills.lora.record import Module, append_lora_skill
+from cmfjax.skills.tuning import optimizers
 
 Params = dict[Any, Any]
 
@@ -21,6 +23,8 @@ class Method(Protocol):
         """Parameters under which the skill is the backbone."""
 
     def overlay(self, weights: Weights, params: Params) -> Weights: ...
+
+    def direction(self) -> optax.GradientTransformation: ...
 
     def first_layer(self, params: Params) -> int: ...
 
@@ -40,6 +44,7 @@ class Method(Protocol):
 @dataclass(frozen=True)
 class FfnMethod:
     overlay = staticmethod(ffn.overlay)
+    direction = staticmethod(optimizers.adam)
     as_loaded = staticmethod(ffn.as_loaded)
     append = staticmethod(ffn.append_ffn_skill)
 
@@ -54,6 +59,7 @@ class FfnMethod:
 class LoraMethod:
     rank: int
     overlay = staticmethod(factors.with_factors)
+    direction = staticmethod(optimizers.muon)
 
     def initial(self, config: ModelConfig, weights: Weights, layers: range, seed: int) -> Params:
         return factors.initial_factors(weights, layers, self.rank, seed)

@@ -198,7 +198,8 @@ def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
     schedule = optax.warmup_cosine_decay_schedule(
         peak / warmup, peak, warmup, max(recipe.steps, warmup + 1), peak / 50
     )
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99))
+    update = optax.chain(recipe.method.direction(), optax.scale_by_learning_rate(schedule))
+    return optax.chain(optax.clip_by_global_norm(1.0), update)
 
 
 def _curve_values(log: StepLog) -> list[jax.Array]:
