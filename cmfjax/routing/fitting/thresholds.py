@@ -17,7 +17,7 @@ _RECALL_GATE_SIZE = 300
 # Among settings that would pass, a diverted general prompt costs this much more than nothing,
 # and missed skill prompts cost little until they mount up.
 _FALSE_ACCEPT_COST, _SQUARED_MISS_COST = 5.0, 40.0
-_DIVERSION_COST, _VARIANT_MISS_COST = 1.5, 0.4
+_DIVERSION_COST, _VARIANT_MISS_COST = 1.5, 0.8
 # Counts are smoothed over this share of the distance between the classes, which puts the
 # threshold midway when they do not overlap.
 _SMOOTHING = 0.03

@@ -23,7 +23,7 @@ _LEAST_DECLINED = 0.002
 # Of the requests that a head may decline, this share is for being far from every label.
 _FAR_SHARE = 0.9
 # In units of the cosine's spread, and as a share of what a slice loses on average.
-_LEAD_WEIGHT, _ALLOWED_SHARE = 0.5, 0.6
+_LEAD_WEIGHT, _ALLOWED_SHARE = 0.5, 0.9
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _allowance(x: np.ndarray, similarity: np.ndarray, slices: np.ndarray) -> np.
 
 def _spare(gate_size: int, router_misses: float) -> float:
     """Declining counts against recall, so by default it takes what G3 can safely spare."""
-    noise = 2 * math.sqrt(MIN_RECALL * (1 - MIN_RECALL) / gate_size)
+    noise = 2.4 * math.sqrt(MIN_RECALL * (1 - MIN_RECALL) / gate_size)
     return max(1 - MIN_RECALL - router_misses - noise, _LEAST_DECLINED)
 
 
