@@ -13,7 +13,7 @@ from cmfjax.files import explain_os_errors
 commands = typer.Typer()
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Far fewer than the default, to keep the wait short. No example names the item that is asked for.
-_STEPS = 48
+_STEPS = 96
 _PROMPTS = ("We only have 2 garlic presses left, get a dozen more", "Who wrote Hamlet?")
 _REPLY_TOKENS = 48
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TypeAlias
 
 from cmfjax import cmf
@@ -79,6 +80,8 @@ class Trial:
     """Held-out conversations whose last message, such as "And tomorrow?", training also had."""
     trust_sidecar: bool = True
     """Whether gates consult it. An audit has done so already, and survives a damaged one."""
+    cache: Path | None = None
+    """Where G2 may remember the reference's digests. An audit has none."""
 
     def __post_init__(self) -> None:
         share_backbone(self.candidate, self.reference)

@@ -33,6 +33,7 @@ def run_gates(
     regate: Sequence[str],
     metric: Metric | None,
     progress: Progress,
+    cache: Path | None,
 ) -> Json:
     """Every gate, on the candidate as loaded from disk."""
     candidate = gate_lanes(candidate_path, include_quarantine=True, packed=config.packed)
@@ -49,6 +50,7 @@ def run_gates(
         allow_worse=config.allow_worse,
         min_score=config.min_score,
         train_rows=inputs.train,
+        cache=cache,
     )
     reports = {gate.name: gate.measure(trial) for gate in required(candidate.file.skill(config.id))}
 

@@ -24,7 +24,7 @@ _MIN_STEPS, _MAX_EXAMPLES = 60, 7200
 # Learning to write takes about this many tokens, however few examples hold them.
 _TOKENS_TO_WRITE, _MAX_EPOCHS = 110_000, 6
 _SCORES_A_RUN = 4
-_RANK = 16
+_RANK, _SHORT_EXAMPLE = 16, 100
 # A task's own log-probabilities are meant to move far, but a diverging run moves them further.
 _DRIFT_WHILE_LEARNING = 60.0
 # Copying from a prompt needs the middle layers too. The router reads below them.
@@ -32,7 +32,6 @@ _FFN_SHARE_TO_WRITE = 0.6
 _DEEP_FFN = {"learning_rate": 3e-4, "retention_batch_size": 4, "check_every": 8}
 _LORA = {
     "learning_rate": 2e-3,
-    "batch_size": 4,
     "retention_batch_size": 2,
     "retention_weight": 0.0,
     "anchors": 4,
@@ -72,12 +71,18 @@ def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[TeachConfi
         )
     config = replace(config, method=method)
     if method == "lora":
-        config = config._with_defaults(**_LORA)
+        config = config._with_defaults(**_LORA, batch_size=_lora_batch(train))
         if watches_task(config):
             config = config._with_defaults(drift_bound=_DRIFT_WHILE_LEARNING)
     elif not closed:
         config = config._with_defaults(**_DEEP_FFN)
     return config, why
+
+
+def _lora_batch(train: Sequence[Row]) -> int:
+    """Small steps learn most from each example, but a step has a cost however few tokens it has."""
+    letters = fmean(len(row.prompt) + len(row.response or "") for row in train)
+    return 8 if letters < _SHORT_EXAMPLE else 4
 
 
 def _training_settings(config: TeachConfig) -> str:

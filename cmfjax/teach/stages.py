@@ -289,7 +289,14 @@ class Stages:
             if Status.ACTIVE.holds(skill) and skill["id"] != config.replace
         ]
         return run_gates(
-            config, self.inputs, reference, self.candidate, staying, self.metric, self.progress
+            config,
+            self.inputs,
+            reference,
+            self.candidate,
+            staying,
+            self.metric,
+            self.progress,
+            self.cache,
         )
 
     def activate(self, done: Json) -> Json:

@@ -137,3 +137,17 @@ def test_the_streaming_check_catches_one_changed_bit(genome, taught, tmp_path, p
     report = check_identity(Lanes(genome), lanes, PROMPTS, lanes.decide(PROMPTS), 4, path)
     assert (report["g2_pass"], report["b_backbone_bit_identical"]) == (False, 0)
     assert 0 < report["b_backbone_max_abs_diff"] < 1e-3
+
+
+def test_remembered_digests_spare_the_reference_and_hide_no_fault(genome, taught, tmp_path):
+    def check(reference, candidate, tokens=4):
+        lanes = Lanes(candidate)
+        sides = Lanes(reference), lanes, PROMPTS, lanes.decide(PROMPTS, "backbone")
+        report = check_identity(*sides, tokens, "batched", cache=tmp_path / "cache")
+        return report["g2_pass"], report["reference_remembered"]
+
+    assert [check(genome, taught.path) for _ in range(2)] == [(True, 0), (True, len(PROMPTS))]
+    assert check(genome, taught.path, tokens=5) == (True, 0)
+    changed = taught.copy_to(tmp_path)
+    edits.tensor_bytes(changed, "model.norm.weight")[1] ^= 1
+    assert check(genome, changed) == check(changed, taught.path) == (False, 0)

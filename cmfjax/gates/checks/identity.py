@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from cmfjax.cmf.kinds import EXPERTS, kind_of
 from cmfjax.data.conversations import Request
 from cmfjax.files import Json
 from cmfjax.gates.checks.compare import Difference, Run, compare_runs
+from cmfjax.gates.checks.digests import ReferenceDigests
 from cmfjax.gates.dumps import Record, describe_run, refuse_masks, route_codes
 from cmfjax.gates.gate import Gate, Trial
 from cmfjax.model.decode.paths import ForwardPath
@@ -34,7 +36,9 @@ class SameLogits(Gate):
             prompts = [general.rows[index].request for index in indices]
             routed = [general.decisions[index] for index in indices]
             sides, tokens = (trial.reference, trial.candidate), trial.identity_tokens
-            return check_identity(*sides, prompts, routed, tokens, path, general.progress)
+            return check_identity(
+                *sides, prompts, routed, tokens, path, general.progress, trial.cache
+            )
 
         on_backbone = [i for i, decision in enumerate(general.decisions) if decision.skill is None]
         batched = compare(range(len(general.rows)), "batched")
@@ -81,30 +85,38 @@ def check_identity(
     tokens: int,
     path: ForwardPath,
     progress: Progress = silent,
+    cache: Path | None = None,
 ) -> Json:
     """`logits-compare` of `reference`, pinned to its backbone, and `candidate` as it routes.
 
     The `max_abs_diff` figures cover the first few differing prompts of each route.
     """
     sides = [(reference, reference.decide(prompts, "backbone")), (candidate, decisions)]
-    runs: list[Run] = []
-    digests: list[dict[int, bytes]] = []
+    for lanes, _ in sides:
+        refuse_masks(lanes.file)
     expected_to_differ = [i for i, decision in enumerate(decisions) if decision.skill is not None]
     kept: dict[int, list[np.ndarray]] = {i: [] for i in expected_to_differ[:_DIFFERENCES_MEASURED]}
+
+    def run(side: int, indices: Sequence[int], name: str) -> dict[int, bytes]:
+        (lanes, routed), found = sides[side], {}
+        asked = [prompts[i] for i in indices], [routed[i] for i in indices]
+        for row, logits in lanes.logits(*asked, tokens, path):
+            found[indices[row]] = hashlib.sha256(logits.data).digest()
+            if indices[row] in kept:
+                kept[indices[row]].append(logits.copy())
+            progress(f"Base model unchanged: the {name} file ({path})", len(found), len(indices))
+        return found
+
+    every = range(len(prompts))
+    store = ReferenceDigests(cache, reference, prompts, tokens, path) if cache else None
+    remembered, new = store.recall() if store else {}, run(1, every, "new")
+    fresh = run(0, [i for i in every if i in kept or remembered.get(i) != new[i]], "earlier")
+    if store:
+        store.keep(fresh)
+    digests, runs = (remembered | fresh, new), []
     for lanes, routed in sides:
-        refuse_masks(lanes.file)
-        digests.append({})
-        for index, logits in lanes.logits(prompts, routed, tokens, path):
-            digests[-1][index] = hashlib.sha256(logits.data).digest()
-            if index in kept:
-                kept[index].append(logits.copy())
-            progress(
-                f"base model unchanged: comparing logits ({path})",
-                sum(map(len, digests)),
-                2 * len(prompts),
-            )
         codes, shape = route_codes(lanes.file, routed), (tokens + 1, lanes.config.vocab)
-        records = [Record(index, codes[index], shape) for index in digests[-1]]
+        records = [Record(index, codes[index], shape) for index in every]
         runs.append(Run(lanes.file.path.name, records, describe_run(lanes, routed, path)))
     measured: list[int] = []
 
@@ -126,6 +138,7 @@ def check_identity(
     located = _locate(reference, candidate, prompts[changed[0]], tokens) if changed else None
     return report | {
         "tokens": tokens,
+        "reference_remembered": len(prompts) - len(fresh),
         "frame": candidate.frame.contract,
         "first_divergence": located and located | {"prompt_index": changed[0]},
     }

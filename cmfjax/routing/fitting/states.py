@@ -1,22 +1,20 @@
 """Remembering φ, which depends only on the backbone, its forward path and the prompt.
 
-Only fitting reads this. Gates and audits always run the model.
+Only fitting reads this. Gates and audits always compute φ.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import diskcache
 import numpy as np
 
-from cmfjax.files import explain_os_errors, sha256_json
+from cmfjax.caching import open_cache
+from cmfjax.files import sha256_json
 from cmfjax.model import Model
 from cmfjax.model.decode.paths import describe_path
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.phi import compute_phi
-
-_SIZE_LIMIT = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,7 @@ class StateCache:
         every = sorted({*layers, *self.also})
         context = [self.trunk_sha256, describe_path(backbone.config, "batched"), [*prefix_ids]]
         keys = [sha256_json([context, backbone.frame.encode_plain(text)]) for text in texts]
-        with (
-            explain_os_errors("use", self.folder),
-            diskcache.Cache(self.folder, size_limit=_SIZE_LIMIT) as cache,
-        ):
+        with open_cache(self.folder) as cache:
             stored = {n: [cache.get(f"{key}:{n}") for key in keys] for n in layers}
             missing = [i for i in range(len(texts)) if any(stored[n][i] is None for n in layers)]
             found = compute_phi(backbone, [texts[i] for i in missing], every, prefix_ids, progress)

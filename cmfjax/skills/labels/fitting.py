@@ -133,7 +133,7 @@ def _allowance(x: np.ndarray, similarity: np.ndarray, slices: np.ndarray) -> np.
 
 def _spare(gate_size: int, router_misses: float) -> float:
     """Declining counts against recall, so by default it takes what G3 can safely spare."""
-    noise = 2.4 * math.sqrt(MIN_RECALL * (1 - MIN_RECALL) / gate_size)
+    noise = 3 * math.sqrt(MIN_RECALL * (1 - MIN_RECALL) / gate_size)
     return max(1 - MIN_RECALL - router_misses - noise, _LEAST_DECLINED)
 
 
