@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -29,6 +30,15 @@ def compilation_cache(tmp_path_factory):
     os.environ.setdefault("HF_HOME", str(caches / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("caches"))
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Linux allows a process 65,530 mappings. Each compiled program takes several."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
