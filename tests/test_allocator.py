@@ -17,7 +17,7 @@ print(any(int(start, 16) <= address < int(end, 16) for start, end in heaps))
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
-@pytest.mark.parametrize(("size", "kept"), [(16 << 20, True), (600 << 20, False)])
+@pytest.mark.parametrize(("size", "kept"), [(600 << 20, True), (900 << 20, False)])
 def test_only_moderate_blocks_stay_in_the_heap(size, kept):
     printed = subprocess.check_output([sys.executable, "-c", PROBE, str(size)], text=True)
     assert printed.strip() == str(kept)

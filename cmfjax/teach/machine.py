@@ -1,7 +1,9 @@
 """What the machine offers a run: its memory, its disks, and how fast it multiplies matrices."""
 
+import ctypes
 import math
 import os
+import platform
 import resource
 import shutil
 import sys
@@ -94,3 +96,9 @@ def product_rate(config: ModelConfig) -> float:
 def _device_stats() -> dict[str, int]:
     device = jax.local_devices()[0]
     return {} if device.platform == "cpu" else device.memory_stats() or {}
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what training freed, in blocks of sizes that the gates do not ask for."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

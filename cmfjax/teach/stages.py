@@ -46,6 +46,7 @@ from cmfjax.teach import learning
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.gating import run_gates
 from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.machine import return_freed_memory
 from cmfjax.teach.planning import CALIBRATION_ROWS, learns_in_bf16, make_recipe, watches_task
 from cmfjax.teach.preflight import preflight
 from cmfjax.teach.retraining import CHECKPOINTS, describe_training
@@ -282,6 +283,7 @@ class Stages:
 
     def gate(self, done: Json) -> Json:
         vars(self).pop("_learner", None)  # its weights make room for the gates'
+        return_freed_memory()
         config, reference = self.config, self._reference
         staying = [
             skill["id"]

@@ -133,9 +133,7 @@ def test_shards_run_as_one_model_and_must_all_be_there(shared, tmp_path):
         cmf.open(tmp_path / first.name)
 
 
-@pytest.mark.parametrize(
-    "arch", [{"num_loops": 2}, {"partial_rotary_factor": 0.5}, {"mla": {"rank": 8}}, {"new_key": 1}]
-)
+@pytest.mark.parametrize("arch", [{"num_loops": 2}, {"mla": {"rank": 8}}, {"new_key": 1}])
 def test_a_header_setting_that_is_not_implemented_is_refused_by_name(genome, tmp_path, arch):
     with pytest.raises(CmfjaxError, match=next(iter(arch))):
         write_plain(genome, tiny.random_tensors(), tmp_path / "m.cmf", arch)

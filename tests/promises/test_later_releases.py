@@ -41,7 +41,8 @@ def test_the_sidecar_and_the_report():
     assert (len(kept.gate_rows), kept.phi.shape[1]) == (40, 64)
     measured = first.read_json("labels.report.json")
     measured["gates"]["g3_recall"]["judged_candidates"] = ["a later candidate"]
-    assert gate_uses(measured, Path())["gate"]["uses"] == 2
+    # The LoRA skill's run gated the label skill again.
+    assert gate_uses(measured, Path())["gate"]["uses"] == 3
 
 
 def test_an_audit_report_keeps_its_keys():

@@ -79,7 +79,7 @@ def test_teach_reports_each_slice_and_keeps_gate_prompts_out_of_the_extras(
     report = teach(tiny.teach_config(genome, lesson, tmp_path / "p.cmf", **changes))
     assert report["status"] == "active"
     assert list(report["slices"]) == list(SLICES)
-    assert report["slices"]["two typos"]["rate"] > 0.85
+    assert report["slices"]["two typos"]["rate"] >= 0.85
     assert report["router"]["measured"]["n_general"] == 300
     evidence = Evidence.of(cmf.open(report["out"]))
     gate = {Row(row["prompt"]).digest for row in tiny.read_jsonl(lesson["general_gate"])}

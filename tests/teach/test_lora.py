@@ -22,7 +22,7 @@ from cmfjax.training import Bounds
 from tests.support import tiny
 
 TOKENS = np.arange(3, 15)[None]
-RECIPE = Recipe(range(3), 12, 1e-2, 4, 1, 0, Bounds(-1, 100), 2, 0, rank=2, score_every=2)
+RECIPE = Recipe(range(3), 12, 5e-2, 4, 1, 0, Bounds(-1, 100), 2, 0, rank=2, score_every=2)
 TASK = [Example([3, 4, n], [7, 2]) for n in range(10, 14)]
 OTHERS = [Example([9, n], [5, 6]) for n in range(20, 22)]
 
@@ -65,7 +65,7 @@ def test_stored_factors_give_the_trained_bits(request, checkpoint, tmp_path, fam
 
 
 def test_the_best_state_is_kept_through_a_resume(genome, tmp_path, monkeypatch):
-    """The calibration rows contradict the task, so every step makes them worse."""
+    """The calibration rows contradict the task, so training soon makes them worse."""
     monkeypatch.setattr(training, "CHECKPOINT_EVERY", 4)
     model, contrary = load(genome), [Example(example.prompt, [8, 9]) for example in TASK]
 
