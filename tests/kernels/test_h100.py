@@ -168,7 +168,8 @@ def test_a_guarded_lora_step_at_8b_fits():
     program = step_program("8B")
     print(f"A guarded LoRA step at 8B shape: {peak_bytes(program) / 1e9:.1f} GB")
     assert WEIGHTS_OF_8B < peak_bytes(program) < LIMIT
-    assert (unknown_loops(program), product_operands(program)) == (0, {"bf16"})
+    # Both are the guard's conditions, of at most one turn. A layer's loop would come 36 times.
+    assert (unknown_loops(program), product_operands(program)) == (2, {"bf16"})
 
 
 def test_a_step_never_holds_all_the_logits():
