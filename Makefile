@@ -4,13 +4,15 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PEERS ?= $(HOME)/.cache/cmfjax/peers
 CORTIQ := $(PEERS)/bin/cortiq
+QUICK_CORTIQ := $(PEERS)/quick/bin/cortiq
+INSTALL_CORTIQ := cargo install cortiq-cli --version 0.8.28 --locked --no-default-features
 LLAMA := $(PEERS)/llama
 NEWER_PYTHON := $(PEERS)/python3.12/bin/python
 PEER_TESTS := cortiq or transformers or areev
 KERNEL_TESTS := kernels or devices
 CUDA := $(VENV)/cuda-compiler
 
-.PHONY: demo data docs test test-newest lint peers test-peers test-kernels bench
+.PHONY: demo data docs test test-newest lint peers test-peers test-kernels bench programs
 
 demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
@@ -39,8 +41,8 @@ lint: $(VENV)/.lint $(VENV)/.test
 # The programs that cmfjax is compared with. Building cortiq needs cargo.
 peers: $(VENV)/.test $(VENV)/.peers $(CORTIQ)
 
-test-peers: peers
-	CORTIQ=$(CORTIQ) $(BIN)/pytest -m "$(PEER_TESTS)" $(ARGS)
+test-peers: $(VENV)/.test $(VENV)/.peers $(QUICK_CORTIQ)
+	CORTIQ=$(QUICK_CORTIQ) $(BIN)/pytest -n 2 --dist loadfile -m "$(PEER_TESTS)" $(ARGS)
 
 bench: peers $(LLAMA)/bin/llama-bench
 	$(BIN)/python -m tools.bench_peers --peers $(PEERS) $(ARGS)
@@ -68,7 +70,16 @@ $(VENV)/.test $(VENV)/.lint $(VENV)/.peers $(VENV)/.docs: $(VENV)/.%: $(VENV)/.c
 	touch $@
 
 $(CORTIQ):
-	cargo install cortiq-cli --version 0.8.28 --locked --no-default-features --root $(PEERS)
+	$(INSTALL_CORTIQ) --root $(PEERS)
+
+# Tests time nothing, and optimising all of cortiq takes longer than they do.
+$(QUICK_CORTIQ):
+	$(INSTALL_CORTIQ) --quiet --root $(PEERS)/quick --config profile.release.opt-level=0 \
+		--config profile.release.package.cortiq-engine.opt-level=1
+
+# What the tests need outside $(VENV), so it can be built while that is installed.
+programs: $(NEWER_PYTHON) $(QUICK_CORTIQ)
+	$(MAKE) $(VENV)-newest/.test PYTHON=$(NEWER_PYTHON) VENV=$(VENV)-newest
 
 $(NEWER_PYTHON):
 	micromamba create --quiet --yes --prefix $(PEERS)/python3.12 --channel conda-forge python=3.12
