@@ -95,6 +95,10 @@ def teach(
     min_precision: Annotated[
         float | None, typer.Option(help="A label skill declines until its answers are this right.")
     ] = None,
+    decline_share: Annotated[
+        float | None,
+        typer.Option(help="Of its own requests, for a label skill to turn more neighbours away."),
+    ] = None,
     precision: Annotated[str | None, typer.Option(help="f32 or bf16.")] = None,
     devices: Devices = None,
     shard_weights: ShardWeights = False,

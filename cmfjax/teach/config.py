@@ -90,6 +90,7 @@ class TeachConfig:
     metric: Literal["auto", "labels", "exact_match", "json", "chrf", "loss"] = "auto"
     min_score: _Number | None = None
     min_precision: Annotated[_Number, Field(gt=0, lt=1)] | None = None
+    decline_share: Annotated[_Number, Field(ge=0, lt=0.1)] | None = None
     allow_worse: StrictBool = False
     identity_tokens: Annotated[StrictInt, Field(ge=4)] = 4
 

@@ -61,8 +61,9 @@ def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[TeachConfi
         why = f"Method: {method}, as the {counts} {found}."
     if config.rank and method != "lora":
         raise InputError(f"rank belongs to LoRA, and the method is {method}; pass --method lora")
-    if config.min_precision and method != "labels":
-        raise InputError(f"min_precision belongs to label skills, and the method is {method}")
+    for name in ("min_precision", "decline_share"):
+        if getattr(config, name) is not None and method != "labels":
+            raise InputError(f"{name} belongs to label skills, and the method is {method}")
     if method == "labels" and (unused := _training_settings(config)):
         raise InputError(f"a label skill is not trained step by step, so {unused} does not apply")
     if method == "labels" and not responses.repeats_often(train):

@@ -183,6 +183,7 @@ class Stages:
             self.progress,
             variants,
             _ROUTER_MISSES_NEAR if inputs.near_miss else _ROUTER_MISSES,
+            config.decline_share,
         )
         append_label_skill(self.candidate, config.id, fitted, prefix, *self._start_candidate())
         return fitted.measured

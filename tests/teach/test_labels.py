@@ -61,6 +61,13 @@ def test_confidence_is_calibrated_and_min_precision_holds_on_new_data():
         fit_head(rows, states, 300, min_precision=0.999)
 
 
+@pytest.mark.parametrize("share", [0, 0.08])
+def test_the_head_declines_the_share_that_it_is_asked_to(share):
+    rows, states, _ = blobs(600, 1)
+    fitted = fit_head(rows, states, 300, decline_share=share)
+    assert fitted.measured["coverage"] == pytest.approx(1 - share, abs=0.005)
+
+
 def test_a_way_of_typing_that_lowers_similarity_is_allowed_for_and_sets_no_figure():
     def shouted(states):
         return states + np.float32(6) * np.eye(12, dtype=np.float32)[11]

@@ -43,11 +43,13 @@ def fit_head(
     progress: Progress = silent,
     variants: Sequence[Variant] = (),
     router_misses: float = 0.02,
+    decline_share: float | None = None,
 ) -> FittedHead:
     """`states` are those of `rows`, and then of `variants`, which set no threshold and no figure.
 
     `gate_size` is the number of examples on which recall and precision will be judged, and
-    `router_misses` the share of them that the router is expected to lose.
+    `router_misses` the share of them that the router is expected to lose. They choose
+    the share to decline, unless `decline_share` does.
     """
     count_given, texts = len(rows), [row.prompt for row in rows] + [v.text for v in variants]
     rows, given = [*rows, *(v.row for v in variants)], slice(count_given)
@@ -83,7 +85,7 @@ def fit_head(
 
     similarity, labels = (similarity + x @ allowance)[given], labels[given]
     confidence, right = special.softmax(logits[given], 1).max(1), logits[given].argmax(1) == labels
-    spare = _spare(gate_size, router_misses)
+    spare = _spare(gate_size, router_misses) if decline_share is None else decline_share
     limits = _thresholds(confidence, similarity, right, spare, gate_size, min_precision)
     answered = (confidence >= limits["min_confidence"]) & (similarity >= limits["min_similarity"])
     sizes = {"rank": len(tensors["basis"]), "buckets": _BUCKETS}
