@@ -13,6 +13,7 @@ from cmfjax.data import read_prompts
 from cmfjax.gates import dump_logits, genome_verify, logits_compare, rollback, route_eval
 from cmfjax.gates.dumps import index_records
 from cmfjax.model import convert, load
+from cmfjax.model.hf.checkpoint import _download
 from cmfjax.model.inspect.scoring import perplexity
 from cmfjax.routing import Lanes
 from cmfjax.skills.lora.adapter import Adapter, append_adapter
@@ -210,11 +211,7 @@ def test_a_file_that_it_converted_can_be_taught(cortiq, checkpoint, lesson, tmp_
 
 @pytest.mark.hub
 def test_smollm2_as_it_converts_it(cortiq, tmp_path):
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(
-        peers.SMOLLM2, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]
-    )
+    folder = _download(peers.SMOLLM2)
     cortiq("convert", "--model", folder, "--quant", "q8", "--output", tmp_path / "m.cmf")
     prompts = tiny.write_jsonl(
         tmp_path / "p.jsonl", ["Name a river in Europe", "Why is the sky blue"]
