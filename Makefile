@@ -12,7 +12,12 @@ PEER_TESTS := cortiq or transformers or areev
 KERNEL_TESTS := kernels or devices
 CUDA := $(VENV)/cuda-compiler
 
-.PHONY: demo data docs test test-newest lint peers test-peers test-kernels bench programs
+# What `.ci/run` repeats on the newest JAX, as the whole suite twice would take it past an hour.
+NUMERIC_TESTS := tests/model tests/dueling tests/trace tests/training tests/promises \
+	tests/routing/test_request.py tests/teach/test_lora.py
+
+.PHONY: demo data docs test test-newest lint peers test-peers test-kernels bench programs \
+	test-newest-numerics
 
 demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
@@ -31,6 +36,9 @@ test: $(VENV)/.test
 # Most of its time is compiling, and `test` has checked the optimised programs.
 test-newest: $(NEWER_PYTHON)
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=$(VENV)-newest
+
+test-newest-numerics:
+	$(MAKE) test-newest ARGS="$(NUMERIC_TESTS)"
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

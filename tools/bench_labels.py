@@ -1,6 +1,6 @@
 """Score the label head beside all-MiniLM-L6-v2 with logistic regression, with no router or gate.
 
-    python -m tools.bench_labels data/banking77.train.csv data/banking77.test.csv
+    python -m tools.bench_labels data/banking77.{train,test}.csv --response-column category
 
 The head is fitted as `teach` fits it. Both sides choose their settings by cross-validation.
 """
@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 from cmfjax.cli.runtime import configure_jax
-from cmfjax.data import read_examples
+from cmfjax.data import Columns, read_examples
 from cmfjax.data.rows import shuffled
 from cmfjax.model import bf16_compute, convert, load
 from cmfjax.model.linear.narrow import has_bf16_units
@@ -85,10 +85,12 @@ def main():
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--response-column")
     parser.add_argument("--each", type=int, help="train on this many examples of each label")
     args = parser.parse_args()
     configure_jax()
-    train, test = read_examples(args.train), read_examples(args.test)
+    columns = Columns(response=args.response_column)
+    train, test = read_examples(args.train, columns), read_examples(args.test, columns)
     train = first_of_each_label(train, args.each) if args.each else train
     texts, wanted = [row.prompt for row in test], np.array([row.response for row in test])
     print(describe_machine(torch), f"{len(train)} examples, {len(test)} to test", sep="\n")

@@ -77,8 +77,9 @@ class Engine:
                     lambda: self._waiting or self._pools or (self._closing and not self._open)
                 )
                 if not (self._waiting or self._pools):
-                    return router.join()
+                    break
             self._step()
+        router.join()  # outside the lock, which the router needs in order to wake
 
     def close(self) -> None:
         with self._changed:
