@@ -87,7 +87,6 @@ $(QUICK_CORTIQ):
 
 # What the tests need outside $(VENV), so it can be built while that is installed.
 programs: $(NEWER_PYTHON) $(QUICK_CORTIQ)
-	$(MAKE) $(VENV)-newest/.test PYTHON=$(NEWER_PYTHON) VENV=$(VENV)-newest
 
 $(NEWER_PYTHON):
 	micromamba create --quiet --yes --prefix $(PEERS)/python3.12 --channel conda-forge python=3.12
