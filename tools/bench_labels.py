@@ -8,7 +8,6 @@ The head is fitted as `teach` fits it. Both sides choose their settings by cross
 import argparse
 import tempfile
 import time
-from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -72,26 +71,16 @@ def theirs(train, texts):
     return search.classes_, search.predict_proba(x[len(train) :])
 
 
-def first_of_each_label(rows, count):
-    seen, kept = Counter(), []
-    for row in shuffled(rows):
-        seen[row.response] += 1
-        kept += [row] * (seen[row.response] <= count)
-    return kept
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--response-column")
-    parser.add_argument("--each", type=int, help="train on this many examples of each label")
     args = parser.parse_args()
     configure_jax()
     columns = Columns(response=args.response_column)
     train, test = read_examples(args.train, columns), read_examples(args.test, columns)
-    train = first_of_each_label(train, args.each) if args.each else train
     texts, wanted = [row.prompt for row in test], np.array([row.response for row in test])
     print(describe_machine(torch), f"{len(train)} examples, {len(test)} to test", sep="\n")
     sides = {"cmfjax": lambda: ours(args.model, train, texts), PEER: lambda: theirs(train, texts)}

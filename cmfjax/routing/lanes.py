@@ -22,6 +22,7 @@ from cmfjax.files import StrPath
 from cmfjax.model import Model, Sampling, stream
 from cmfjax.model.decode.generation import generate_numbered, greedy_logits
 from cmfjax.model.decode.paths import ForwardPath, check_prompts
+from cmfjax.model.decode.prefixes import Prefiller
 from cmfjax.model.decode.sampling import GREEDY
 from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.loading import Loader
@@ -246,6 +247,11 @@ class Lanes:
         penalty = recommended_sampling(self.file).get("repetition_penalty")
         return replace(chosen, repetition_penalty=penalty)
 
+    @cached_property
+    def _routing(self) -> Prefiller | None:
+        """A cheaper way to the same φ, which only a server has."""
+        return None
+
     def _read_phi(
         self,
         texts: Sequence[str],
@@ -253,7 +259,7 @@ class Lanes:
         prefix: Sequence[int],
         progress: Progress = silent,
     ) -> Phi:
-        return compute_phi(self.lane(), texts, layers, prefix, progress)
+        return compute_phi(self.lane(), texts, layers, prefix, progress, self._routing)
 
     def _pick(
         self, texts: Sequence[str], progress: Progress = silent

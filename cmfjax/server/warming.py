@@ -1,6 +1,5 @@
 """Lanes made ready for traffic: every shape is compiled, and tried for a cheaper way to run it."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import jax
@@ -11,10 +10,8 @@ from cmfjax.model.decode.generation import prefill
 from cmfjax.model.decode.paths import ForwardPath
 from cmfjax.model.decode.prefixes import Prefiller, padded_length
 from cmfjax.model.decode.slots import Shape, Slots
-from cmfjax.progress import Progress, silent
 from cmfjax.routing import Lanes
-from cmfjax.routing.labels.step import Phi
-from cmfjax.routing.phi import compute_phi, mean_states, pools_alike
+from cmfjax.routing.phi import mean_states, pools_alike
 
 # It keeps only the frame's opening.
 _ROUTER_BYTES = 1 << 26
@@ -71,12 +68,3 @@ class ServedLanes(Lanes):
     @cached_property
     def _routing(self) -> Prefiller | None:
         return Prefiller(self.lane(), _ROUTER_BYTES) if self._in_pieces else None
-
-    def _read_phi(
-        self,
-        texts: Sequence[str],
-        layers: Sequence[int],
-        prefix: Sequence[int],
-        progress: Progress = silent,
-    ) -> Phi:
-        return compute_phi(self.lane(), texts, layers, prefix, progress, self._routing)
