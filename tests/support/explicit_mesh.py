@@ -1,4 +1,4 @@
-"""The guard and its checkpoints on the explicit axes of `jax.make_mesh`. Needs two devices."""
+"""The guard, its checkpoints and bf16 products on explicit mesh axes. Needs two devices."""
 
 import sys
 from pathlib import Path
@@ -9,6 +9,8 @@ import optax
 from jax.sharding import AxisType
 from jax.tree_util import Partial
 
+from cmfjax.model.linear.dense import Dense
+from cmfjax.model.settings import BF16
 from cmfjax.training import (
     Anchors,
     Guard,
@@ -24,8 +26,20 @@ def apply(w, x):
     return x @ w
 
 
+def check_bf16_gradients():
+    def loss(w, x):
+        return (Dense(w)(x, BF16) ** 2).sum()
+
+    w, x = np.random.default_rng(0).integers(-2, 3, (2, 4, 4)).astype(np.float32)
+    rows = jax.device_put(x, jax.P("model"))
+    by_hand = jax.shard_map(jax.grad(loss), in_specs=(jax.P(), jax.P("model")), out_specs=jax.P())
+    for gradient in (jax.grad(loss), by_hand):
+        np.testing.assert_array_equal(jax.jit(gradient)(w, rows), 2 * x.T @ x @ w)
+
+
 def main(folder):
     jax.set_mesh(jax.make_mesh((2, 1), ("model", "data"), (AxisType.Explicit,) * 2))
+    check_bf16_gradients()
     eye = np.eye(4, dtype=np.float32)
     params = jax.device_put(eye, jax.P(None, "model"))
     inputs, labels = jax.device_put((eye, np.arange(4)), jax.P("data"))

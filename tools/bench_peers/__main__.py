@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 from cmfjax.cli.allocator import keep_freed_memory
+from tools.servers import PEERS
 
 from .table import HEADER, write_rows
 
-PEERS = Path.home() / ".cache" / "cmfjax" / "peers"
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
 SECTIONS = ("prefill", "decoding", "first_token", "gates", "learning")
 LORA = ((30, 1e-3), (30, 2e-3))
