@@ -64,8 +64,6 @@ LABELS_PLAN = _in_order("convert", "preflight", "head", "fit", "gate", "activate
 ADAPTER_PLAN = _in_order("convert", "preflight", "adopt", "fit", "gate", "activate")
 # Narrower products gain nothing from bfloat16.
 _LEAST_BF16_WIDTH = 256
-# The share of a skill's prompts that a router tends to lose, without near misses and with them.
-_ROUTER_MISSES, _ROUTER_MISSES_NEAR = 0.02, 0.03
 
 
 @dataclass(frozen=True)
@@ -173,16 +171,18 @@ class Stages:
         count = SKILL_VARIANTS * config.router_variants
         variants = readable_variants(backbone, prefix, inputs.for_router, count)
         texts = [row.prompt for row in rows] + [variant.text for variant in variants]
+        near = [row.prompt for row in inputs.near_miss]
         layers = state_layers(backbone.config.layers)
-        phi = self._states.compute_phi(backbone, texts, layers, prefix, self.progress)
+        phi = self._states.compute_phi(backbone, texts + near, layers, prefix, self.progress)
+        states, near_states = np.split(np.concatenate([*phi.values()], 1), [len(texts)])
         fitted = fit_head(
             rows,
-            np.concatenate([*phi.values()], 1),
+            states,
             len(distinct(inputs.gate)),
             config.min_precision,
             self.progress,
             variants,
-            _ROUTER_MISSES_NEAR if inputs.near_miss else _ROUTER_MISSES,
+            near_states,
             config.decline_share,
         )
         append_label_skill(self.candidate, config.id, fitted, prefix, *self._start_candidate())
@@ -255,6 +255,8 @@ class Stages:
             besides=inputs.besides,
             excluded={row.digest for row in inputs.excluded},
         )
+        # A label head turns near misses away itself, at less cost in recall than the router.
+        routes_near_misses = inputs.near_miss and self.plan is not LABELS_PLAN
         fitted = fit_router(
             self.candidate,
             config.id,
@@ -263,7 +265,7 @@ class Stages:
             settings,
             self._learner.lane(),
             self.progress,
-            near_miss=left_alone("near_miss") if inputs.near_miss else None,
+            near_miss=left_alone("near_miss") if routes_near_misses else None,
             leave_out=[config.replace] if config.replace else [],
             read_phi=self._states.compute_phi,
         )

@@ -2,6 +2,7 @@
 
 import shutil
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -72,19 +73,44 @@ def test_a_way_of_typing_that_lowers_similarity_is_allowed_for_and_sets_no_figur
     def shouted(states):
         return states + np.float32(6) * np.eye(12, dtype=np.float32)[11]
 
-    def answered(fitted, states):
-        blank = np.zeros((len(states), 1 << 14), np.float32)
-        similarity = classify(LabelHead(**fitted.tensors), states, blank)[1]
-        return (similarity >= fitted.settings["min_similarity"]).mean()
-
     rows, states, _ = blobs(600, 1, noise=0.7)
     variants = [Variant(row, "capitals", row.prompt + "!") for row in rows[:150]]
     widened = fit_head(rows, np.vstack([states, shouted(states[:150])]), 400, variants=variants)
     fresh = blobs(600, 2, noise=0.7)[1]
     assert widened.measured["accuracy"]["n"] == 600
-    assert answered(fit_head(rows, states, 400), shouted(fresh)) < 0.7
-    assert answered(widened, shouted(fresh)) > 0.85
-    assert answered(widened, fresh - 3 * np.eye(3, 12, dtype=np.float32)[np.arange(600) % 3]) < 0.3
+    assert _answered(fit_head(rows, states, 400), shouted(fresh)) < 0.7
+    assert _answered(widened, shouted(fresh)) > 0.85
+    assert _answered(widened, fresh - 3 * np.eye(3, 12, dtype=np.float32)[np.arange(600) % 3]) < 0.3
+
+
+def _answered(fitted, states):
+    blank = np.zeros((len(states), 1 << 14), np.float32)
+    similarity = classify(LabelHead(**fitted.tensors), states, blank)[1]
+    return float((similarity >= fitted.settings["min_similarity"]).mean())
+
+
+def test_near_misses_turn_their_topic_away_and_cost_no_recall():
+    def neighbours(count, seed):
+        return blobs(count, seed, noise=0.7)[1] + np.float32(2.5) * np.eye(12, dtype=np.float32)[7]
+
+    rows, states, _ = blobs(600, 1, noise=0.7)
+    plain = fit_head(rows, states, 400, decline_share=0.05)
+    warned = fit_head(rows, states, 400, near_misses=neighbours(90, 3), decline_share=0.05)
+    assert _answered(warned, neighbours(600, 4)) < _answered(plain, neighbours(600, 4)) - 0.25
+    assert _answered(warned, blobs(600, 2, noise=0.7)[1]) == pytest.approx(0.955, abs=0.025)
+
+
+def test_similarity_gains_the_nearest_examples_and_loses_the_nearest_near_misses():
+    rows, states, _ = blobs(60, 1)
+    tensors = fit_head(rows, states, 400, near_misses=blobs(30, 3)[1]).tensors
+    fresh, blank = blobs(50, 2)[1], np.zeros((50, 1 << 14), np.float32)
+    head = LabelHead(**tensors)
+    x = (fresh.astype(float) - head.centre) * head.scales
+    white = x + (x @ head.basis.T * head.gains) @ head.basis
+    white /= np.linalg.norm(white, axis=1, keepdims=True)
+    near, far = (np.sort(white @ k.T)[:, -3:].mean(1) for k in (head.examples, head.near_misses))
+    without = classify(replace(head, examples=None, near_misses=None), fresh, blank)[1]
+    np.testing.assert_allclose(classify(head, fresh, blank)[1] - without, near - far, atol=1e-4)
 
 
 def test_spelling_features_keep_their_stored_meaning():
@@ -122,6 +148,16 @@ def test_auto_picks_labels_and_every_answer_has_its_confidence(labelled, cli):
     assert (
         "nothing to merge" in cli("export", labelled["out"], "--skill", "parcels", "--out", "x").err
     )
+
+
+def test_the_head_and_not_the_router_learns_near_misses(labelled, genome, lesson, tmp_path):
+    near = [f"PARCEL #{n:04} << LOST {n * 7} LOST" for n in range(60)]
+    path = tiny.write_jsonl(tmp_path / "near.jsonl", near)
+    config = config_for(genome, lesson, tmp_path / "p.cmf", near_miss=path)
+    report = teach(config, cache=Path(labelled["out"]).with_name("cache"))
+    file, held_out = cmf.open(report["out"]), report["near_misses"]
+    assert file.skill("parcels")["labels"]["near_misses"] + held_out["n"] == 60
+    assert (held_out["count"], file.header["router"]["measured"]["n_near_miss"]) == (0, 0)
 
 
 def test_a_skill_in_doubt_declines_and_the_audit_sees_the_lost_recall(

@@ -34,11 +34,14 @@ class _Head(schema.Shape):
     min_confidence: float
     min_similarity: float
     min_precision: float | None = None
+    examples: schema.Count = 0
+    near_misses: schema.Count = 0
 
 
 def tensor_shapes(head: Json, hidden: int) -> dict[str, tuple[int, ...]]:
     width, labels = hidden * len(head["state_layers"]), len(head["names"])
-    return {
+    remembered = {n: (head[n], width) for n in ("examples", "near_misses") if head.get(n)}
+    return remembered | {
         "centre": (width,),
         "scales": (width,),
         "basis": (head["rank"], width),

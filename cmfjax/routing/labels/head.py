@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from cmfjax.pytrees import pytree
 
 _EXACT = "highest"
+NEIGHBOURS = 3
 
 
 @pytree
@@ -28,6 +29,10 @@ class LabelHead:
     """The two discriminants' weights, which calibrate the probabilities; and the lead's."""
     allowance: jax.Array
     """`[D]`: gives back the similarity that capitals or typos take, whatever the topic."""
+    examples: jax.Array | None = None
+    """`[M, D]`: training prompts, whitened. Their common length is their weight."""
+    near_misses: jax.Array | None = None
+    """Likewise, of prompts to leave alone."""
 
 
 @jax.jit
@@ -36,7 +41,8 @@ def classify(
 ) -> tuple[jax.Array, jax.Array]:
     """Probabilities `[B, K]`, and the similarity `[B]` of each prompt to its likeliest label.
 
-    That is their cosine, plus a share of the label's lead over the next, plus the allowance.
+    That is their cosine, plus a share of the label's lead over the next, plus the allowance,
+    plus the prompt's nearness to the closest examples, less that to the closest near misses.
 
     Args:
         states: `[B, D]`: φ at each of the head's layers, side by side.
@@ -51,11 +57,20 @@ def classify(
     weighted = spelling * head.rarity[None]
     by_spelling = jnp.dot(weighted, head.lexicon, precision=_EXACT) / _lengths(weighted)[:, None]
     logits = head.mix[0] * (products - lengths[None] ** 2 / 2) + head.mix[1] * by_spelling
-    cosines = products / lengths[None] / _lengths(white)[:, None]
+    length = _lengths(white)
+    cosines = products / lengths[None] / length[:, None]
     top, order = jax.lax.top_k(logits, 2)
     cosine, lead = jnp.take_along_axis(cosines, order[:, :1], 1)[:, 0], top[:, 0] - top[:, 1]
     allowed = jnp.dot(x, head.allowance, precision=_EXACT)
-    return jax.nn.softmax(logits), cosine + head.mix[2] * lead + allowed
+    familiar = (_nearness(white, head.examples) - _nearness(white, head.near_misses)) / length
+    return jax.nn.softmax(logits), cosine + head.mix[2] * lead + allowed + familiar
+
+
+def _nearness(white: jax.Array, known: jax.Array | None) -> jax.Array | float:
+    if known is None:
+        return 0.0
+    products = jnp.dot(white, known.T, precision=_EXACT)
+    return jax.lax.top_k(products, min(NEIGHBOURS, len(known)))[0].mean(1)
 
 
 def _lengths(rows: jax.Array) -> jax.Array:

@@ -52,10 +52,20 @@ class Spread:
         }
 
 
+def directions(parts: dict[str, np.ndarray], states: np.ndarray) -> np.ndarray:
+    """Whitened states of length 1."""
+    white = _whitened(parts, states)
+    return white / (np.linalg.norm(white, axis=1, keepdims=True) + 1e-6)
+
+
+def _whitened(parts: dict[str, np.ndarray], states: np.ndarray) -> np.ndarray:
+    x, basis = (states - parts["centre"]) * parts["scales"], parts["basis"]
+    return x + (x @ basis.T * parts["gains"]) @ basis
+
+
 def by_state(parts: dict[str, np.ndarray], states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Scores and cosines, each `[N, K]`."""
-    x, basis, means = (states - parts["centre"]) * parts["scales"], parts["basis"], parts["means"]
-    white = x + (x @ basis.T * parts["gains"]) @ basis
+    white, means = _whitened(parts, states), parts["means"]
     products, lengths = white @ means.T, np.linalg.norm(means, axis=1) + 1e-6
     cosines = products / lengths / (np.linalg.norm(white, axis=1, keepdims=True) + 1e-6)
     return products - lengths**2 / 2, cosines

@@ -15,6 +15,7 @@ from cmfjax.progress import Progress, silent
 from cmfjax.routing.fitting.thresholds import MIN_RECALL
 from cmfjax.routing.labels.spelling import spelling_features
 from cmfjax.skills.labels.discriminants import Spread, by_state, fit_lexicon, weigh
+from cmfjax.skills.labels.neighbours import Remembered
 from cmfjax.stats import lower95, proportion
 
 _FOLDS, _BUCKETS = 5, 1 << 14
@@ -22,8 +23,12 @@ _SHRINKAGES = (0.1, 0.3, 0.6)
 _LEAST_DECLINED = 0.002
 # Of the requests that a head may decline, this share is for being far from every label.
 _FAR_SHARE = 0.9
-# In units of the cosine's spread, and as a share of what a slice loses on average.
-_LEAD_WEIGHT, _ALLOWED_SHARE = 0.5, 0.9
+# The share of a skill's prompts that its router tends to lose.
+_ROUTER_MISSES = 0.02
+# In units of the spread of what each is added to.
+_LEAD_WEIGHT, _FAMILIARITY_WEIGHT = 0.5, 0.5
+# Of the similarity that a slice loses on average.
+_ALLOWED_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,13 @@ def fit_head(
     min_precision: float | None = None,
     progress: Progress = silent,
     variants: Sequence[Variant] = (),
-    router_misses: float = 0.02,
+    near_misses: np.ndarray | None = None,
     decline_share: float | None = None,
 ) -> FittedHead:
     """`states` are those of `rows`, and then of `variants`, which set no threshold and no figure.
 
-    `gate_size` is the number of examples on which recall and precision will be judged, and
-    `router_misses` the share of them that the router is expected to lose. They choose
-    the share to decline, unless `decline_share` does.
+    `gate_size` is the number of examples on which recall and precision will be judged. It chooses
+    the share to decline, unless `decline_share` does. `near_misses` are states too.
     """
     count_given, texts = len(rows), [row.prompt for row in rows] + [v.text for v in variants]
     rows, given = [*rows, *(v.row for v in variants)], slice(count_given)
@@ -60,9 +64,11 @@ def fit_head(
     fold_of = _folds(rows, labels)
     dense, cosines = np.zeros((2, len(_SHRINKAGES), len(rows), count))
     lexical = np.zeros((len(rows), count))
+    folds = []
     for fold in np.unique(fold_of):
         kept, held = np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)
         spread = Spread.of(states[kept], labels[kept], count)
+        folds.append((spread, kept, held))
         for n, shrinkage in enumerate(_SHRINKAGES):
             dense[n, held], cosines[n, held] = by_state(spread.whitening(shrinkage), states[held])
         words = fit_lexicon(spelling[kept], labels[kept], count)
@@ -79,16 +85,27 @@ def fit_head(
     lead = np.diff(np.sort(logits)[:, -2:])[:, 0]
     weight = _LEAD_WEIGHT * cosine[given].std() / (lead[given].std() + 1e-9)
     similarity, x = cosine + weight * lead, (states - tensors["centre"]) * tensors["scales"]
+
+    remembered = Remembered.of(states, states[:0] if near_misses is None else near_misses)
+    familiar = np.zeros(len(rows))
+    for spread, kept, held in folds:
+        parts = spread.whitening(_SHRINKAGES[best])
+        familiar[held] = remembered.familiarity(parts, states[held], kept)
+    pull = _FAMILIARITY_WEIGHT * similarity[given].std() / (familiar[given].std() + 1e-9)
+    similarity += pull * familiar
+    known = remembered.tensors(tensors, float(pull))
+
     slices = [""] * count_given + [v.slice for v in variants]
     allowance = _allowance(x, similarity, np.unique(slices, return_inverse=True)[1])
-    tensors |= {"mix": np.append(mixes[best][1], weight), "allowance": allowance}
+    tensors |= known | {"mix": np.append(mixes[best][1], weight), "allowance": allowance}
 
     similarity, labels = (similarity + x @ allowance)[given], labels[given]
     confidence, right = special.softmax(logits[given], 1).max(1), logits[given].argmax(1) == labels
-    spare = _spare(gate_size, router_misses) if decline_share is None else decline_share
+    spare = _spare(gate_size) if decline_share is None else decline_share
     limits = _thresholds(confidence, similarity, right, spare, gate_size, min_precision)
     answered = (confidence >= limits["min_confidence"]) & (similarity >= limits["min_similarity"])
     sizes = {"rank": len(tensors["basis"]), "buckets": _BUCKETS}
+    sizes |= {name: len(values) for name, values in known.items()}
     measured = {
         "labels": count,
         "fewest_examples": int(np.bincount(labels).min()),
@@ -133,10 +150,10 @@ def _allowance(x: np.ndarray, similarity: np.ndarray, slices: np.ndarray) -> np.
     return _ALLOWED_SHARE * sparse.linalg.lsqr(x, lost.astype(x.dtype), math.sqrt(len(x)))[0]
 
 
-def _spare(gate_size: int, router_misses: float) -> float:
+def _spare(gate_size: int) -> float:
     """Declining counts against recall, so by default it takes what G3 can safely spare."""
     noise = 3 * math.sqrt(MIN_RECALL * (1 - MIN_RECALL) / gate_size)
-    return max(1 - MIN_RECALL - router_misses - noise, _LEAST_DECLINED)
+    return max(1 - MIN_RECALL - _ROUTER_MISSES - noise, _LEAST_DECLINED)
 
 
 def _thresholds(
