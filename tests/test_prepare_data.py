@@ -31,9 +31,24 @@ def test_the_banking_files_come_out_byte_for_byte(shared, mirror, tmp_path):
 
 
 def test_every_listed_hash_is_that_of_the_measured_file(shared):
-    for name, listed in LISTED.items():
-        data = (shared / "prompts" / name).read_bytes()
-        assert hashlib.sha256(data).hexdigest() == listed["sha256"], name
+    def measured(name):
+        if not name.startswith("outside"):
+            return (shared / "prompts" / name).read_bytes()
+        whole = name.replace("outside", "general")
+        places = LISTED[whole]["rows"].split()
+        lines = dict(zip(places, measured(whole).splitlines(keepends=True), strict=True))
+        return b"".join(lines[place] for place in LISTED[name]["rows"].split())
+
+    for name in LISTED.keys() - {"restaurants.jsonl"}:
+        assert hashlib.sha256(measured(name)).hexdigest() == LISTED[name]["sha256"], name
+
+
+def test_a_description_is_the_response_to_its_attributes():
+    stored = b'mr,ref\r\n"name[Aromi], area[riverside]",Aromi is  by the river.\r\n'
+    [row] = prepare_data.e2e(lambda path: stored)
+    written = json.loads(prepare_data.as_written("restaurants.jsonl", row))
+    assert written["prompt"] == "name[Aromi], area[riverside]"
+    assert written["response"] == "Aromi is by the river."
 
 
 def test_other_data_or_none_writes_nothing(mirror, tmp_path):

@@ -29,6 +29,7 @@ XQUAD = "google-deepmind/xquad/7d30520c717524000f0d9d2f9c10a069acd9d285"
 NQ = "google-research-datasets/natural-questions/fb26a3073b1fe636c97302890a27b491d6530130"
 GSM8K = "openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c"
 SELF_INSTRUCT = "yizhongw/self-instruct/0b26ccaa415992100fa32df62d41b994cf928e23"
+E2E = "tuetschek/e2e-dataset/ab0d967dd5729ce455ef14ba9ffafc456a335264/devset.csv"
 UNCHANGED = {f"banking77.{part}.csv": f"{BANKING}/{part}.csv" for part in ("train", "test")}
 TOOLS = {
     "AddToPlaylist": "add_to_playlist",
@@ -107,14 +108,19 @@ def self_instruct(get):
     return [row("\n\n".join(pair).strip(), "self-instruct") for pair in parts]
 
 
-POOLS = {pool.__name__: pool for pool in (banking, snips, clinc, xquad, nq, gsm8k, self_instruct)}
+def e2e(get):
+    records = csv.DictReader(io.StringIO(get(E2E).decode(), newline=""))
+    return [row(tidy(r["mr"]), "e2e", tidy(r["ref"])) for r in records]
+
+
+POOLS = {f.__name__: f for f in (banking, snips, clinc, xquad, nq, gsm8k, self_instruct, e2e)}
 
 
 def as_written(name, upstream):
     """A neighbour's intent is its `src`, and only a skill's rows have a response."""
     if name.startswith("banking-neighbours"):
         upstream = upstream | {"src": upstream["response"]}
-    answered = name.split(".")[0] in ("banking", "weather", "calls")
+    answered = name.split(".")[0] in ("banking", "weather", "calls", "restaurants")
     kept = {key: value for key, value in upstream.items() if answered or key != "response"}
     return json.dumps(kept, ensure_ascii=False) + "\n"
 

@@ -34,9 +34,8 @@ def training_figure(training: Json) -> str:
     figure = Figure(figsize=(10, 2.8), layout="constrained")
     losses, retention, drift = figure.subplots(1, 3, sharex=True)
     losses.plot(steps, curves["task_loss"], color=_ORANGE, linewidth=1, label="examples")
-    losses.plot(
-        steps, curves["retention_loss"], color=_BLUE, linewidth=1, label="KL on general replies"
-    )
+    if np.nan_to_num(divergence := curves["retention_loss"]).any():
+        losses.plot(steps, divergence, color=_BLUE, linewidth=1, label="KL on general replies")
     losses.set_yscale("symlog", linthresh=0.1)
     losses.set(title="Loss (nats a token)", xlabel="step", ylim=(0, None))
     losses.legend()
