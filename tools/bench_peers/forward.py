@@ -116,11 +116,9 @@ def prefill(bench):
     }
     for name, prompts in workloads.items():
         ours, theirs = _prefill_rates(bench, model, peer, prompts)
-        yield Row(
-            name, ours, {f"transformers {its_precision}": theirs} | others, 1.5, setting=precision
-        )
+        yield Row(name, ours, {f"transformers {its_precision}": theirs} | others, setting=precision)
     ours, theirs = _prefill_rates(bench, bench.ours, bench.transformers, unrelated)
-    yield Row(f"{work}, float32", ours, {"transformers f32": theirs}, 1.3, setting="f32")
+    yield Row(f"{work}, float32", ours, {"transformers f32": theirs}, setting="f32")
 
     products = _only_products(model.weights.layers, PRODUCT_ROWS, model.config.precision)
     tokens = sum(map(len, unrelated))
@@ -170,19 +168,17 @@ def decoding(bench):
     }
     rates, one = _decoding_rates(bench, decoders, 1), "Decoding, 1 sequence"
     row = partial(Row, ours=rates["ours"], setting=precision)
-    yield row(
-        f"{one}, Python peer", peers={f"transformers {its_precision}": rates["peer"]}, aim=2.0
-    )
+    yield row(f"{one}, Python peer", peers={f"transformers {its_precision}": rates["peer"]})
     cortiq = {"cortiq": bench.cortiq_rates(len(story[0]), DECODED)["decode_tok_s_steady"]}
-    yield row(f"{one}, native peers", peers=bench.best_llama_rate(0, DECODED) | cortiq, aim=1.2)
+    yield row(f"{one}, native peers", peers=bench.best_llama_rate(0, DECODED) | cortiq)
     limit = {"bandwidth limit": _bandwidth_limit(model)}
-    yield row(f"{one}, memory", peers=limit, aim=0.6)
+    yield row(f"{one}, memory", peers=limit)
     weights = for_one_token(model.weights)
     parts = [*weights.layers, weights.head or weights.embedding]
     seconds = best_seconds({0: _only_products(parts, 1, model.config.precision)}, 20)[0]
     yield row(f"{one}, its products alone", ours=1 / seconds, peers=limit)
     eight_bit = {"llama.cpp Q8_0": bench.llama_rate("Q8_0", 0, DECODED)}
-    yield Row(f"{one}, 8-bit", rates["packed"], eight_bit, 1.0, setting="q8")
+    yield Row(f"{one}, 8-bit", rates["packed"], eight_bit, setting="q8")
 
     ids = bench.ours.frame.encode(" ".join(_english()))
     prompts = [ids[16 * n : 16 * (n + 1)] for n in range(16)]
@@ -196,4 +192,4 @@ def decoding(bench):
     }
     rates = _decoding_rates(bench, decoders, len(prompts))
     peers = {f"transformers {its_precision}": rates["peer"]}
-    yield Row("Decoding, 16 sequences", rates["ours"], peers, 1.5, setting=precision)
+    yield Row("Decoding, 16 sequences", rates["ours"], peers, setting=precision)

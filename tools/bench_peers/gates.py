@@ -46,4 +46,4 @@ def gates(bench):
     limit = patience and patience * ours
     theirs = _seconds(bench.cortiq, *inputs, limit)
     work = f"G2 and G3, {len(rows):,} prompts"
-    yield Row(work, ours, {"cortiq": theirs or limit}, 3.0, "s", peers_stopped=theirs is None)
+    yield Row(work, ours, {"cortiq": theirs or limit}, "s", peers_stopped=theirs is None)

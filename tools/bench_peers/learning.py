@@ -123,4 +123,4 @@ def learning(bench):
     allowed = PEER_TIME * seconds
     theirs = max(_lora(args.model, recipe.rank, *own, *data, allowed) for own in args.lora)
     peers = {f"peft after {allowed:.0f} s": 100 * theirs}
-    yield Row("Training, exact match", 100 * ours, peers, 1.0, f"% after {seconds:.0f} s")
+    yield Row("Training, exact match", 100 * ours, peers, f"% after {seconds:.0f} s")

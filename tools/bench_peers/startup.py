@@ -30,4 +30,4 @@ def first_token(bench):
         ),
     }
     seconds = best_seconds(runs, bench.args.rounds)
-    yield Row("`run`, first token", seconds.pop("ours"), seconds, 1.5, "s")
+    yield Row("`run`, first token", seconds.pop("ours"), seconds, "s")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-HEADER = ("| Work | cmfjax | Peers | Ratio to the best | Aim |", "| --- | --- | --- | --- | --- |")
+HEADER = ("| Work | cmfjax | Peers | Ratio to the best |", "| --- | --- | --- | --- |")
 
 
 @dataclass(frozen=True)
@@ -10,7 +10,6 @@ class Row:
     work: str
     ours: float
     peers: dict[str, float]
-    aim: float | str = ""
     unit: str = "tokens/s"
     peers_stopped: bool = False
     """They had not finished, so their times and the ratio are lower bounds."""
@@ -23,8 +22,8 @@ class Row:
         over = "over " if self.peers_stopped else ""
         peers = ", ".join(f"{name} {over}{_rounded(value)}" for name, value in self.peers.items())
         ours = f"{_rounded(self.ours)} {self.unit}" + f" in {self.setting}" * bool(self.setting)
-        cells = [self.work, ours, peers, f"{over}{ratio:.2f}", self.aim]
-        return "| " + " | ".join(map(str, cells)) + " |"
+        cells = [self.work, ours, peers, f"{over}{ratio:.2f}"]
+        return "| " + " | ".join(cells) + " |"
 
 
 def _rounded(value):
