@@ -93,11 +93,15 @@ def test_near_misses_turn_their_topic_away_and_cost_no_recall():
     def neighbours(count, seed):
         return blobs(count, seed, noise=0.7)[1] + np.float32(2.5) * np.eye(12, dtype=np.float32)[7]
 
-    rows, states, _ = blobs(600, 1, noise=0.7)
-    plain = fit_head(rows, states, 400, decline_share=0.05)
-    warned = fit_head(rows, states, 400, near_misses=neighbours(90, 3), decline_share=0.05)
-    assert _answered(warned, neighbours(600, 4)) < _answered(plain, neighbours(600, 4)) - 0.25
-    assert _answered(warned, blobs(600, 2, noise=0.7)[1]) == pytest.approx(0.955, abs=0.025)
+    def fitted(seed, near_misses=None):
+        rows, states, _ = blobs(600, seed, noise=0.7)
+        return fit_head(rows, states, 400, near_misses=near_misses, decline_share=0.05)
+
+    warned = [fitted(seed, neighbours(90, 3)) for seed in range(1, 5)]
+    near, own = neighbours(600, 4), blobs(1500, 12, noise=0.7)[1]
+    assert _answered(warned[0], near) < _answered(fitted(1), near) - 0.25
+    # A threshold is a quantile of 600 rows, so one fit alone is off by about 0.01.
+    assert np.mean([_answered(head, own) for head in warned]) == pytest.approx(0.955, abs=0.015)
 
 
 def test_similarity_gains_the_nearest_examples_and_loses_the_nearest_near_misses():
@@ -164,7 +168,7 @@ def test_a_skill_in_doubt_declines_and_the_audit_sees_the_lost_recall(
     labelled, genome, lesson, tmp_path
 ):
     path = shutil.copy(labelled["out"], tmp_path)
-    cmf.update_header(path, lambda header: header["skills"][0]["labels"].update(min_similarity=2.0))
+    cmf.update_header(path, lambda header: header["skills"][0]["labels"].update(min_similarity=1e6))
     lanes = Lanes(path)
     [reply] = lanes.run([PARCEL], 4)
     assert reply.decision.reason == "parcels declined: it is far from every label"
