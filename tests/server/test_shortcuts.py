@@ -1,12 +1,14 @@
 """Requests that run outside the batches, against the programs that the gates ran."""
 
 import threading
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from cmfjax.model import convert, load
-from cmfjax.model.decode import drafts, prefixes, slots, trials
+from cmfjax.model import convert, generate, load
+from cmfjax.model.decode import drafts, prefixes, shared_start, slots, trials
 from cmfjax.model.decode.generation import greedy_logits
 from cmfjax.model.decode.prefixes import Prefiller
 from cmfjax.model.decode.slots import Shape, Slots
@@ -151,3 +153,18 @@ def test_routing_does_not_wait_for_a_step(wide, monkeypatch):
     engine.close()
     worker.join()
     assert events == ["slow", "quick", "slow"]
+
+
+def test_prompts_that_open_alike_get_the_replies_of_generate(model):
+    opening, rng = trials.random_ids(model, 140), np.random.default_rng(0)
+    prompts = [[*opening, *rng.integers(10, 200, 3 + n % 9).tolist()] for n in range(70)]
+    prompts.append([11, 12, 13])
+    assert shared_start.is_worth_sharing(model, prompts)
+    assert not shared_start.is_worth_sharing(model, [ids[::-1] for ids in prompts])
+    # A token that some replies hold ends them early, so that rows are refilled while others run.
+    asked = prompts[-23:]
+    stop = generate(model, asked[:1], 6)[0][2]
+    model = replace(model, frame=SimpleNamespace(stop_ids=[stop] * len(model.frame.stop_ids)))
+    wanted = generate(model, asked, 6)
+    assert len({len(reply) for reply in wanted}) > 1
+    assert shared_start.generate_sharing(model, asked, 6) == wanted
