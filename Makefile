@@ -7,6 +7,7 @@ CORTIQ := $(PEERS)/bin/cortiq
 QUICK_CORTIQ := $(PEERS)/quick/bin/cortiq
 INSTALL_CORTIQ := cargo install cortiq-cli --version 0.8.28 --locked --no-default-features
 LLAMA := $(PEERS)/llama
+GGML_SOURCE ?= https://github.com/ggml-org/ggml
 NEWER_PYTHON := $(PEERS)/python3.12/bin/python
 PEER_TESTS := cortiq or transformers or areev
 KERNEL_TESTS := kernels or devices
@@ -17,7 +18,7 @@ NUMERIC_TESTS := tests/model tests/dueling tests/trace tests/training tests/prom
 	tests/routing/test_request.py tests/teach/test_lora.py
 
 .PHONY: demo data docs test test-newest lint peers test-peers test-kernels bench programs \
-	test-newest-numerics
+	test-newest-numerics llama
 
 demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
@@ -52,7 +53,9 @@ peers: $(VENV)/.test $(VENV)/.peers $(CORTIQ)
 test-peers: $(VENV)/.test $(VENV)/.peers $(QUICK_CORTIQ)
 	CORTIQ=$(QUICK_CORTIQ) $(BIN)/pytest -n 2 --dist loadfile -m "$(PEER_TESTS)" $(ARGS)
 
-bench: peers $(LLAMA)/bin/llama-bench
+llama: $(LLAMA)/.native
+
+bench: peers llama
 	$(BIN)/python -m tools.bench_peers --peers $(PEERS) $(ARGS)
 
 # Interprets the GPU kernels, compiles them for an H100, and runs on several CPU devices.
@@ -92,4 +95,15 @@ $(NEWER_PYTHON):
 	micromamba create --quiet --yes --prefix $(PEERS)/python3.12 --channel conda-forge python=3.12
 
 $(LLAMA)/bin/llama-bench:
-	micromamba create --quiet --yes --prefix $(LLAMA) --channel conda-forge "llama.cpp=*=cpu*"
+	micromamba create --quiet --yes --prefix $(LLAMA) --channel conda-forge "llama.cpp=9222=cpu*"
+
+# That package uses no AVX and gives large batches to a slow BLAS, which would flatter cmfjax. So
+# its ggml is built again, as llama.cpp's own build would. The tag is the package's version of it.
+$(LLAMA)/.native: $(LLAMA)/bin/llama-bench
+	rm -rf $(LLAMA)/ggml
+	git clone --quiet --depth 1 --branch v0.12.0 $(GGML_SOURCE) $(LLAMA)/ggml
+	cmake -S $(LLAMA)/ggml -B $(LLAMA)/ggml/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		-DGGML_LLAMAFILE=ON -DCMAKE_SKIP_RPATH=ON
+	cmake --build $(LLAMA)/ggml/build --target ggml --parallel 2
+	install $(LLAMA)/ggml/build/src/libggml*.so.0.12.0 $(LLAMA)/lib
+	touch $@
