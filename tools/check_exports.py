@@ -17,10 +17,12 @@ from cmfjax.data.builtin import general_prompts
 from cmfjax.data.rows import shuffled
 from cmfjax.model import convert, export, forward, generate, load
 from cmfjax.skills.lora.record import Module, append_lora_skill
-from tools.servers import PEERS, llama_server, user
+from tools.servers import PEERS, as_type, llama_server, user
 
 SKILL, RANK = "seeded", 8
 MOST_LOGIT_GAP, PROMPTS, LEAST_EQUAL, TOKENS = 2e-3, 20, 19, 32
+# llama.cpp rounds activations to the type of the weights, and its keys and values to float16.
+UNROUNDED = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 
 
 def add_seeded_skill(path):
@@ -48,9 +50,9 @@ def peft_gap(source, folder, models, text):
     return [float(np.abs(forward(m.config, m.weights, tokens) - theirs).max()) for m in models]
 
 
-def equal_replies(peers, file, models, texts):
+def equal_replies(peers, file, models, texts, *flags):
     """How many of llama.cpp's replies each model gives. It frames and tokenises by itself."""
-    with llama_server(peers, file, "--ctx-size", 1024, "--parallel", 1) as server:
+    with llama_server(peers, file, "--ctx-size", 1024, "--parallel", 1, *flags) as server:
         theirs = [server.chat(user(text), max_tokens=TOKENS).text.strip() for text in texts]
     frame = models[0].frame
     prompts = [*map(frame.encode_prompt, texts)]
@@ -80,6 +82,9 @@ def main():
         print(f"llama.cpp, the skill: {merged} of {PROMPTS} equal; {unlike} equal the backbone's")
         [plain] = equal_replies(args.peers, folder / "plain/model.gguf", [backbone], texts)
         print(f"llama.cpp, the backbone: {plain} of {PROMPTS} equal")
+        widened = as_type(args.peers, folder / "plain/model.gguf", "F32")
+        [unrounded] = equal_replies(args.peers, widened, [backbone], texts, *UNROUNDED)
+        print(f"llama.cpp, the backbone with no rounding: {unrounded} of {PROMPTS} equal")
     if not (gap <= MOST_LOGIT_GAP < control and min(merged, plain) >= LEAST_EQUAL > unlike):
         raise SystemExit("failed")
 
