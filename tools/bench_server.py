@@ -28,7 +28,7 @@ def _milliseconds(seconds):
     return " | ".join(f"{1000 * value:.0f}" for value in np.percentile(seconds, (50, 95)))
 
 
-def _measure(name, server, args):
+def _measure(name, server, args, loads=CLIENTS):
     """Prints a row for each number of clients, and returns their tokens a second."""
     english = (row.prompt for row in shuffled(general_prompts()) if row.lang == "en")
     prompts, rates = (f"{text} Answer at length." for text in english), {}
@@ -37,7 +37,7 @@ def _measure(name, server, args):
         return server.chat(user(text), max_tokens=args.tokens, stream=True)
 
     ask(next(prompts))
-    for clients in CLIENTS:
+    for clients in loads:
         texts = [next(prompts) for _ in range(args.rounds * max(clients, 2))]
         start, used = time.perf_counter(), server.cpu_seconds()
         with ThreadPoolExecutor(clients) as pool:
@@ -59,6 +59,8 @@ def throughput(args):
     for precision in args.precisions:
         with cmfjax_server(args.file, "--max-context", CONTEXT, "--precision", precision) as server:
             ours[precision] = _measure(f"cmfjax {precision}", server, args)
+    with cmfjax_server(args.file, "--max-context", CONTEXT, "--path", "single") as server:
+        _measure("cmfjax f32, `--path single`", server, args, CLIENTS[:1])
     with tempfile.TemporaryDirectory() as folder:
         export(args.file, folder + "/gguf", format="gguf")
         for kind in args.types:

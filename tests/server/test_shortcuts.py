@@ -92,6 +92,13 @@ def test_phi_has_the_same_bits_after_a_known_prefix(model, prefiller):
     assert prefiller.reused_tokens >= 20
 
 
+def test_the_shortest_prompts_run_alone_too(model, prefiller):
+    sequences = [trials.random_ids(model, 14), [5, 6, 7, 8, 9]]
+    assert prefiller.takes(dict(enumerate(sequences))) == [0, 1]
+    found = mean_states(model, sequences, [0, 2], 3, prefiller=prefiller)
+    np.testing.assert_equal(found, mean_states(model, sequences, [0, 2], 3))
+
+
 def test_a_trial_refuses_pieces_that_change_one_bit(model, prefiller, monkeypatch):
     def off_by_a_bit(*args, extend=trials.extend, **more):
         output = extend(*args, **more)

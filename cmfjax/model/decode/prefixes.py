@@ -15,7 +15,7 @@ from cmfjax.model.loading import Model
 
 # More short prompts than this cost less in a shared prefill.
 _MOST_IN_TURN, _MOST_PREFIXES = 8, 256
-_tried: dict[Hashable, dict[int, list[int] | None]] = {}
+_tried: dict[Hashable, dict[int, trials.Way | None]] = {}
 
 
 def padded_length(length: int) -> int:
@@ -32,16 +32,16 @@ class Prefiller:
     """One lane's, and for one thread. It keeps the latest prefixes that fit in `most_bytes`."""
 
     def __init__(self, model: Model, most_bytes: int) -> None:
-        self.model, self._most_bytes = trials.unswapped(model), most_bytes
-        self._batched, self.form = model, (model.config, trials.form(model.weights))
-        self._digests = _tried.setdefault(self.form, {})
+        self.model, self.unswapped, self._most_bytes = model, trials.unswapped(model), most_bytes
+        self.form = model.config, trials.form(model.weights)
+        self._ways = _tried.setdefault(self.form, {})
         self._known: dict[tuple[tuple[int, ...], int], np.ndarray] = {}
         self.reused_tokens = 0
 
     def keeps_bits(self, length: int) -> bool:
-        if (padded := padded_length(length)) not in self._digests:
-            self._digests[padded] = trials.try_prefill(self._batched, padded)
-        return self._digests[padded] is not None
+        if (padded := padded_length(length)) not in self._ways:
+            self._ways[padded] = trials.try_prefill(self.model, padded)
+        return self._ways[padded] is not None
 
     def takes(self, prompts: Mapping[int, Tokens]) -> list[int]:
         """Those that are better run here than in batches."""
@@ -53,27 +53,25 @@ class Prefiller:
 
     def prefill(self, ids: Tokens) -> tuple[np.ndarray, np.ndarray]:
         """The keys and values that `with_room` takes, and the last token's final hidden state."""
-        known, cache = self._recall(ids, len(ids) - 1, self.model.config.layers)
+        model, known, cache = self._recall(ids, len(ids) - 1, self.model.config.layers)
         rows = paths.prefill_shape(len(ids), "batched").rows
         for start, size in _pieces(known, len(ids)):
             last = len(ids) - 1 - start
             keep = np.full(rows, last, np.int32) if last < size else None
-            output = trials.extend(
-                self.model, cache, ids[start : start + size], start, size, keep=keep
-            )
+            output = trials.extend(model, cache, ids[start : start + size], start, size, keep=keep)
             cache = [*output.cache]
         return self._remember(ids, len(ids), cache), np.asarray(output.hidden)[0]
 
     def states(self, ids: Tokens, first: int, layers: Sequence[int]) -> dict[int, np.ndarray]:
         """The hidden states from position `first` on, after each of `layers`, which ascend."""
-        known, cache = self._recall(ids, first, layers[-1] + 1)
+        model, known, cache = self._recall(ids, first, layers[-1] + 1)
         found: dict[int, list[Any]] = {layer: [] for layer in layers}
         for start, size in _pieces(known, len(ids)):
             hidden, done = None, 0
             for layer in layers:
                 span = range(done, layer + 1)
                 output = trials.extend(
-                    self.model, cache, ids[start : start + size], start, size, span, hidden
+                    model, cache, ids[start : start + size], start, size, span, hidden
                 )
                 hidden, cache[done : span.stop], done = output.hidden, output.cache, span.stop
                 found[layer].append(hidden)
@@ -82,14 +80,16 @@ class Prefiller:
         wanted = slice(first - known, len(ids) - known)
         return {layer: np.concatenate(parts, 1)[0, wanted] for layer, parts in found.items()}
 
-    def _recall(self, ids: Tokens, most: int, depth: int) -> tuple[int, list[Any]]:
-        """How many of the first `most` tokens are known, and a cache that holds them."""
-        config, padded, wanted = self.model.config, padded_length(len(ids)), tuple(ids[:most])
+    def _recall(self, ids: Tokens, most: int, depth: int) -> tuple[Model, int, list[Any]]:
+        """The form to run, how many of the first `most` tokens are known, and their cache."""
+        config, wanted = self.model.config, tuple(ids[:most])
+        way = self._ways[padded_length(len(ids))]
+        assert way, "`takes` leaves such prompts to a batch"
+        model = self.model if way.swapped else self.unswapped
         alike = {
             length
-            for length, digests in [*self._digests.items()]
-            if digests
-            and all(a == b for a, b in zip(digests, self._digests[padded] or (), strict=False))
+            for length, other in [*self._ways.items()]
+            if other and all(a == b for a, b in zip(other.digests, way.digests, strict=False))
         }
         shared = {
             key: paths.shared_length(key[0], wanted)
@@ -98,11 +98,11 @@ class Prefiller:
         }
         if not shared:
             empty = np.zeros((depth, 2, 1, config.kv_heads, 0, config.head_dim), np.float32)
-            return 0, with_room(empty, padded)
+            return model, 0, with_room(empty, way.slots)
         best = max(reversed(shared), key=shared.__getitem__)
         stacked = self._known[best] = self._known.pop(best)
         self.reused_tokens += shared[best]
-        return shared[best], with_room(stacked[:depth, ..., : shared[best], :], padded)
+        return model, shared[best], with_room(stacked[:depth, ..., : shared[best], :], way.slots)
 
     def _remember(self, ids: Tokens, count: int, cache: list[Any]) -> np.ndarray:
         stacked = np.array([[np.asarray(x)[:, :, :count] for x in pair] for pair in cache])

@@ -107,7 +107,7 @@ class Slots:
         """The model in a form whose steps outside the batch have the batch's bits, if any has."""
         if self._prefiller is None:
             return None
-        forms, key = [self.model, self._prefiller.model], (self._prefiller.form, self.shape)
+        forms, key = [self.model, self._prefiller.unswapped], (self._prefiller.form, self.shape)
         if key not in _tried:
             _tried[key] = Slots(self.model, self.shape)._try_steps(forms)
         return None if (passed := _tried[key]) is None else forms[passed]

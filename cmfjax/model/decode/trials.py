@@ -7,7 +7,9 @@ tokens settles a shape for every prompt. The answer differs between processors a
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +22,18 @@ from cmfjax.model.loading import Model
 from cmfjax.model.nn.forward import Output, embed, run_layers
 
 PIECES = (16, 32, 128)
+# XLA gives the attention of one sequence with fewer keys to another library than that of a batch.
+_ROOMY = 32
+
+
+class Way(NamedTuple):
+    """How pieces get the bits of prompts that pad to one length."""
+
+    swapped: bool
+    """Whether the model's own products do, which are faster than those of `unswapped`."""
+    slots: int
+    digests: list[int]
+    """One for each position. Two lengths with the same ones can share a prefix's cache."""
 
 
 def extend(
@@ -79,30 +93,37 @@ def _precisions(model: Model) -> Iterator[Model]:
         yield replace(model, config=replace(model.config, precision=precision))
 
 
-def try_prefill(model: Model, padded: int) -> list[int] | None:
-    """A digest of each position in a prompt that pads to `padded`. None if pieces change a bit.
-
-    Two padded lengths with the same digests can share the keys and values of a prefix.
-    """
+def try_prefill(model: Model, padded: int) -> Way | None:
+    """The cheapest way to run a prompt that pads to `padded`. None if each changes a bit."""
     ids = random_ids(model, padded)
     [batch] = paths.batches(model.config, {0: ids})
-    states = []
-    for whole in _precisions(model):
-        in_pieces = unswapped(whole)
-        for layer in unlike_layers(model):
-            output = prefill(whole, batch, layer)
-            last = prefill(whole, batch, layer, keep=batch.rows.members[:, -1]).hidden
-            hidden = np.asarray(output.hidden)[0, :padded]
-            pair = tuple(np.asarray(x)[:, :, :padded] for x in output.cache[0])
-            states += [hidden, *(x[0].swapaxes(0, 1).reshape(padded, -1) for x in pair)]
-            for size in (size for size in PIECES if size <= padded):
-                start, keep = padded - size, np.full(len(last), size - 1, np.int32)
-                piece = ([pair] * layer.stop, ids[start:], start, size, layer)
-                found, kept = extend(in_pieces, *piece), extend(in_pieces, *piece, keep=keep)
-                ours = np.asarray(found.hidden)[0], found.cache, np.asarray(kept.hidden)[0]
-                if not same_bits(ours, (hidden[start:], pair, np.asarray(last)[0])):
-                    return None
-    return [zlib.crc32(row.tobytes()) for row in np.concatenate(states, 1)]
+    ways, states = [*product((True, False), dict.fromkeys((padded, max(padded, _ROOMY))))], []
+    for whole, layer in product(_precisions(model), unlike_layers(model)):
+        output = prefill(whole, batch, layer)
+        last = np.asarray(prefill(whole, batch, layer, keep=batch.rows.members[:, -1]).hidden)
+        hidden = np.asarray(output.hidden)[0, :padded]
+        pair = tuple(np.asarray(x)[:, :, :padded] for x in output.cache[0])
+        states += [hidden, *(x[0].swapaxes(0, 1).reshape(padded, -1) for x in pair)]
+        passed = partial(_pieces_alike, whole, ids, layer, (hidden, pair, last))
+        ways = [*filter(passed, ways)]
+    digests = [zlib.crc32(row.tobytes()) for row in np.concatenate(states, 1)]
+    return Way(*ways[0], digests) if ways else None
+
+
+def _pieces_alike(
+    model: Model, ids: Tokens, layer: range, wanted: tuple, way: tuple[bool, int]
+) -> bool:
+    (hidden, pair, last), (swapped, slots) = wanted, way
+    model = model if swapped else unswapped(model)
+    pair = tuple(np.pad(x, ((0, 0), (0, 0), (0, slots - len(ids)), (0, 0))) for x in pair)
+    for size in (size for size in PIECES if size <= len(ids)):
+        start, keep = len(ids) - size, np.full(len(last), size - 1, np.int32)
+        piece = ([pair] * layer.stop, ids[start:], start, size, layer)
+        found, kept = extend(model, *piece), extend(model, *piece, keep=keep)
+        ours = np.asarray(found.hidden)[0], found.cache, np.asarray(kept.hidden)[0]
+        if not same_bits(ours, (hidden[start:], pair, last[0])):
+            return False
+    return True
 
 
 def steps_alike_in_float32(model: Model, alone: Model, rows: int, capacity: int, size: int) -> bool:
