@@ -8,6 +8,7 @@ import pytest
 from cmfjax.data import Conversation, Row, read_examples
 from cmfjax.data.answers import Answer, read_response
 from cmfjax.data.messages import ToolCall
+from cmfjax.devices import ONE_DEVICE
 from cmfjax.errors import InputError
 from cmfjax.gates.checks import answers
 from cmfjax.gates.checks.scorers import ExactMatch, choose_scorer
@@ -87,7 +88,7 @@ def test_the_gate_reads_the_answer_after_a_think_block(tmp_path, monkeypatch):
     frame = write_chat_files(tmp_path, TEMPLATES["thinking"]).classic
     said = frame.encode("<think>\n\n</think>\n\nk<|im_end|>")
     monkeypatch.setattr(answers, "generate", lambda _, rows, n, **__: [said[:n]] * len(rows))
-    model = Model(SimpleNamespace(max_positions=512), None, frame)
+    model = Model(SimpleNamespace(max_positions=512, layout=ONE_DEVICE), None, frame)
     assert answers.answer_all(model, [Row("?", "k")], ExactMatch(), None) == [("k", True)]
 
 

@@ -160,6 +160,8 @@ def test_shipped_configs_load():
         "banking",
         "bicycle",
         "calls",
+        "restaurants",
+        "calls",
         "weather",
     ]
 
