@@ -32,9 +32,8 @@ def test_the_banking_files_come_out_byte_for_byte(shared, mirror, tmp_path):
 
 def test_every_listed_hash_is_that_of_the_measured_file(shared):
     def measured(name):
-        if not name.startswith("outside"):
+        if (whole := name.replace("outside", "general").replace("unseen", "gate")) == name:
             return (shared / "prompts" / name).read_bytes()
-        whole = name.replace("outside", "general")
         places = LISTED[whole]["rows"].split()
         lines = dict(zip(places, measured(whole).splitlines(keepends=True), strict=True))
         return b"".join(lines[place] for place in LISTED[name]["rows"].split())

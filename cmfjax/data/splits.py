@@ -20,12 +20,17 @@ def split(rows: Iterable[Row], shares: Mapping[str, float], rest: str) -> dict[s
     return parts
 
 
-def refuse_reuse(gate_rows: Iterable[Row], used: Container[str]) -> None:
-    """A gate proves nothing about prompts that training or calibration has seen."""
+def refuse_reuse(gate_rows: Iterable[Row], used: Container[str], stored: bool = False) -> None:
+    """A gate proves nothing about prompts that this run has fitted on, or a `stored` one."""
     reused = [row for row in gate_rows if any(d in used for d in stored_digests(row))]
     if reused:
         others = f" (and {len(reused) - 1} more)" if len(reused) > 1 else ""
+        remedy = (
+            " when this model was taught before; remove it from the gate set"
+            if stored
+            else "; remove it from one of the two sets"
+        )
         raise InputError(
             f"{reused[0].place}{others}: the gate prompt {reused[0].prompt[:60]!r} was used in "
-            "training or calibration; remove it from one of the two sets"
+            f"training or calibration{remedy}"
         )

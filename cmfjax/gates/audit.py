@@ -163,7 +163,7 @@ def _refuse_admitted_reuse(file: cmf.CmfFile, rows: Sequence[Row]) -> None:
     # Reused prompts are refused and not dropped, or a sidecar could hide those that go wrong.
     with suppress(FormatError):
         if evidence := Evidence.of(file):
-            refuse_reuse(rows, evidence.used)
+            refuse_reuse(rows, evidence.used, stored=True)
 
 
 def _stored_gates(lanes: Lanes) -> Iterator[Check]:

@@ -25,7 +25,7 @@ def refuse_leaks(file: CmfFile, rows: Sequence[Row], prompts_sha256: str | None)
             )
     evidence = Evidence.of(file)
     if evidence is not None:
-        refuse_reuse(rows, evidence.used)
+        refuse_reuse(rows, evidence.used, stored=True)
     return evidence is not None
 
 

@@ -192,7 +192,8 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
     fitting = {row.digest for row in (*train, *calibration, *general)}
     near_miss, near_miss_gate = _split_near_misses(config, near, own, earlier.used | fitting)
     fitting |= {row.digest for row in near_miss}
-    refuse_reuse([*gate, *general_gate], earlier.used | fitting)
+    refuse_reuse([*gate, *general_gate], fitting)
+    refuse_reuse([*gate, *general_gate], earlier.used, stored=True)
     for name in staying:
         refuse_reuse(earlier.classes[name].gate_rows, fitting)
     files = ("examples", "calibration_examples", "gate_examples", "general", "general_gate")

@@ -36,7 +36,7 @@ def test_a_few_wins_could_be_chance(taught, lesson):
 def test_training_examples_are_refused(taught, lesson, cli):
     outcome = cli("quality-eval", taught.path, "--id", "parcels", "--examples", lesson["examples"])
     assert outcome.code == 2
-    assert "was used in training" in outcome.err
+    assert "was used in training or calibration when this model was taught" in outcome.err
 
 
 @pytest.mark.parametrize(
