@@ -6,7 +6,7 @@ from cmfjax.routing.descriptors import Descriptor
 from cmfjax.routing.fitting.classifier import Whitening, left_out_scores, train_machines
 from cmfjax.routing.fitting.search import Fixed, search
 from cmfjax.routing.fitting.separation import Separation
-from cmfjax.routing.fitting.thresholds import Goal
+from cmfjax.routing.fitting.thresholds import Goal, best_handicaps, best_threshold, leads
 from cmfjax.stats import upper95
 
 SPREAD = np.r_[0, 0.01, np.full(46, 0.1)]
@@ -35,6 +35,28 @@ def test_trained_descriptors_pass_g3_where_principal_subspaces_fail():
     base, skill = (Descriptor(x.mean(0), np.linalg.svd(x - x.mean(0))[2][:12]) for x in useful)
     generous = np.quantile(base.errors(in_scope) - skill.errors(in_scope), 0.1)
     assert (base.errors(general) - skill.errors(general) > generous).mean() > 0.1
+
+
+def test_a_skill_near_general_prompts_does_not_cost_another_its_recall():
+    rng, goal = np.random.default_rng(0), Goal()
+
+    def sample():
+        """One skill leads by 3, and one by 9, to which some general prompts lean."""
+        labels = np.repeat([0, 1, 2], 1000)
+        centres = np.array([[0, 3, 3], [0, -3, 3], [0, 3, -9]])[labels]
+        centres[:100, 2] = -4
+        return centres + rng.normal(size=centres.shape) * np.array([[0, 0.7, 0.7]]), labels
+
+    (errors, labels), (unseen, _) = sample(), sample()
+
+    def worst_error_rate(handicaps):
+        margin, _ = best_threshold(goal, leads(errors + handicaps, labels), labels)
+        taken = leads(unseen + handicaps, labels) > margin
+        return (taken != (labels > 0)).reshape(3, -1).mean(1).max()
+
+    assert worst_error_rate(best_handicaps(goal, errors, labels)) < 0.005
+    assert worst_error_rate(0) > 0.05
+    assert not best_handicaps(goal, errors[:2000, :2], labels[:2000]).any()
 
 
 def test_settings_that_the_user_fixes_are_kept():
@@ -89,7 +111,8 @@ def test_descriptors_of_full_rank_reproduce_the_classifier(trained):
     whitening, inputs, _, machines = trained
     separation = Separation.of(machines, inputs, whitening, rank=47)
     scale, unseen = separation.largest_scale, draw(np.random.default_rng(1), 100, 0.02)
-    base, skill = (d.errors(unseen) / scale for d in separation.descriptors(scale, 0.5 * scale))
+    handicaps = np.array([0.5 * scale, 0])
+    base, skill = (d.errors(unseen) / scale for d in separation.descriptors(scale, handicaps))
     products = whitening(unseen).astype(np.float64) @ inputs[machines[1].support].T
     score = (1 + products + 8 * products**2) @ machines[1].coefficients
     np.testing.assert_allclose(base - skill, 2 * score + 0.5, atol=0.03)

@@ -24,6 +24,7 @@ from cmfjax.routing.fitting.thresholds import (
     NEAR_MISS,
     VARIED,
     Goal,
+    best_handicaps,
     best_novelty_limit,
     best_temperature,
     best_threshold,
@@ -181,10 +182,12 @@ def _calibrate(
 ) -> Fit:
     scale = min(separation.largest_scale for separation in (final, *folds))
     errors = _held_out_errors([separation.descriptors(scale) for separation in folds], phi, fold_of)
-    threshold, _ = best_threshold(goal, leads(errors, labels), labels, fixed.margin)
+    chosen = fixed.margin is not None
+    handicaps = np.zeros(errors.shape[1]) if chosen else best_handicaps(goal, errors, labels)
+    threshold, _ = best_threshold(goal, leads(errors + handicaps, labels), labels, fixed.margin)
     # The format has no negative margin; the same boundary results from a worse backbone error.
-    margin, handicap = max(threshold, 0.0), max(-threshold, 0.0)
-    by_fold = [separation.descriptors(scale, handicap) for separation in folds]
+    margin, handicaps[0] = max(threshold, 0.0), max(-threshold, 0.0)
+    by_fold = [separation.descriptors(scale, handicaps) for separation in folds]
     errors, classes = _held_out_errors(by_fold, phi, fold_of), range(labels.max() + 1)
     own = [errors[labels == row, row] for row in classes]
     temperature = best_temperature(errors, labels)
@@ -213,5 +216,5 @@ def _calibrate(
     theta = best_novelty_limit(
         goal, np.asarray(unlimited.novelty), accepted, labels, fixed.target_fpr
     )
-    descriptors = with_statistics(final.descriptors(scale, handicap), own)
+    descriptors = with_statistics(final.descriptors(scale, handicaps), own)
     return Fit(layer, descriptors, margin, temperature, theta, labels, held_out(theta))

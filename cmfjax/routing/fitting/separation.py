@@ -76,10 +76,10 @@ class Separation:
         strongest = max(np.linalg.eigvalsh(a @ a.T).max(initial=0) for a in self.axes)
         return _LARGEST_EIGENVALUE / max(strongest, np.linalg.norm(self.weights, axis=1).max(), 1)
 
-    def descriptors(self, scale: float, handicap: float = 0.0) -> list[Descriptor]:
+    def descriptors(self, scale: float, handicaps: np.ndarray | float = 0.0) -> list[Descriptor]:
         """Descriptors whose errors differ by `scale` times the scores, with the sign reversed.
 
-        `handicap` is added to the first class's error. Values are rounded as a file stores them.
+        `handicaps` are added to the classes' errors. Values are rounded as a file stores them.
         """
         bases, slopes = np.sqrt(scale) * self.axes, scale * self.weights / 2
         # How each mean moves for a unit of slope along `quiet`, and how far along `quiet` that is.
@@ -88,8 +88,7 @@ class Separation:
         worst_backward = max(-((movement * slopes).sum(1) / along_quiet).min(), 0)
         slopes = slopes + (_LEVER + worst_backward) * self.quiet[None]
         offsets = np.array([_solve(b, slope) for b, slope in zip(bases, slopes, strict=True)])
-        surplus = (offsets * slopes).sum(1) + scale * self.biases
-        surplus[0] -= handicap
+        surplus = (offsets * slopes).sum(1) + scale * self.biases - handicaps
         descriptors = []
         for row, missing in enumerate(surplus.max() - surplus):
             # By Sherman and Morrison's formula, a row of this squared length adds `missing`.

@@ -73,13 +73,34 @@ def best_threshold(
     goal: Goal, lead: np.ndarray, labels: np.ndarray, fixed: float | None = None
 ) -> tuple[float, float]:
     """The lead that a skill should have to beat, and the merit of asking for it."""
+    thresholds, softness = _candidates(lead, labels)
+    thresholds = thresholds if fixed is None else np.array([fixed])
+    merit = goal.merit(special.expit((lead - thresholds[:, None]) / softness), labels)
+    return float(thresholds[merit.argmax()]), float(merit.max())
+
+
+def best_handicaps(goal: Goal, errors: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """What to add to each class's error, so that one margin is the best threshold of every skill.
+
+    Otherwise the skill that is nearest to general prompts would cost all the others their recall.
+    """
+    lead, nearest = leads(errors, labels), errors[:, 1:].argmin(1)
+    thresholds, softness = _candidates(lead, labels)
+    own = np.full(errors.shape[1] - 1, best_threshold(goal, lead, labels)[0])
+    for skill in [*range(len(own))] * 2:
+        tried = np.where(nearest == skill, thresholds[:, None], own[nearest])
+        own[skill] = thresholds[
+            goal.merit(special.expit((lead - tried) / softness), labels).argmax()
+        ]
+    return np.append(0, own - own.min())
+
+
+def _candidates(lead: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
+    """The thresholds to try, and the distance over which one is smoothed."""
     low = np.median(lead[labels == 0])
     in_scope = lead[(labels > 0) & np.isfinite(lead)]
     width = max(np.median(in_scope) - low, 1e-6) if len(in_scope) else 1e-6
-    thresholds = low + width * np.linspace(0, 1.2, 121) if fixed is None else np.array([fixed])
-    accepted = special.expit((lead - thresholds[:, None]) / (_SMOOTHING * width / 2))
-    merit = goal.merit(accepted, labels)
-    return float(thresholds[merit.argmax()]), float(merit.max())
+    return low + width * np.linspace(0, 1.2, 121), _SMOOTHING * width / 2
 
 
 def best_temperature(errors: np.ndarray, labels: np.ndarray) -> float:
