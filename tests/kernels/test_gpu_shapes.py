@@ -77,7 +77,10 @@ def test_neither_neighbours_nor_an_idle_new_expert_change_a_tokens_bits(experts,
     x, others = tokens(count), tokens(count, seed=1)
     others[-1] = x[0]
     bank = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf[:1] * jnp.nan]), moe.experts)
-    router = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf[:1]]), moe.router)
+    # Growth widens no router's matrix, which would change its sums on some processors.
+    router = jax.tree_util.Partial(
+        lambda own, *given: jnp.pad(own(*given), ((0, 0), (0, 1))), moe.router
+    )
     grown = replace(moe, experts=bank, router=router, admitted=jnp.arange(9) < 8)
     with shaped_for_gpu():
         expected = np.asarray(run(moe, x))
