@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cmfjax.cmf import CmfFile
-from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.kinds import EXPERTS, kind_of
 from cmfjax.cmf.records import origin_field
 from cmfjax.files import Json, sha256_json
 from cmfjax.routing.descriptors import scored_classes, stored_descriptors
@@ -30,6 +30,16 @@ class Fingerprint:
 
 def fingerprint(file: CmfFile) -> Json:
     return {"version": 1} | vars(Fingerprint.of(file))
+
+
+def backbone_digest(file: CmfFile) -> str:
+    """Of all that the backbone's lane runs: the trunk, and any experts grown on it."""
+    grown = [
+        [record, file.skill_sha256(name)]
+        for name, record in file.skills.items()
+        if kind_of(record) is EXPERTS
+    ]
+    return sha256_json([file.trunk_sha256, grown]) if grown else file.trunk_sha256
 
 
 def _skill_digest(file: CmfFile, skill_id: str) -> str:

@@ -21,6 +21,7 @@ from cmfjax.stats import proportion
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
 from cmfjax.teach.learning import in_bare_frame, ordinary_prompts
+from cmfjax.teach.replies import ReplyCache
 
 AGREEMENT_PROMPTS, SLICE_PROMPTS = 96, 100
 
@@ -34,6 +35,7 @@ def run_gates(
     metric: Metric | None,
     progress: Progress,
     cache: Path | None,
+    replies: ReplyCache,
 ) -> Json:
     """Every gate, on the candidate as loaded from disk."""
     candidate = gate_lanes(candidate_path, include_quarantine=True, packed=config.packed)
@@ -58,7 +60,7 @@ def run_gates(
     assert evidence is not None
     return {
         "gates": reports,
-        "agreement": _agreement(config, inputs, candidate),
+        "agreement": _agreement(config, inputs, candidate, replies),
         "earlier_skills": {
             name: r.report for name, r in measure_recalls(trial, evidence, regate).items()
         },
@@ -68,7 +70,9 @@ def run_gates(
     }
 
 
-def _agreement(config: TeachConfig, inputs: Inputs, candidate: Lanes) -> Json | None:
+def _agreement(
+    config: TeachConfig, inputs: Inputs, candidate: Lanes, replies: ReplyCache
+) -> Json | None:
     """None for a skill that runs no weights of its own."""
     if (skill := candidate.lane(config.id)) is candidate.lane():
         return None
@@ -76,7 +80,7 @@ def _agreement(config: TeachConfig, inputs: Inputs, candidate: Lanes) -> Json | 
     prompts = ordinary_prompts(
         backbone, inputs.general_gate, AGREEMENT_PROMPTS, config.reply_tokens
     )
-    return agreement(backbone, skill, prompts, config.reply_tokens)
+    return agreement(backbone, skill, prompts, config.reply_tokens, replies.generate)
 
 
 def _metric_name(config: TeachConfig, inputs: Inputs) -> str:

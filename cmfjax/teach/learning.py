@@ -8,13 +8,14 @@ from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
 from cmfjax.files import Json
-from cmfjax.model import Model, generate
+from cmfjax.model import Model
 from cmfjax.model.chat.frame import Frame
 from cmfjax.packing import Example
 from cmfjax.progress import Progress
 from cmfjax.skills.tuning.training import Recipe
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.replies import ReplyCache
 
 MAX_EXAMPLE_TOKENS = 2048
 _RETENTION_EPOCHS, _MAX_RETENTION_PROMPTS = 4, 448
@@ -45,12 +46,17 @@ def ordinary_prompts(
 
 
 def collect_replies(
-    config: TeachConfig, inputs: Inputs, recipe: Recipe, backbone: Model, progress: Progress
+    config: TeachConfig,
+    inputs: Inputs,
+    recipe: Recipe,
+    backbone: Model,
+    cache: ReplyCache,
+    progress: Progress,
 ) -> Json:
     """The backbone's greedy replies to general prompts: some to train on, others as anchors."""
     count = reply_count(config, recipe)
     prompts = ordinary_prompts(backbone, inputs.general, count, config.reply_tokens)
-    replies = generate(
+    replies = cache.generate(
         backbone,
         prompts,
         config.reply_tokens,

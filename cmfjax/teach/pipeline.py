@@ -58,7 +58,7 @@ def teach(
         metric: The quality gate's, in place of `config.metric`: a function `(answer, row)` whose
             higher scores are better.
         keep_work: Record training for `replay_training`, and leave the work folder in place.
-        cache: A folder for φ and the digests of the base model's logits, up to 1 GiB.
+        cache: A folder for the base model's φ, replies and digests of logits, up to 1 GiB.
         notify: Gets each line of the preflight, before the long work begins.
     """
     # Hosts that had cached different things would run different programs.

@@ -18,6 +18,7 @@ from cmfjax.data import Row
 from cmfjax.data.conversations import user_turns
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.files import Json, model_stem
+from cmfjax.gates.fingerprint import backbone_digest
 from cmfjax.gates.gate import Metric, gate_lanes, share_backbone
 from cmfjax.gates.lifecycle.activation import set_status
 from cmfjax.gates.lifecycle.regate import reactivate
@@ -49,6 +50,7 @@ from cmfjax.teach.inputs import Inputs
 from cmfjax.teach.machine import return_freed_memory
 from cmfjax.teach.planning import CALIBRATION_ROWS, learns_in_bf16, make_recipe, watches_task
 from cmfjax.teach.preflight import preflight
+from cmfjax.teach.replies import ReplyCache
 from cmfjax.teach.retraining import CHECKPOINTS, describe_training
 from cmfjax.teach.verdicts import is_unchanged, verdicts
 
@@ -135,7 +137,11 @@ class Stages:
         also = [*state_layers(depth), *trial_layers(last_fifth(depth).start)] * (
             self.plan is LABELS_PLAN
         )
-        return StateCache(self.cache or self.folder / "states", file.trunk_sha256, also)
+        return StateCache(self.cache or self.folder / "states", backbone_digest(file), also)
+
+    @cached_property
+    def _replies(self) -> ReplyCache:
+        return ReplyCache(self._states.folder, self._states.backbone_digest)
 
     def convert(self, done: Json) -> Json:
         config, base, sealed = self.config, self.base, self._sealed
@@ -194,7 +200,9 @@ class Stages:
             pairs = [(e.prompt, e.reply) for e in learning.task_examples(rows, self._frame)]
             return {"anchors": pairs, "retention": pairs[:1]}
         backbone, recipe = learning.in_bare_frame(self._learner.lane(), self._frame), self._recipe
-        return learning.collect_replies(self.config, self.inputs, recipe, backbone, self.progress)
+        return learning.collect_replies(
+            self.config, self.inputs, recipe, backbone, self._replies, self.progress
+        )
 
     def train(self, done: Json) -> Json:
         learner, recipe, task = self._learner, self._recipe, self._task
@@ -302,6 +310,7 @@ class Stages:
             self.metric,
             self.progress,
             self.cache,
+            self._replies,
         )
 
     def activate(self, done: Json) -> Json:

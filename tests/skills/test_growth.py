@@ -6,6 +6,7 @@ import pytest
 from cmfjax import cmf, trace
 from cmfjax.data import read_examples, read_prompts
 from cmfjax.data.builtin import general_prompts
+from cmfjax.gates.fingerprint import backbone_digest
 from cmfjax.model import forward, load
 from cmfjax.routing import Lanes
 from cmfjax.skills.experts.growth import GrowthRecipe, grow
@@ -134,6 +135,12 @@ def test_g2_passes_only_on_the_prompts_that_no_grown_expert_touched(grown, lesso
     audited = cli("audit", path, "--base", base, "--general", prompts[1], "--tokens", 3)
     assert audited.code == 0
     assert f"{on['hits']} more touched a grown expert" in audited.out
+
+
+def test_what_is_cached_for_the_trunk_does_not_serve_the_grown_model(grown):
+    base, path = map(cmf.open, grown[:2])
+    assert base.trunk_sha256 == path.trunk_sha256
+    assert backbone_digest(base) != backbone_digest(path)
 
 
 def test_a_dense_model_cannot_grow(genome_copy, lesson, cli):

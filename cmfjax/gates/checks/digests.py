@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cmfjax.caching import open_cache
-from cmfjax.cmf.kinds import EXPERTS, kind_of
 from cmfjax.data.conversations import Request
 from cmfjax.files import sha256_json
+from cmfjax.gates.fingerprint import backbone_digest
 from cmfjax.model.decode.paths import ForwardPath, describe_path
 from cmfjax.routing import Lanes
 
@@ -23,9 +23,7 @@ class ReferenceDigests:
         tokens: int,
         path: ForwardPath,
     ) -> None:
-        header = reference.file.header
-        grown = [record for record in header.get("skills") or () if kind_of(record) is EXPERTS]
-        backbone = [reference.file.trunk_sha256, grown]
+        backbone = backbone_digest(reference.file)
         run = sha256_json([backbone, describe_path(reference.config, path), tokens])
         jobs = map(reference.job, prompts, reference.decide(prompts, "backbone"))
         ids = (job.ids or job.frame.encode_prompt(job.request) for job in jobs)

@@ -1,7 +1,7 @@
 """Summary figures of a model: perplexity on a text, and agreement with another model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cmfjax.errors import InputError
 from cmfjax.files import Json
@@ -31,7 +31,13 @@ def perplexity(model: Model, text: str, tokens: int = 1024, windows: int | None 
     return {"ppl": math.exp(min(loss, 709)), "loss": loss, "tokens": sum(map(len, spans))}
 
 
-def agreement(backbone: Model, other: Model, prompts: Sequence[Sequence[int]], tokens: int) -> Json:
+def agreement(
+    backbone: Model,
+    other: Model,
+    prompts: Sequence[Sequence[int]],
+    tokens: int,
+    generate: Callable[..., list[list[int]]] = generate,
+) -> Json:
     """The share of the backbone's greedy reply tokens that are also the top token of `other`.
 
     Tokens of one reply are not independent, so the interval is taken over replies.

@@ -20,7 +20,7 @@ from cmfjax.routing.phi import compute_phi
 @dataclass(frozen=True)
 class StateCache:
     folder: Path
-    trunk_sha256: str
+    backbone_digest: str
     also: Sequence[int] = ()
     """Layers to keep whenever a prompt is run, since a later stage will ask for them."""
 
@@ -33,7 +33,7 @@ class StateCache:
         progress: Progress = silent,
     ) -> dict[int, np.ndarray]:
         every = sorted({*layers, *self.also})
-        context = [self.trunk_sha256, describe_path(backbone.config, "batched"), [*prefix_ids]]
+        context = [self.backbone_digest, describe_path(backbone.config, "batched"), [*prefix_ids]]
         keys = [sha256_json([context, backbone.frame.encode_plain(text)]) for text in texts]
         with open_cache(self.folder) as cache:
             stored = {n: [cache.get(f"{key}:{n}") for key in keys] for n in layers}

@@ -1,0 +1,83 @@
+"""What the retention term costs and buys: one skill, trained with it and without it.
+
+    python -m tools.bench_retention base.cmf TRAIN HELD_OUT --method ffn
+
+Agreement is the share of the backbone's own reply tokens that the skill still predicts, on general
+prompts that training never saw. Without the term, the canaries watch held-out examples.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from cmfjax import cmf
+from cmfjax.cli.allocator import keep_freed_memory
+from cmfjax.data import read_examples
+from cmfjax.data.builtin import general_splits
+from cmfjax.model import generate, load
+from cmfjax.model.inspect.teacher_forcing import score_replies
+from cmfjax.packing import Example
+from cmfjax.skills.tuning.training import train_skill
+from cmfjax.teach import TeachConfig
+from cmfjax.teach.learning import ordinary_prompts, reply_count, task_examples
+from cmfjax.teach.planning import choose_method, make_recipe
+from tools.timing import describe_machine
+
+UNSEEN_PROMPTS = 64
+SETTINGS = ({"retention_weight": 3.0}, {"retention_weight": 0.0, "drift_bound": 60.0})
+
+
+def own_replies(model, part, count, tokens):
+    prompts = ordinary_prompts(model, general_splits()[part], count, tokens)
+    return [Example(*pair) for pair in zip(prompts, generate(model, prompts, tokens), strict=True)]
+
+
+def train(model, config, recipe, task, held_out):
+    general, anchors = task[:1], held_out[: config.anchors]
+    if recipe.retention_weight:
+        count = reply_count(config, recipe)
+        replies = own_replies(model, "calibration", count, config.reply_tokens)
+        general, anchors = replies[config.anchors :], replies[: config.anchors]
+    trained = train_skill(model, task, general, anchors, recipe)
+    weights = recipe.method.overlay(model.weights, trained.params)
+    return replace(model, weights=weights), trained.log["refusals"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("examples", type=Path, nargs=2, help="to train on, and to score")
+    parser.add_argument("--method", choices=("ffn", "lora"), required=True)
+    parser.add_argument("--epochs", type=float)
+    args = parser.parse_args()
+    keep_freed_memory()
+    model = load(args.model, frame="cmf-im-v1")
+    rows = [read_examples(path) for path in args.examples]
+    task, held_out = (task_examples(own, model.frame) for own in rows)
+    asked = TeachConfig(
+        model=str(args.model),
+        id="bench",
+        examples=args.examples[0],
+        out=Path("bench.cmf"),
+        method=args.method,
+        epochs=args.epochs,
+    )
+    unseen = own_replies(model, "gate", UNSEEN_PROMPTS, asked.reply_tokens)
+    print(describe_machine())
+    print("| Weight | Seconds | Exact match | Agreement | Refusals |", "| --- " * 5 + "|", sep="\n")
+    for settings in SETTINGS:
+        config, _ = choose_method(replace(asked, **settings), rows[0])
+        recipe = make_recipe(config, rows[0], task, cmf.open(args.model))
+        start = time.perf_counter()
+        taught, refusals = train(model, config, recipe, task, held_out)
+        seconds = time.perf_counter() - start
+        own, general = score_replies(taught, held_out), score_replies(taught, unseen)
+        exact = (own.predicted == own.tokens).mean()
+        agreement = general.predicted.sum() / general.tokens.sum()
+        weight = recipe.retention_weight
+        print(f"| {weight:g} | {seconds:.0f} | {exact:.3f} | {agreement:.3f} | {refusals} |")
+
+
+if __name__ == "__main__":
+    main()
