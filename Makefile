@@ -13,6 +13,14 @@ PEER_TESTS := cortiq or transformers or areev
 KERNEL_TESTS := kernels or devices
 CUDA := $(VENV)/cuda-compiler
 
+# Most of the suite's time is compiling, so by default XLA does not optimise. CI has it optimise.
+COMPILE ?= quick
+XLA_optimised :=
+XLA_plain := JAX_DISABLE_MOST_OPTIMIZATIONS=1
+XLA_quick := $(XLA_plain) XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
+# Idle BLAS threads spin, which starves the other worker.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
 # What `.ci/run` repeats on the newest JAX, as the whole suite twice would take it past an hour.
 NUMERIC_TESTS := tests/model tests/dueling tests/trace tests/training tests/promises \
 	tests/routing/test_request.py tests/teach/test_lora.py
@@ -31,12 +39,11 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(PEER_TESTS) or $(KERNEL_TESTS))" $(ARGS)
+	$(XLA_$(COMPILE)) $(PYTEST) -m "not ($(PEER_TESTS) or $(KERNEL_TESTS))" $(ARGS)
 
 # The same suite on Python 3.12, where nothing is pinned, so with the newest JAX.
-# Most of its time is compiling, and `test` has checked the optimised programs.
 test-newest: $(NEWER_PYTHON)
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=$(VENV)-newest
+	$(MAKE) test COMPILE=plain PYTHON=$(NEWER_PYTHON) VENV=$(VENV)-newest
 
 test-newest-numerics:
 	$(MAKE) test-newest ARGS="$(NUMERIC_TESTS)"
@@ -51,7 +58,7 @@ lint: $(VENV)/.lint $(VENV)/.test
 peers: $(VENV)/.test $(VENV)/.peers $(CORTIQ)
 
 test-peers: $(VENV)/.test $(VENV)/.peers $(QUICK_CORTIQ)
-	CORTIQ=$(QUICK_CORTIQ) $(BIN)/pytest -n 2 --dist loadfile -m "$(PEER_TESTS)" $(ARGS)
+	CORTIQ=$(QUICK_CORTIQ) $(PYTEST) -m "$(PEER_TESTS)" $(ARGS)
 
 llama: $(LLAMA)/.native
 
@@ -62,7 +69,7 @@ bench: peers llama
 # It needs Linux, but no GPU.
 test-kernels: $(VENV)/.test $(CUDA)/.done
 	JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) \
-		$(BIN)/pytest -n 2 --dist loadfile -m "$(KERNEL_TESTS)" tests/devices tests/kernels $(ARGS)
+		$(PYTEST) -m "$(KERNEL_TESTS)" tests/devices tests/kernels $(ARGS)
 
 # Kept off the usual path, or every run of JAX would look for a GPU.
 $(CUDA)/.done: $(VENV)/.core
