@@ -8,6 +8,7 @@ prompts that training never saw. Without the term, the canaries watch held-out e
 
 import argparse
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from cmfjax import cmf
 from cmfjax.cli.allocator import keep_freed_memory
 from cmfjax.data import read_examples
 from cmfjax.data.builtin import general_splits
-from cmfjax.model import generate, load
+from cmfjax.model import bf16_compute, generate, load
 from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example
 from cmfjax.skills.tuning.training import train_skill
@@ -50,9 +51,11 @@ def main():
     parser.add_argument("examples", type=Path, nargs=2, help="to train on, and to score")
     parser.add_argument("--method", choices=("ffn", "lora"), required=True)
     parser.add_argument("--epochs", type=float)
+    parser.add_argument("--precision", choices=("f32", "bf16"), default="f32")
     args = parser.parse_args()
     keep_freed_memory()
-    model = load(args.model, frame="cmf-im-v1")
+    with bf16_compute() if args.precision == "bf16" else nullcontext():
+        model = load(args.model, frame="cmf-im-v1")
     rows = [read_examples(path) for path in args.examples]
     task, held_out = (task_examples(own, model.frame) for own in rows)
     asked = TeachConfig(

@@ -21,6 +21,7 @@ from cmfjax.stats import proportion
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
 from cmfjax.teach.learning import in_bare_frame, ordinary_prompts
+from cmfjax.teach.machine import return_freed_memory
 from cmfjax.teach.replies import ReplyCache
 
 AGREEMENT_PROMPTS, SLICE_PROMPTS = 96, 100
@@ -54,7 +55,10 @@ def run_gates(
         train_rows=inputs.train,
         cache=cache,
     )
-    reports = {gate.name: gate.measure(trial) for gate in required(candidate.file.skill(config.id))}
+    reports = {}
+    for gate in required(candidate.file.skill(config.id)):
+        reports[gate.name] = gate.measure(trial)
+        return_freed_memory()
 
     evidence = Evidence.of(candidate.file)
     assert evidence is not None

@@ -99,6 +99,6 @@ def _device_stats() -> dict[str, int]:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what training freed, in blocks of sizes that the gates do not ask for."""
+    """glibc keeps what one job freed, in blocks of sizes that the next does not ask for."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

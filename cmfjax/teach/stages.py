@@ -245,6 +245,7 @@ class Stages:
         return contract, origin | ({"replaces": replaces} if replaces else {})
 
     def fit(self, done: Json) -> Json:
+        return_freed_memory()
         config, inputs = self.config, self.inputs
         seen = [*inputs.train, *inputs.calibration]
         skill = Prompts(
