@@ -19,6 +19,7 @@ from cmfjax.kernels.linear_entropy import MOST_LOGITS
 from cmfjax.model import ModelConfig
 from cmfjax.model.decode import paths
 from cmfjax.model.settings import BF16
+from cmfjax.overlap import STREAMS
 from cmfjax.routing.fitting.widening import GENERAL_VARIANTS, SKILL_VARIANTS
 from cmfjax.skills.activations import SPILL_BYTES
 from cmfjax.skills.tuning.training import CHECKPOINT_EVERY, Recipe
@@ -126,6 +127,7 @@ class Workload:
             training |= {"runtime": RUNTIME_BYTES, "mapped_files": self.size.file_bytes}
             gating |= {
                 "runtime": RUNTIME_BYTES,
+                "decoding": (1 + STREAMS) * gating["decoding"],  # `overlapped` reads ahead
                 "left_by_training": UNRETURNED_SHARE * sum(arrays.values()),
                 "mapped_files": FILE_MAPPINGS * (self.size.file_bytes + self._skill_bytes / 2),
             }

@@ -92,9 +92,16 @@ def test_phi_has_the_same_bits_after_a_known_prefix(model, prefiller):
     assert prefiller.reused_tokens >= 20
 
 
-def test_the_shortest_prompts_run_alone_too(model, prefiller):
+def test_a_trial_tries_a_roomier_cache_for_the_shortest_prompts(model, monkeypatch):
+    monkeypatch.setattr(trials, "_pieces_alike", lambda *asked: asked[-1][1] > 16)
+    assert trials.try_prefill(model, 16).slots == 32
+
+
+def test_the_shortest_prompts_keep_their_bits_alone_or_left_to_a_batch(model, prefiller):
     sequences = [trials.random_ids(model, 14), [5, 6, 7, 8, 9]]
-    assert prefiller.takes(dict(enumerate(sequences))) == [0, 1]
+    # With AVX-512, XLA sums a batch of these in an order that no piece has.
+    alone = [0, 1] if trials.try_prefill(model, 16) else []
+    assert prefiller.takes(dict(enumerate(sequences))) == alone
     found = mean_states(model, sequences, [0, 2], 3, prefiller=prefiller)
     np.testing.assert_equal(found, mean_states(model, sequences, [0, 2], 3))
 
