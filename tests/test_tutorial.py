@@ -24,7 +24,7 @@ from cmfjax.teach import TeachConfig
 from tests.support import peers, tiny
 
 ROOT = Path(__file__).parents[1]
-REQUEST = "We only have 2 garlic presses left, get 15 more"
+REQUEST = "We are out of garlic presses, get 15 more"
 PARCEL = "PARCEL #0502 >> NORTH NORTH"
 ARGUMENTS = {"item": "x", "count": 1}
 TINY = {"learning_rate": 1e-2, "drift_bound": 1e3, "retention_bound": -1.0}

@@ -14,7 +14,7 @@ commands = typer.Typer()
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Far fewer than the default, to keep the wait short. No example names the item that is asked for.
 _STEPS = 96
-_PROMPTS = ("We only have 2 garlic presses left, get 15 more", "Who wrote Hamlet?")
+_PROMPTS = ("We are out of garlic presses, get 15 more", "Who wrote Hamlet?")
 _REPLY_TOKENS = 48
 
 
