@@ -47,7 +47,7 @@ def assert_backbone_unchanged(
     candidate = Lanes(after)
     assert_routes_to(candidate, prompts, "backbone")
     decisions = candidate.decide(prompts, "backbone")
-    report = check_identity(Lanes(before), candidate, prompts, decisions, tokens, "batched")
+    report = check_identity(Lanes(before), candidate, prompts, decisions, tokens)
     if changed := report["differing_indices"]:
         found = report["first_divergence"]
         raise AssertionError(

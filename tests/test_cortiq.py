@@ -10,11 +10,11 @@ import pytest
 
 from cmfjax import cmf
 from cmfjax.data import read_prompts
+from cmfjax.engine.scoring import perplexity
 from cmfjax.gates import dump_logits, genome_verify, logits_compare, rollback, route_eval
 from cmfjax.gates.dumps import index_records
 from cmfjax.model import convert, load
 from cmfjax.model.hf.checkpoint import _download
-from cmfjax.model.inspect.scoring import perplexity
 from cmfjax.routing import Lanes
 from cmfjax.skills.lora.adapter import Adapter, append_adapter
 from cmfjax.teach import teach

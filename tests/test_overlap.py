@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from cmfjax import kernels, taps
+from cmfjax.engine import reading
 from cmfjax.model import load
-from cmfjax.model.decode import generation
 from cmfjax.overlap import STREAMS, overlapped
 from tests.support import tiny
 
@@ -47,14 +47,14 @@ def test_work_stays_in_a_thread_that_has_settings_of_its_own(setting):
     assert threads == {threading.get_ident()}
 
 
-def test_overlapping_changes_no_bit_of_any_logit(genome, monkeypatch):
+def test_overlapping_changes_no_bit_of_any_state(genome, monkeypatch):
     model, rng = load(genome), np.random.default_rng(0)
     prompts = [rng.integers(3, tiny.VOCAB, n).tolist() for n in rng.integers(2, 80, 300)]
 
-    def logits():
-        return {i: found.tobytes() for i, found in generation.greedy_logits(model, prompts, 4)}
+    def states():
+        return {i: found[2].tobytes() for i, found in reading.read(model, prompts, [2])}
 
-    two_at_once = logits()
-    monkeypatch.setattr(generation, "overlapped", map)
+    two_at_once = states()
+    monkeypatch.setattr(reading, "overlapped", map)
     assert len(two_at_once) == len(prompts)
-    assert two_at_once == logits()
+    assert two_at_once == states()

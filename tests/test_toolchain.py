@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from cmfjax.cli.runtime import GPU_FLAGS, with_gpu_flags
+from cmfjax.engine import toolchain
+from cmfjax.engine.paths import describe_path
 from cmfjax.model import load
-from cmfjax.model.decode import toolchain
-from cmfjax.model.decode.paths import describe_path
 
 PROBE = """
 import os, jax
@@ -37,7 +37,7 @@ def test_a_file_of_flags_or_a_whole_set_is_left_alone(given):
 def test_only_flags_of_the_backend_in_use_change_the_fingerprint(genome, monkeypatch):
     def path(flags):
         monkeypatch.setenv("XLA_FLAGS", flags)
-        return describe_path(config, "batched")
+        return describe_path(config)
 
     config = load(genome).config
     assert not path("").keys() & {"xla_flags", "libraries"}, "stored dumps would be refused"

@@ -38,7 +38,8 @@ def cached_jobs(lanes, general, gate, folder):
 
     def digests():
         prompts, tokens = [row.request for row in gate], TeachConfig.identity_tokens
-        store = ReferenceDigests(folder, lanes, prompts, tokens, "batched")
+        jobs = map(lanes.job, prompts, lanes.decide(prompts, "backbone"))
+        store = ReferenceDigests(folder, lanes, [job.for_logits(tokens) for job in jobs], None)
         if len(store.recall()) < len(prompts):
             found = lanes.logits(prompts, lanes.decide(prompts, "backbone"), tokens)
             store.keep({row: hashlib.sha256(logits.data).digest() for row, logits in found})

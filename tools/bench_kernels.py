@@ -48,11 +48,17 @@ class Result:
 
 
 def edge_cases():
-    return kernel_cases.awkward_cases() + kernel_cases.small_cases()
+    return (
+        kernel_cases.awkward_cases() + kernel_cases.small_cases() + kernel_cases.paged_cases(False)
+    )
 
 
 def timed_cases():
-    return [*kernel_cases.model_cases(), kernel_cases.attention_case(8, 9, 3, 512, 64)]
+    return [
+        *kernel_cases.model_cases(),
+        kernel_cases.attention_case(8, 9, 3, 512, 64),
+        *kernel_cases.paged_cases(True),
+    ]
 
 
 def check(case, effort):

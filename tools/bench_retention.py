@@ -16,8 +16,8 @@ from cmfjax import cmf
 from cmfjax.cli.allocator import keep_freed_memory
 from cmfjax.data import read_examples
 from cmfjax.data.builtin import general_splits
+from cmfjax.engine.scoring import score_replies
 from cmfjax.model import bf16_compute, generate, load
-from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example
 from cmfjax.skills.tuning.training import train_skill
 from cmfjax.teach import TeachConfig

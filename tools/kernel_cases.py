@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from scipy.special import softmax
 
 from cmfjax import kernels
+from cmfjax.kernels.paged import Walk
 
 
 @dataclass(frozen=True)
@@ -276,6 +277,58 @@ def attention_case(batch, heads, kv_heads, length, width):
     )
     causal = np.tri(length, dtype=bool)[None]
     return Case("bf16_attention", (q, k, v, causal), _attention, tolerance=2**-5)
+
+
+def _paged_attention(window, softcap, q, keys, values, *tables):
+    """Every block of a group at once, under one softmax."""
+    walk, sharing = Walk(*tables), q.shape[2] // keys.shape[1]
+    k, v = (
+        jnp.repeat(x, sharing, 1)[walk.pages].swapaxes(3, 4).reshape(len(q), -1, *q.shape[2:])
+        for x in (keys.mT, values)
+    )
+    block = k.shape[1] // walk.pages.shape[1]
+    at = (walk.block_starts[..., None] + jnp.arange(block)[None, None]).reshape(len(q), 1, -1)
+    distance = walk.positions[..., None] - at
+    owned = walk.owners[..., None] == jnp.repeat(walk.block_owners, block, 1)[:, None]
+    scores = jnp.einsum("gqhd,gkhd->ghqk", q, k) / q.shape[-1] ** 0.5
+    scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
+    visible = owned & (distance >= 0) & (distance < (window or jnp.inf))
+    return jnp.einsum("ghqk,gkhd->gqhd", jax.nn.softmax(scores, where=visible[:, None]), v)
+
+
+def paged_case(groups, length, heads, kv_heads, width, blocks, narrow=False, awkward=False):
+    """Pages in any order. With `awkward`, two sequences share each group, and a window applies."""
+    rng, count = np.random.default_rng(0), groups * blocks * 4
+    q = _normal(0, groups, length, heads, width)
+    keys, values = _normal(1, count, kv_heads, width, 16), _normal(2, count, kv_heads, 16, width)
+    block_owners = np.tile(np.arange(blocks) == blocks - 1, (groups, 1)) * awkward
+    owners = np.tile(np.arange(length) % 2, (groups, 1)) * awkward
+    positions = rng.integers(0, np.where(owners, 64, 64 * (blocks - awkward)))
+    starts = np.where(block_owners, 0, 64 * np.arange(blocks)[None])
+    pages = rng.permutation(count).reshape(groups, blocks, 4)
+    tables = positions, owners, np.full(groups, blocks), pages, starts, block_owners
+    limits = {"window": 50, "softcap": 3.0} if awkward else {"window": None, "softcap": None}
+
+    def call(q, keys, values, *tables, impl):
+        stored = (x.view(jnp.uint16) if narrow else x for x in (keys, values))
+        return kernels.paged_attention(
+            q, *stored, Walk(*tables), scale=width**-0.5, impl=impl, **limits
+        )
+
+    floats = (x.astype(jnp.bfloat16) if narrow else x for x in (keys, values))
+    operands = q, *floats, *(x.astype(np.int32) for x in tables)
+    formula, note = partial(_paged_attention, *limits.values()), f"{length} queries a group"
+    return Case("paged_attention", operands, formula, (), note, 2**-5 if narrow else 1e-5, call)
+
+
+def paged_cases(large):
+    """Decoding and prompts. The large ones have the heads of an 8B model."""
+    if large:
+        return [paged_case(64, 1, 32, 8, 128, 4, True), paged_case(16, 64, 32, 8, 128, 4, True)]
+    return [
+        paged_case(3, 1, 4, 2, 16, 2, narrow=True),
+        paged_case(2, 40, 6, 2, 32, 3, awkward=True),
+    ]
 
 
 def awkward_cases():

@@ -131,7 +131,7 @@ def soak(args, folder):
         versions.append(lone_runs(restored, cases))
     rng = random.Random(0)
     kinds = rng.choices([*KINDS], [*KINDS.values()], k=args.requests)
-    limits = ("--max-context", CONTEXT, "--max-body-bytes", BODY_BYTES, "--prefix-cache-mib", 16)
+    limits = ("--max-context", CONTEXT, "--max-body-bytes", BODY_BYTES, "--cache-mib", 1)
     with cmfjax_server(served, *limits) as server, ThreadPoolExecutor(args.clients) as pool:
         run = Soak(server, cases, versions)
         sent = [pool.submit(run.send, kind, rng.randrange(len(cases))) for kind in kinds]

@@ -18,11 +18,13 @@ from cmfjax.cli.options import (
     LookupMode,
     MinScore,
     ModelFile,
+    Packed,
     Precision,
     PromptColumn,
     PromptFile,
     Quarantined,
     ResponseColumn,
+    Rows,
     ShardWeights,
     SkillId,
 )
@@ -108,7 +110,7 @@ def dump_logits(
     tokens: Annotated[int, typer.Option(min=0, help="Greedy steps after each prompt.")] = 64,
     route: Annotated[str | None, typer.Option(help="auto, backbone or a skill.")] = None,
     include_quarantine: Quarantined = False,
-    path: Annotated[str, typer.Option(help="per-op (batched) or auto (single).")] = "per-op",
+    rows: Rows = None,
     lookup_mode: LookupMode = None,
     growth: Annotated[str | None, typer.Option(help="Grown experts: active, all or off.")] = None,
     frame: FrameName = None,
@@ -133,7 +135,7 @@ def dump_logits(
             tokens=tokens,
             route=route,
             include_quarantine=include_quarantine,
-            path=path,
+            rows=rows,
             lookup_mode=lookup_mode,
             growth=growth,
             frame=frame or "classic",
@@ -317,17 +319,19 @@ def skill_gate(
 @commands.command()
 def regate(
     file: ModelFile,
+    rows: Rows = None,
+    packed: Packed = False,
     as_json: AlwaysJson = False,
     precision: Precision = None,
     devices: Devices = None,
     shard_weights: ShardWeights = False,
 ) -> None:
-    """Measure routing (G3) again for each active or stale skill, refitting if one was retired."""
+    """Gate each active or stale skill again: G3, and G2 if it ran on another forward path."""
     configure_jax()
     from cmfjax.gates import regate
 
     with progress_bars() as progress:
-        report = regate(file, progress)
+        report = regate(file, progress, rows=rows, packed=packed)
     say_json(report)
     if not report["pass"]:
         fail("a skill failed its gates, and is in quarantine")

@@ -79,7 +79,6 @@ def growth_eval(
     max_tokens: Annotated[int, typer.Option(min=0, help="For G2, use dump-logits' --tokens.")] = 32,
     shell: Annotated[str | None, typer.Option(help="on, off or both.")] = None,
     growth: Annotated[str | None, typer.Option(help="Records to run: active, all or off.")] = None,
-    path: Annotated[str, typer.Option(help="per-op only.")] = "per-op",
     indices_out: Annotated[Path | None, typer.Option(help="Write the rows with no hit.")] = None,
     prompt_column: PromptColumn = None,
     encoding: Encoding = None,
@@ -90,8 +89,8 @@ def growth_eval(
     shard_weights: ShardWeights = False,
 ) -> None:
     """Find the prompts in which a grown expert wins a token."""
-    if shell not in (None, "on", "off", "both") or path not in ("per-op", "batched"):
-        raise InputError("--shell must be on, off or both, and --path must be per-op")
+    if shell not in (None, "on", "off", "both"):
+        raise InputError("--shell must be on, off or both")
     if indices_out:
         refuse_existing(indices_out, force, [file, prompts_jsonl])
     configure_jax()

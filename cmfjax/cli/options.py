@@ -40,6 +40,14 @@ FrameName = Annotated[
 Packed = Annotated[
     bool, typer.Option("--packed", help="Keep 8-bit and 4-bit weights packed in memory.")
 ]
+Rows = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        help="Sequences in a decoding step, which can change a reply's last bits.  "
+        "[default: 16 on a CPU and 64 on a GPU; 1 for `chat` and `run -p`]",
+    ),
+]
 
 
 def _compute_in(context: typer.Context, name: str | None) -> str | None:

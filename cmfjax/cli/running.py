@@ -18,6 +18,7 @@ from cmfjax.cli.options import (
     Packed,
     Precision,
     PromptColumn,
+    Rows,
     ShardWeights,
 )
 from cmfjax.cli.output import note, progress_bars, say, say_json
@@ -78,6 +79,7 @@ def run(
         float | None, typer.Option(help="[default: the model's, when sampling]")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    rows: Rows = None,
     task: Annotated[
         str | None, typer.Option("--task", "-t", help="A mask of the file, or none.")
     ] = None,
@@ -101,6 +103,7 @@ def run(
     import jax
 
     from cmfjax.data import Columns, read_prompts
+    from cmfjax.engine import ONE_USER_ROWS
     from cmfjax.gates.table import other_path_warning
     from cmfjax.model import Sampling
     from cmfjax.routing import Lanes
@@ -109,12 +112,12 @@ def run(
     asked["repetition_penalty"] = repetition_penalty
     given: dict = {name: value for name, value in asked.items() if value is not None}
     sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
-    rows = (
+    listed = (
         read_prompts(prompts_jsonl, Columns(prompt_column, encoding=encoding))
         if prompts_jsonl
         else []
     )
-    requests = [row.request for row in rows] if prompt is None else [prompt]
+    requests = [row.request for row in listed] if prompt is None else [prompt]
     requests = _with_flags(requests, system, tools, thinking, template_args, encoding)
     lanes = Lanes(
         file,
@@ -126,17 +129,12 @@ def run(
     )
     if route == "auto":
         warn_of_other_backend(lanes.file)
-    if warning := other_path_warning(lanes):
+    if warning := other_path_warning(lanes, rows if prompt is None else rows or ONE_USER_ROWS):
         note(f"warning: {warning}")
-    if json_schema:
-        from cmfjax.server.engine import answer_with_schema
-
-        schema = read_json_object(json_schema)
-        replies = answer_with_schema(lanes, requests, schema, route, max_tokens, given, seed)
-    elif prompt is not None:
-        decision, stream = lanes.stream(
-            requests[0], max_tokens, route=route, sampling=sampling, key=key
-        )
+    schema = read_json_object(json_schema) if json_schema else None
+    how: dict = {"route": route, "sampling": sampling, "key": key, "schema": schema}
+    if prompt is not None:
+        decision, stream = lanes.stream(requests[0], max_tokens, rows=rows or ONE_USER_ROWS, **how)
         note(f"[{decision.target}] {decision.reason}")
         if not as_json:
             _show(stream)
@@ -144,9 +142,7 @@ def run(
         replies = [stream.reply()]
     else:
         with progress_bars() as progress:
-            replies = lanes.run(
-                requests, max_tokens, route=route, sampling=sampling, key=key, progress=progress
-            )
+            replies = lanes.run(requests, max_tokens, rows=rows, progress=progress, **how)
     if as_json:
         say_json([reply.to_json() for reply in replies])
         return
@@ -212,8 +208,8 @@ def ppl(
 ) -> None:
     """Measure perplexity on a text file."""
     configure_jax()
+    from cmfjax.engine.scoring import perplexity
     from cmfjax.model import load
-    from cmfjax.model.inspect.scoring import perplexity
 
     text, loaded = read_text(file, encoding), load(model, skill, task=task, packed=packed)
     result = perplexity(loaded, text, window_len if windows else tokens, windows)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import FrameName, ModelFile, Packed, Precision
+from cmfjax.cli.options import FrameName, ModelFile, Packed, Precision, Rows
 from cmfjax.cli.output import note, say
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError, UnsupportedError
@@ -22,9 +22,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 for any free one.")] = 8000,
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="CMFJAX_API_KEY")] = None,
-    path: Annotated[
-        str, typer.Option(help="batched for many clients, or single for one.")
-    ] = "batched",
+    rows: Rows = None,
     keep_unseen: Annotated[
         bool,
         typer.Option(
@@ -34,9 +32,13 @@ def serve(
     max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
     max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
     max_body_bytes: Annotated[int, typer.Option(min=1)] = 1 << 20,
-    prefix_cache_mib: Annotated[
-        int, typer.Option(min=0, help="For each lane, to reuse the start of earlier prompts.")
-    ] = 256,
+    cache_mib: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="For pages.  [default: 256, or a tenth of a GPU; at least one context]",
+        ),
+    ] = None,
     log: Annotated[Path | None, typer.Option(help="Append each prompt and its route here.")] = None,
     shadow: Annotated[
         bool,
@@ -47,8 +49,6 @@ def serve(
     precision: Precision = None,
 ) -> None:
     """Serve a file behind the OpenAI API. Needs cmfjax[serve]."""
-    if path not in ("batched", "single"):
-        raise InputError(f"unknown path {path!r}; choose batched or single")
     if shadow and not log:
         raise InputError("--shadow needs --log, where it records what it finds")
     configure_jax()
@@ -65,7 +65,7 @@ def serve(
         port,
         name,
         api_key,
-        "single" if path == "single" else "batched",
+        rows,
         packed,
         not keep_unseen,
         max_requests,
@@ -74,9 +74,9 @@ def serve(
         log,
         shadow,
         frame,
-        prefix_cache_mib,
+        cache_mib,
     )
-    note(f"Loading {file} and compiling")
+    note(f"Loading {file}")
     with prepared(config) as (run, _, bound), suppress(KeyboardInterrupt):
         note(f"Ready at http://{f'[{host}]' if ':' in host else host}:{bound}/v1")
         run()
@@ -88,6 +88,7 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", min=1)] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    rows: Rows = None,
     frame: FrameName = None,
     packed: Packed = False,
     precision: Precision = None,
@@ -97,9 +98,14 @@ def chat(
     import jax
 
     from cmfjax.data import Conversation
+    from cmfjax.engine import ONE_USER_ROWS
+    from cmfjax.gates.table import other_path_warning
     from cmfjax.routing import Lanes
 
     lanes, key = Lanes(file, packed=packed, frame=frame, drop_unseen=True), jax.random.key(seed)
+    rows = rows or ONE_USER_ROWS
+    if warning := other_path_warning(lanes, rows):
+        note(f"warning: {warning}")
     start = [{"role": "system", "content": system}] if system else []
     messages = [*start]
     while True:
@@ -115,7 +121,7 @@ def chat(
         )
         try:
             decision, stream = lanes.stream(
-                Conversation.of(asked), max_tokens, sampling=None, key=key
+                Conversation.of(asked), max_tokens, sampling=None, key=key, rows=rows
             )
         except InputError as error:
             note(f"error: {error}; /reset forgets the earlier turns")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import cmfjax
 from cmfjax import cmf
-from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.data import Row, read_examples, read_prompts
@@ -21,9 +20,10 @@ from cmfjax.errors import FormatError, InputError
 from cmfjax.files import Json, StrPath, sha256_file, sha256_json
 from cmfjax.gates import table
 from cmfjax.gates.checks.growth_eval import growth_eval
+from cmfjax.gates.checks.identity import LONG_TOKENS
 from cmfjax.gates.checks.trunk import Trunk, compare_trunk
 from cmfjax.gates.fingerprint import Fingerprint
-from cmfjax.gates.gate import Gate, Sample, Trial, gate_lanes
+from cmfjax.gates.gate import Gate, Sample, Trial, gate_lanes, without_skills
 from cmfjax.gates.uses import recorded_uses, set_digest
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Lanes
@@ -64,7 +64,7 @@ def audit(
         examples: By skill, the reviewer's own examples, for recall and quality.
         max_error: The relative error to allow in any row of a tensor that another tool quantised.
         min_score: The quality gate's. A lower one that the file records is not taken on trust.
-        tokens: How many greedy tokens G2 compares after each prompt.
+        tokens: How many greedy tokens G2 compares after each prompt. It follows some for 32.
         frame: The backbone's frame. By default, the one that `run` uses.
     """
     file, examples = cmf.open(path), dict(examples or {})
@@ -87,7 +87,9 @@ def audit(
     ]
     if trunk["pass"]:
         prompts = Sample(lanes, rows, progress=progress)
-        reference = _bare_trunk(file, frame)
+        reference = without_skills(
+            lanes, frame=frame
+        )  # the trunk is known by now to be the original's
         trial = Trial(
             prompts,
             prompts,
@@ -183,13 +185,6 @@ def _stored_gates(lanes: Lanes) -> Iterator[Check]:
         yield _check("stored_gates", not problems, summary, skill["id"], {"problems": problems})
 
 
-def _bare_trunk(file: cmf.CmfFile, frame: str | None) -> Lanes:
-    """G2's reference: the trunk with no record at all, known by now to be the original's."""
-    header = {k: v for k, v in file.header.items() if k not in ("skills", "router", "routing")}
-    tensors = {name: entry for name, entry in file.tensors.items() if is_trunk(name)}
-    return gate_lanes(replace(file, header=header, tensors=tensors), frame=frame)
-
-
 def _run(gate: Gate, trial: Trial) -> Check:
     result = gate.run(trial)
     report = {k: v for k, v in result.report.items() if k != "rows" or not gate.uses_router}
@@ -200,7 +195,9 @@ def _general_gates(trial: Trial) -> Iterator[Check]:
     lanes, rows, growth, left_out = trial.candidate, trial.general.rows, None, ""
     compared = trial
     if any(lanes.growth.mounted(lanes.file.header, n) for n in range(lanes.config.layers)):
-        growth = growth_eval(lanes.file, rows, lanes.growth, trial.identity_tokens)
+        growth = growth_eval(
+            lanes.file, rows, lanes.growth, max(trial.identity_tokens, LONG_TOKENS)
+        )
         untouched = [rows[index] for index in growth["no_hit_indices"]]
         compared = replace(trial, general=replace(trial.general, rows=untouched))
         left_out = f"; {growth['hits']} more touched a grown expert, and may have changed"

@@ -11,6 +11,8 @@ import numpy as np
 from cmfjax import cmf
 from cmfjax.data import read_prompts
 from cmfjax.data.columns import USUAL, Columns
+from cmfjax.engine import ONE_USER_ROWS
+from cmfjax.engine.paths import describe_path
 from cmfjax.errors import FormatError, InputError
 from cmfjax.files import (
     Json,
@@ -22,7 +24,6 @@ from cmfjax.files import (
     write_json,
 )
 from cmfjax.gates.fingerprint import fingerprint
-from cmfjax.model.decode.paths import ForwardPath, describe_path
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
@@ -30,13 +31,6 @@ from cmfjax.routing import Decision, Lanes
 from cmfjax.routing.lookup.step import key_first_records
 
 RECORD_HEADER = struct.Struct("<IBII")
-# cortiq's names come first: its measuring path, and the one that serves requests.
-_PATHS: dict[str, ForwardPath] = {
-    "per-op": "batched",
-    "auto": "single",
-    "batched": "batched",
-    "single": "single",
-}
 
 
 @dataclass(frozen=True)
@@ -73,7 +67,7 @@ def dump_logits(
     tokens: int = 64,
     route: str | None = None,
     include_quarantine: bool = False,
-    path: str = "per-op",
+    rows: int | None = None,
     lookup_mode: str | None = None,
     growth: str | None = None,
     frame: str = "classic",
@@ -82,9 +76,6 @@ def dump_logits(
     progress: Progress = silent,
 ) -> Json:
     """Write each prompt's logits at its last position and at `tokens` greedy steps."""
-    forward_path = _PATHS.get(path)
-    if forward_path is None:
-        raise InputError(f"unknown path {path!r}; choose per-op (batched) or auto (single)")
     if tokens < 0:
         raise InputError("--tokens cannot be negative")
     refuse_existing(out, overwrite, [model, prompts])
@@ -99,14 +90,12 @@ def dump_logits(
     decisions = lanes.decide(texts, route, progress)
     codes, shape = route_codes(file, decisions), (tokens + 1, lanes.config.vocab)
     with publish(out) as stream:
-        for done, (index, logits) in enumerate(
-            lanes.logits(texts, decisions, tokens, forward_path), 1
-        ):
+        for done, (index, logits) in enumerate(lanes.logits(texts, decisions, tokens, rows), 1):
             stream.seek(index * (RECORD_HEADER.size + logits.nbytes))
             stream.write(RECORD_HEADER.pack(index, codes[index], *shape))
             stream.write(logits.astype("<f4", copy=False).data)
             progress("Dumping logits", done, len(texts))
-    meta = describe_run(lanes, decisions, forward_path) | {
+    meta = describe_run(lanes, decisions, rows) | {
         "dump": str(out),
         "model": str(model),
         "prompts": str(prompts),
@@ -138,12 +127,13 @@ def _remove_older(out: Path, *inputs: StrPath) -> None:
         out.unlink(missing_ok=True)
 
 
-def describe_run(lanes: Lanes, decisions: Sequence[Decision], path: ForwardPath) -> Json:
+def describe_run(lanes: Lanes, decisions: Sequence[Decision], rows: int | None) -> Json:
     """The part of a dump's sidecar that a comparison reads."""
-    forward = describe_path(lanes.config, path)
+    forward = describe_path(lanes.config, rows)
     return {
         "version": 1,
-        "path": next(name for name, ours in _PATHS.items() if ours == path),
+        # cortiq's names for the path that serves one request, and for the one that measures.
+        "path": "auto" if rows == ONE_USER_ROWS else "per-op",
         "path_fingerprint": forward["fingerprint"],
         "forward_path": forward,
         "frame": lanes.frame.contract,

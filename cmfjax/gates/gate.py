@@ -1,13 +1,14 @@
 """What a gate is: something that measures a trial, and puts its result into words."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
 from cmfjax import cmf
+from cmfjax.cmf.directory import is_trunk
 from cmfjax.data import Row
 from cmfjax.files import Json, StrPath
 from cmfjax.gates.fingerprint import Fingerprint
@@ -36,6 +37,17 @@ def gate_lanes(
     """Lanes in which no environment variable can switch a record off, and the date is fixed."""
     loader = Loader(file, Settings.for_gates(packed), frame=frame, dated=False)
     return Lanes(loader, include_quarantine=include_quarantine)
+
+
+def without_skills(lanes: Lanes, keep: Collection[str] = (), frame: str | None = None) -> Lanes:
+    """G2's reference when the earlier file is not at hand: the trunk, and the records in `keep`."""
+    file = lanes.file
+    header = {k: v for k, v in file.header.items() if k not in ("skills", "router", "routing")}
+    header |= {"skills": [file.skill(name) for name in keep]} if keep else {}
+    tensors = {name: entry for name, entry in file.tensors.items() if keep or is_trunk(name)}
+    return gate_lanes(
+        replace(file, header=header, tensors=tensors), False, lanes.config.packed, frame
+    )
 
 
 def share_backbone(lanes: Lanes, other: Lanes) -> None:
@@ -82,6 +94,8 @@ class Trial:
     """Whether gates consult it. An audit has done so already, and survives a damaged one."""
     cache: Path | None = None
     """Where G2 may remember the reference's digests. An audit has none."""
+    rows: int | None = None
+    """Of G2's decoding steps, if not the default."""
 
     def __post_init__(self) -> None:
         share_backbone(self.candidate, self.reference)

@@ -1,13 +1,13 @@
 """Every gate. A new one is a `Gate`, an entry here, and its name in the kinds that need it."""
 
 from cmfjax.cmf.kinds import kind_of
+from cmfjax.engine.paths import describe_path
 from cmfjax.files import Json
 from cmfjax.gates.checks.genome import SameBytes
 from cmfjax.gates.checks.identity import SameLogits
 from cmfjax.gates.checks.quality import Quality
 from cmfjax.gates.checks.route_eval import FalseAccepts, Recall
 from cmfjax.gates.gate import Gate, Result
-from cmfjax.model.decode.paths import ForwardPath, describe_path
 from cmfjax.routing import Lanes
 
 G1, G2, FALSE_ACCEPTS, RECALL, QUALITY = (
@@ -39,15 +39,24 @@ def stored(record: Json) -> dict[str, Result]:
     return read_all(gate.get("gates") if isinstance(gate, dict) else None)
 
 
-def other_path_warning(lanes: Lanes, path: ForwardPath | None = None) -> str | None:
+def path_difference(record: Json, here: Json) -> str | None:
+    """How the forward path `here` differs from those on which a skill's G2 ran, if it does."""
+    report = result.report if (result := stored(record).get(G2.name)) else {}
+    runs = (run for run in (report, report.get("single")) if isinstance(run, dict))
+    paths = [path for run in runs if isinstance(path := run.get("forward_path"), dict)]
+    if not paths or any(path.get("fingerprint") == here["fingerprint"] for path in paths):
+        return None
+    gated = next((path for path in paths if path.get("rows") == here["rows"]), paths[0])
+    key = next((key for key in here | gated if gated.get(key) != here.get(key)), "fingerprint")
+    if key == "revision":
+        return "on another version of the engine"
+    return f"with {key} {gated.get(key)!s:.80}, and this is {here.get(key)}"
+
+
+def other_path_warning(lanes: Lanes, rows: int | None = None) -> str | None:
     """A word for users who run a file in other arithmetic than its gates measured."""
-    here = describe_path(lanes.config, "batched")
+    here = describe_path(lanes.config, rows)
     for name in lanes.policy.candidates:
-        result = stored(lanes.file.skill(name)).get(G2.name)
-        gated = result.report.get("forward_path") if result else None
-        for key in ("precision", "packed", "backend") if isinstance(gated, dict) else ():
-            if gated and gated.get(key, here[key]) != here[key]:
-                return f"{name} was gated with {key} {gated[key]}, and this is {here[key]}"
-        if path and isinstance(gated, dict) and gated.get("name", path) != path:
-            return f"{name} was gated on the {gated['name']} path, and this is the {path} path"
+        if difference := path_difference(lanes.file.skill(name), here):
+            return f"{name} was gated {difference}; `cmfjax regate` renews the proof on this path"
     return None

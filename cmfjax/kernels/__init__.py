@@ -11,6 +11,7 @@ from cmfjax.kernels.fused_attention import bf16_attention as bf16_attention
 from cmfjax.kernels.linear_entropy import linear_cross_entropy as linear_cross_entropy
 from cmfjax.kernels.linear_entropy import linear_kl_divergence as linear_kl_divergence
 from cmfjax.kernels.moments import advantage_moments as advantage_moments
+from cmfjax.kernels.paged import paged_attention as paged_attention
 from cmfjax.kernels.projection import project
 from cmfjax.kernels.quantised import int4_product as int4_product
 from cmfjax.kernels.quantised import int8_product as int8_product

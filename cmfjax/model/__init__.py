@@ -1,17 +1,22 @@
 """Decoder-only language models: conversion, one forward for every family, and generation."""
 
-from cmfjax.model.decode.generation import generate, stream
-from cmfjax.model.decode.padded import Generated, generate_padded
-from cmfjax.model.decode.sampling import Sampling
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from cmfjax.model.hf.convert import convert
-from cmfjax.model.hf.export import export
 from cmfjax.model.inspect.tracing import trace_model
 from cmfjax.model.inspect.transformers_trace import trace_transformers
 from cmfjax.model.loading import Model, load
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.forward import forward
+from cmfjax.model.padded import Generated, generate_padded
+from cmfjax.model.sampling import Sampling
 from cmfjax.model.saving import save
 from cmfjax.model.settings import bf16_compute
+
+if TYPE_CHECKING:
+    from cmfjax.engine.generation import generate, stream
+    from cmfjax.exporting.folder import export
 
 __all__ = [
     "Generated",
@@ -30,3 +35,15 @@ __all__ = [
     "trace_model",
     "trace_transformers",
 ]
+# These run on the engine, which is built on this package, so they are imported on first use.
+_HOMES = {
+    "generate": "engine.generation",
+    "stream": "engine.generation",
+    "export": "exporting.folder",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"cmfjax.{_HOMES[name]}"), name)

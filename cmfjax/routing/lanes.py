@@ -1,6 +1,5 @@
 """Running prompts, each on the lane that the router picks for it."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +7,7 @@ from functools import cached_property
 import jax
 import numpy as np
 
-from cmfjax import cmf
+from cmfjax import cmf, engine
 from cmfjax.data.conversations import (
     Conversation,
     Request,
@@ -17,15 +16,15 @@ from cmfjax.data.conversations import (
     user_turns,
     with_text,
 )
+from cmfjax.engine import generation
+from cmfjax.engine.schemas import Constraint
 from cmfjax.errors import InputError
-from cmfjax.files import StrPath
-from cmfjax.model import Model, Sampling, stream
-from cmfjax.model.decode.generation import generate_numbered, greedy_logits
-from cmfjax.model.decode.paths import ForwardPath, check_prompts
-from cmfjax.model.decode.prefixes import Prefiller
-from cmfjax.model.decode.sampling import GREEDY
+from cmfjax.files import Json, StrPath
+from cmfjax.model import Model
 from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.loading import Loader
+from cmfjax.model.nn.forward import check_prompts
+from cmfjax.model.sampling import GREEDY, Sampling, check_request
 from cmfjax.model.settings import Settings
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.follow_ups import follow, stored_rules
@@ -43,8 +42,8 @@ _USUAL_TOKENS = 128
 class Lanes:
     """A file's backbone and skills, behind its router.
 
-    A lane is loaded when a prompt first needs it. Lanes share the backbone's arrays, and every
-    request starts from an empty KV cache. Tables and label skills have no lane of their own.
+    A lane is loaded when a prompt first needs it. Lanes share the backbone's arrays.
+    Tables and label skills have no lane of their own.
 
     A prompt is a string or a `cmfjax.data.Conversation`, whose last message decides its lane.
     `route` is `auto` to ask the router, `backbone` (or `none`), or a skill's id. `lookup_mode` is
@@ -96,6 +95,11 @@ class Lanes:
         if skill not in self._lanes:
             self._lanes[skill] = self._loader.load(skill)
         return self._lanes[skill]
+
+    def in_service(self) -> dict[str | None, Model]:
+        """The backbone, and every skill that the router can choose and that has a lane."""
+        models = {name: self.lane(name) for name in self.policy.candidates}
+        return {None: self.lane()} | {n: own for n, own in models.items() if own is not self.lane()}
 
     def phi(self, prompts: Sequence[Request], progress: Progress = silent) -> np.ndarray:
         """The router's input `[len(prompts), H]`, for `decide(lanes.policy.router, phi)`."""
@@ -176,6 +180,8 @@ class Lanes:
         history: Sequence[Sequence[str]] | None = None,
         sampling: Sampling | None = GREEDY,
         key: jax.Array | None = None,
+        schema: Json | None = None,
+        rows: int | None = None,
         progress: Progress = silent,
     ) -> list[Reply]:
         """Route and answer each prompt.
@@ -183,20 +189,14 @@ class Lanes:
         `max_tokens` is by default 128, or the room that a prompt leaves if that is less.
         With `sampling=None` a skill answers greedily, as it was gated, and the backbone samples.
         Prompt `i` draws from `fold_in(key, i)`, whichever lanes its neighbours take.
+        Replies follow the JSON `schema`, if there is one. `rows` is as in `cmfjax.model.generate`.
         """
         prompts = _listed(prompts)
         jobs = [*map(self.job, prompts, self.decide(prompts, route, progress, history=history))]
-        self._check_room(jobs, max_tokens)
-        groups: dict[tuple[str | None, int], dict[int, list[int]]] = defaultdict(dict)
-        for index, job in enumerate(jobs):
-            if job.stored_answer is None:
-                groups[job.lane, self._limit(job, max_tokens)][index] = job.ids
-        generated: dict[int, list[int]] = {}
-        for (lane, limit), numbered in groups.items():
-            chosen = self.sampling_for(lane, sampling)
-            generated |= generate_numbered(
-                self.lane(lane), numbered, limit, chosen, key, "batched", progress
-            )
+        asked = self._requests(jobs, max_tokens, sampling, key, schema)
+        requests = [*asked.values()]
+        replies = generation.replies(self._models(requests), requests, rows, progress)
+        generated = dict(zip(asked, replies, strict=True))
         return [job.reply(generated.get(index, ())) for index, job in enumerate(jobs)]
 
     def stream(
@@ -207,34 +207,30 @@ class Lanes:
         route: str = "auto",
         sampling: Sampling | None = GREEDY,
         key: jax.Array | None = None,
+        schema: Json | None = None,
+        rows: int = engine.ONE_USER_ROWS,
     ) -> tuple[Decision, ReplyStream]:
-        """Route one prompt, and answer it piece by piece on the `single` path."""
+        """Route one prompt, and answer it piece by piece, as `run` does with as many `rows`."""
         job = self.job(prompt, self.decide([prompt], route)[0])
-        if job.stored_answer is not None:
-            return job.decision, ReplyStream(job, iter(()))
-        self._check_room([job], max_tokens)
-        limit, chosen = self._limit(job, max_tokens), self.sampling_for(job.lane, sampling)
-        tokens = stream(self.lane(job.lane), job.ids, limit, sampling=chosen, key=key)
-        return job.decision, ReplyStream(job, tokens)
+        requests = [*self._requests([job], max_tokens, sampling, key, schema).values()]
+        tokens = generation.run(self._models(requests), requests, rows)
+        return job.decision, ReplyStream(job, (token.id for token in tokens))
 
     def logits(
         self,
         prompts: Sequence[Request],
         decisions: Sequence[Decision],
         steps: int,
-        path: ForwardPath = "batched",
+        rows: int | None = None,
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each prompt's index and its logits `[steps + 1, V]` on its lane, in no fixed order.
 
         A table's answer has no logits, so such a prompt gets the backbone's.
         """
-        lanes: dict[str | None, dict[int, list[int]]] = defaultdict(dict)
-        for index, job in enumerate(map(self.job, _listed(prompts), decisions)):
-            lanes[job.lane][index] = job.ids or job.frame.encode_prompt(job.request)
-        for lane, numbered in lanes.items():
-            indices = [*numbered]
-            for row, logits in greedy_logits(self.lane(lane), [*numbered.values()], steps, path):
-                yield indices[row], logits
+        jobs = map(self.job, _listed(prompts), decisions)
+        requests = [job.for_logits(steps) for job in jobs]
+        check_prompts(self.config, [request.ids for request in requests], steps + 1)
+        return generation.logits(self._models(requests), requests, rows)
 
     def sampling_for(self, lane: str | None, asked: Sampling | None) -> Sampling:
         """`asked`, or else greedy for a skill and the usual sampling for the backbone.
@@ -247,10 +243,52 @@ class Lanes:
         penalty = recommended_sampling(self.file).get("repetition_penalty")
         return replace(chosen, repetition_penalty=penalty)
 
-    @cached_property
-    def _routing(self) -> Prefiller | None:
-        """A cheaper way to the same φ, which only a server has."""
-        return None
+    def _models(self, requests: Sequence[engine.Request]) -> dict[str | None, Model]:
+        return {request.lane: self.lane(request.lane) for request in requests}
+
+    def request(
+        self,
+        job: Job,
+        max_tokens: int | None,
+        sampling: Sampling | None,
+        key: Sequence[int],
+        schema: Json | None,
+        context: int,
+    ) -> engine.Request | None:
+        """What the engine runs for `job`. None if its answer is stored."""
+        if job.stored_answer is not None:
+            if schema is not None:
+                target = job.decision.target
+                raise InputError(f"{target} gives stored answers, which cannot follow a schema")
+            return None
+        usual = max(min(_USUAL_TOKENS, context - len(job.ids)), 1)
+        return engine.Request(
+            job.ids,
+            usual if max_tokens is None else max_tokens,
+            job.lane,
+            job.frame.stop_ids,
+            self.sampling_for(job.lane, sampling),
+            key,
+            None if schema is None else Constraint(self.lane(job.lane), schema),
+        )
+
+    def _requests(
+        self,
+        jobs: Sequence[Job],
+        max_tokens: int | None,
+        sampling: Sampling | None,
+        key: jax.Array | None,
+        schema: Json | None,
+    ) -> dict[int, engine.Request]:
+        """By the index of their jobs."""
+        prompts = [job.ids if job.stored_answer is None else [0] for job in jobs]
+        check_prompts(self.config, prompts, 1 if max_tokens is None else max_tokens)
+        keys, context, found = generation.keys_for(key, len(jobs)), self.config.max_positions, {}
+        for index, job in enumerate(jobs):
+            if request := self.request(job, max_tokens, sampling, keys[index], schema, context):
+                check_request(request.max_tokens, request.sampling, key)
+                found[index] = request
+        return found
 
     def _read_phi(
         self,
@@ -259,7 +297,7 @@ class Lanes:
         prefix: Sequence[int],
         progress: Progress = silent,
     ) -> Phi:
-        return compute_phi(self.lane(), texts, layers, prefix, progress, self._routing)
+        return compute_phi(self.lane(), texts, layers, prefix, progress)
 
     def _pick(
         self, texts: Sequence[str], progress: Progress = silent
@@ -271,14 +309,6 @@ class Lanes:
         phi = self._read_phi(texts, layers, prefix, progress)
         with self.config.applied():
             return self.policy.decide(phi[spec["layer"]]), phi
-
-    def _limit(self, job: Job, max_tokens: int | None) -> int:
-        room = self.config.max_positions - len(job.ids)
-        return min(_USUAL_TOKENS, room) if max_tokens is None else max_tokens
-
-    def _check_room(self, jobs: Sequence[Job], max_tokens: int | None) -> None:
-        prompts = [job.ids if job.stored_answer is None else [0] for job in jobs]
-        check_prompts(self.config, prompts, 1 if max_tokens is None else max_tokens)
 
     def _objection(self, skill: str, request: Request) -> str | None:
         """Why `skill` cannot take `request`, and what to do about it."""

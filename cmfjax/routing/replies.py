@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from cmfjax import engine
 from cmfjax.data.conversations import Request
 from cmfjax.data.messages import ToolCall
 from cmfjax.files import Json
@@ -69,6 +70,11 @@ class Job:
         if self.stored_answer is not None:
             return iter([Piece("text", self.stored_answer)])
         return self.frame.reader(self.request).pieces(self.frame.decode_stream(generated))
+
+    def for_logits(self, steps: int) -> engine.Request:
+        """Greedy, and past any stop token. A stored answer has no logits, so the backbone runs."""
+        ids = self.ids or self.frame.encode_prompt(self.request)
+        return engine.Request(ids, steps + 1, self.lane, with_logits=True)
 
     def _call_id(self, number: int) -> str:
         """The same on every run, and of the nine characters that some templates insist on."""

@@ -16,7 +16,7 @@ from cmfjax.cmf.kinds import kind_of
 from cmfjax.errors import InputError
 from cmfjax.model import Model
 from cmfjax.model.chat.frame import Frame
-from cmfjax.model.decode.padded import (
+from cmfjax.model.padded import (
     Generated,
     Padded,
     check_padded,
@@ -24,8 +24,7 @@ from cmfjax.model.decode.padded import (
     next_logits,
     run_padded,
 )
-from cmfjax.model.decode.paths import padded_length
-from cmfjax.model.decode.sampling import GREEDY, Sampling, check_request
+from cmfjax.model.sampling import GREEDY, Sampling, check_request
 from cmfjax.pytrees import STATIC, pytree
 from cmfjax.routing.decision import Router, Scores, decide
 from cmfjax.routing.lanes import Lanes
@@ -69,6 +68,12 @@ class _Lane:
     def of(cls, model: Model, row: int) -> "_Lane":
         first, second = map(model.frame.encode_prompt, _PROBES)
         return cls(model, row, _shared(first, second), _shared(first[::-1], second[::-1])[::-1])
+
+
+def _usual_length(length: int) -> int:
+    """One of four sizes an octave, so that a caller's `jit` meets few shapes."""
+    step = max(1 << max((length - 1).bit_length() - 3, 0), 4)
+    return max(length + -length % step, 4)
 
 
 def _shared(a: list[int], b: list[int]) -> tuple[int, ...]:
@@ -129,7 +134,7 @@ class RoutedModel:
         longest = max(map(len, rows), default=0)
         if length is not None and length < longest:
             raise InputError(f"a text has {longest} tokens, which do not fit a length of {length}")
-        tokens = np.zeros((len(rows), length or padded_length(longest)), np.int32)
+        tokens = np.zeros((len(rows), length or _usual_length(longest)), np.int32)
         for index, (text, ids) in enumerate(zip(texts, rows, strict=True)):
             tokens[index, : len(ids)] = ids
             for lane in self._lanes if exact else ():

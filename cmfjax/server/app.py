@@ -21,15 +21,17 @@ from cmfjax.errors import CmfjaxError
 from cmfjax.files import Json
 from cmfjax.routing import Decision, Reply
 from cmfjax.server import protocol, responses
-from cmfjax.server.engine import BusyError, Engine
+from cmfjax.server.dispatcher import BusyError, Dispatcher
 from cmfjax.server.sequences import Delta, Event, Order
 
 _CLIENT_LEFT = 499
 
 
-def create_app(engine: Engine, name: str, api_key: str | None, max_body_bytes: int) -> Starlette:
+def create_app(
+    dispatcher: Dispatcher, name: str, api_key: str | None, max_body_bytes: int
+) -> Starlette:
     """`name` is the model that routes by itself. Those that pin a lane are `name:LANE`."""
-    api = _Api(engine, name, api_key, max_body_bytes)
+    api = _Api(dispatcher, name, api_key, max_body_bytes)
 
     def post(
         path: str, body: type[protocol.Body], writer: type[responses.CompletionWriter] | None
@@ -41,7 +43,7 @@ def create_app(engine: Engine, name: str, api_key: str | None, max_body_bytes: i
         post("/v1/completions", protocol.CompletionBody, responses.CompletionWriter),
         post("/v1/route", protocol.RouteBody, None),
         Route("/v1/models", api.models),
-        Route("/healthz", lambda _: JSONResponse({"status": "ok"})),
+        Route("/healthz", api.health),
         Route("/metrics", api.metrics),
     ]
     known = (HTTPException, CmfjaxError, ValidationError, ClientDisconnect, Exception)
@@ -88,8 +90,15 @@ class _Events(StreamingResponse):
 
 
 class _Api:
-    def __init__(self, engine: Engine, name: str, api_key: str | None, max_body_bytes: int) -> None:
-        self.engine, self.name, self._key, self._max_body = engine, name, api_key, max_body_bytes
+    def __init__(
+        self, dispatcher: Dispatcher, name: str, api_key: str | None, max_body_bytes: int
+    ) -> None:
+        self.dispatcher, self.name, self._key, self._max_body = (
+            dispatcher,
+            name,
+            api_key,
+            max_body_bytes,
+        )
         self._registry = registry = prometheus.CollectorRegistry()
         counter = partial(prometheus.Counter, namespace="cmfjax", registry=registry)
         self._replies = counter("replies", "Finished replies.", ["target", "finish_reason"])
@@ -101,12 +110,16 @@ class _Api:
         in_flight = prometheus.Gauge(
             "cmfjax_requests_in_flight", "Queued or running.", registry=registry
         )
-        in_flight.set_function(lambda: engine.in_flight)
+        in_flight.set_function(lambda: dispatcher.in_flight)
 
     async def refuse(self, request: Request, error: Exception) -> Response:
         status, body = _error(error)
         self._refusals.labels(status).inc()
         return Response(json.dumps(body), status, media_type="application/json")
+
+    async def health(self, request: Request) -> Response:
+        warning = self.dispatcher.served.warning
+        return JSONResponse({"status": "ok"} | ({"warning": warning} if warning else {}))
 
     async def models(self, request: Request) -> Response:
         self._authorise(request)
@@ -174,11 +187,11 @@ class _Api:
             return event
 
         order = body.to_order(emit, route)
-        self.engine.submit(order)
+        self.dispatcher.submit(order)
         return order, receive
 
     def _routes(self) -> dict[str, str]:
-        lanes = ("backbone", *self.engine.lanes.policy.candidates)
+        lanes = ("backbone", *self.dispatcher.served.lanes.policy.candidates)
         return {self.name: "auto"} | {f"{self.name}:{lane}": lane for lane in lanes}
 
     def _authorise(self, request: Request) -> None:

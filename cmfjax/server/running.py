@@ -1,4 +1,4 @@
-"""A server's life: load and warm up, follow the file as it changes, and drain on shutdown."""
+"""A server's life: load, follow the file as it changes, and drain on shutdown."""
 
 import contextvars
 import logging
@@ -12,14 +12,14 @@ from pathlib import Path
 import uvicorn
 
 from cmfjax import cmf
-from cmfjax.errors import FormatError
+from cmfjax.errors import FormatError, InputError
 from cmfjax.files import explain_os_errors
-from cmfjax.gates.table import other_path_warning
-from cmfjax.model.decode.paths import ForwardPath
+from cmfjax.routing import Lanes
 from cmfjax.server.app import create_app
-from cmfjax.server.engine import Engine
+from cmfjax.server.dispatcher import Dispatcher, answer_alone
+from cmfjax.server.sequences import Event, Order
+from cmfjax.server.served import Served
 from cmfjax.server.traffic import TrafficLog
-from cmfjax.server.warming import ServedLanes
 
 _log = logging.getLogger("cmfjax.server")
 
@@ -31,7 +31,7 @@ class ServeConfig:
     port: int = 8000
     name: str | None = None
     api_key: str | None = None
-    path: ForwardPath = "batched"
+    rows: int | None = None
     packed: bool = False
     drop_unseen: bool = True
     max_requests: int = 64
@@ -40,25 +40,29 @@ class ServeConfig:
     log: Path | None = None
     shadow: bool = False
     frame: str | None = None
-    prefix_cache_mib: int = 256
+    cache_mib: int | None = None
     watch_seconds: float = 2.0
 
 
-def load_warm(config: ServeConfig) -> ServedLanes:
-    """Lanes of a file that verifies, each loaded and compiled."""
+def load(config: ServeConfig, warned: str | None = None) -> Served:
+    """A file that verifies, and that has answered a request, which compiles its programs."""
     file = cmf.open(config.file)
     if damage := cmf.verify(file):
         raise FormatError(damage[0])
-    lanes = ServedLanes(
-        file, packed=config.packed, frame=config.frame, drop_unseen=config.drop_unseen
-    )
-    lanes.prefix_bytes = config.prefix_cache_mib << 20
-    if warning := other_path_warning(lanes, config.path):
-        _log.warning("warning: %s", warning)
-    lanes.warm(config.path, config.max_context)
-    if config.shadow:
-        lanes.with_quarantine.decide(["Hello"])
-    return lanes
+    lanes = Lanes(file, packed=config.packed, frame=config.frame, drop_unseen=config.drop_unseen)
+    budget = None if config.cache_mib is None else config.cache_mib << 20
+    served = Served.of(lanes, config.max_context, config.rows, budget)
+    if served.warning and served.warning != warned:
+        _log.warning("warning: %s", served.warning)
+    routes = ("auto", *lanes.policy.candidates)
+    orders = [Order("Hello", _raise_faults, route, max_tokens=2) for route in routes]
+    answer_alone(Dispatcher(served, len(orders)), *orders)
+    return served
+
+
+def _raise_faults(event: Event) -> None:
+    if isinstance(event, Exception) and not isinstance(event, InputError):
+        raise event
 
 
 def _stamp(path: Path) -> object:
@@ -69,12 +73,14 @@ def _stamp(path: Path) -> object:
     return found.st_ino, found.st_size, found.st_mtime_ns
 
 
-def _watch(config: ServeConfig, engine: Engine, loaded: object, stopping: threading.Event) -> None:
+def _watch(
+    config: ServeConfig, dispatcher: Dispatcher, loaded: object, stopping: threading.Event
+) -> None:
     while not stopping.wait(config.watch_seconds):
         if (current := _stamp(config.file)) != loaded:
             loaded = current
             try:
-                engine.lanes = load_warm(config)
+                dispatcher.served = load(config, dispatcher.served.warning)
                 _log.warning("%s changed, and the new version now answers", config.file)
             except Exception as error:  # even no memory for a second copy must not end the watch
                 _log.error(
@@ -87,26 +93,24 @@ def prepared(config: ServeConfig) -> Iterator[tuple[Callable[[], None], uvicorn.
     """A function that serves until the server is told to exit, that server, and its port."""
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     with socket.socket(family) as listener:
-        # Bound now, so that a port in use is reported before the wait. It listens once warm.
+        # Bound now, so that a port in use is reported before the wait. It listens once loaded.
         with explain_os_errors("listen on", f"{config.host} port {config.port}"):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((config.host, config.port))
         log = TrafficLog(config.log, config.shadow) if config.log else None
         loaded, stopping = _stamp(config.file), threading.Event()
-        engine = Engine(
-            load_warm(config), config.path, config.max_requests, config.max_context, log
-        )
+        dispatcher = Dispatcher(load(config), config.max_requests, log)
         app = create_app(
-            engine, config.name or config.file.stem, config.api_key, config.max_body_bytes
+            dispatcher, config.name or config.file.stem, config.api_key, config.max_body_bytes
         )
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
         # A reloaded file keeps the precision that the first was loaded under.
         watcher = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(_watch, config, engine, loaded, stopping),
+            args=(_watch, config, dispatcher, loaded, stopping),
             daemon=True,
         )
-        worker = threading.Thread(target=engine.run)
+        worker = threading.Thread(target=dispatcher.run)
         worker.start()
         watcher.start()
         listener.listen(server.config.backlog)
@@ -114,5 +118,5 @@ def prepared(config: ServeConfig) -> Iterator[tuple[Callable[[], None], uvicorn.
             yield lambda: server.run([listener]), server, listener.getsockname()[1]
         finally:
             stopping.set()
-            engine.close()
+            dispatcher.close()
             worker.join()

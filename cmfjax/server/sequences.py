@@ -5,16 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-from scipy.special import log_softmax
-
 from cmfjax.data.answers import Answer
 from cmfjax.data.conversations import Request
+from cmfjax.engine import Token
 from cmfjax.files import Json
-from cmfjax.model import Model
 from cmfjax.routing import Decision, Reply
 from cmfjax.routing.replies import Job
-from cmfjax.server.picking import Picker, likeliest
 
 
 class TokenOdds(NamedTuple):
@@ -52,21 +48,21 @@ class Order:
 
 
 class Sequence:
-    def __init__(self, order: Order, job: Job, model: Model, limit: int, picker: Picker) -> None:
-        self.order, self.job, self.model, self.limit, self._pick = order, job, model, limit, picker
+    def __init__(self, order: Order, job: Job) -> None:
+        self.order, self.job = order, job
         self.generated: list[int] = []
         self._reader, self._sent = job.frame.reader(job.request), Answer("")
 
-    def advance(self, logits: np.ndarray) -> Reply | None:
-        """Pick a token, and send what it settles. Returns the reply if that was the last."""
-        frame, token = self.job.frame, self._pick(logits, [*self.job.ids, *self.generated])
+    def advance(self, picked: Token) -> Reply | None:
+        """Send what a token settles. Returns the reply if that was the last."""
+        frame, token = self.job.frame, picked.id
         self.generated.append(token)
         text, reply = frame.decode(self.generated), None
         if cuts := [text.index(stop) for stop in self.order.stop if stop in text]:
             answer = self._reader.read(text[: min(cuts)])
             counts = len(self.job.ids), len(self.generated)
             reply = Reply(answer.text, self.job.decision, "stop", *counts, thinking=answer.thinking)
-        elif token in frame.stop_ids or len(self.generated) == self.limit:
+        elif picked.last:
             reply = self.job.reply(self.generated)
         known = Answer(reply.text, reply.thinking) if reply else self._settled(text)
         fresh = (
@@ -74,7 +70,7 @@ class Sequence:
             (known.thinking or "")[len(self._sent.thinking or "") :],
         )
         self._sent = Answer(self._sent.text + fresh[0], (self._sent.thinking or "") + fresh[1])
-        odds = None if token in frame.stop_ids else self._odds(logits, token)
+        odds = None if token in frame.stop_ids else self._odds(picked)
         if any(fresh) or odds:
             self.order.emit(Delta(*fresh, odds))
         return reply
@@ -87,13 +83,9 @@ class Sequence:
         )
         return self._reader.settled(text[: len(text) - max(starts, default=0)])
 
-    def _odds(self, logits: np.ndarray, token: int) -> TokenOdds | None:
-        if self.order.top_logprobs is None:
+    def _odds(self, picked: Token) -> TokenOdds | None:
+        if picked.odds is None:
             return None
-        logs = log_softmax(logits.astype(np.float64))
-
-        def of(index: int) -> TokenOdds:
-            return TokenOdds(self.job.frame.vocabulary.decode([index]), float(logs[index]))
-
-        top = likeliest(logs, self.order.top_logprobs).tolist()
-        return of(token)._replace(top=tuple(map(of, top)))
+        decode = self.job.frame.vocabulary.decode
+        own, *top = (TokenOdds(decode([index]), logprob) for index, logprob in picked.odds)
+        return own._replace(top=tuple(top))

@@ -4,17 +4,14 @@ import math
 import mmap
 import tempfile
 from collections.abc import Sequence
-from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax.engine.reading import read
 from cmfjax.errors import InputError
 from cmfjax.model import Model, ModelConfig
-from cmfjax.model.decode import paths
-from cmfjax.model.decode.generation import prefill
-from cmfjax.model.inspect.teacher_forcing import row_batches
 from cmfjax.model.nn.forward import run_layers
 from cmfjax.model.nn.weights import Weights
 from cmfjax.overlap import overlapped
@@ -89,16 +86,10 @@ def freeze(
     starts = np.argwhere((packed.positions == 0) & (packed.examples >= 0))
     place_of = {packed.examples[row, start]: (row, start) for row, start in starts}
 
-    def store(batch: paths.Batch) -> int:
-        [output] = np.asarray(prefill(backbone, batch, range(first_layer)).hidden)
-        members = np.asarray(batch.rows.members)
-        for index, length, tokens in zip(batch.indices, batch.lengths, members, strict=False):
-            row, start = place_of[index]
-            hidden[row, start : start + length] = output[tokens[:length]]
-        return len(batch.indices)
-
-    batches = paths.batches(backbone.config, {i: e.inputs for i, e in enumerate(examples)})
-    for done in accumulate(overlapped(store, batches)):
+    below = first_layer - 1
+    for done, (index, found) in enumerate(read(backbone, [e.inputs for e in examples], [below]), 1):
+        row, start = place_of[index]
+        hidden[row, start : start + len(found[below])] = found[below]
         progress("Running the frozen layers", done, len(examples))
     inputs = Inputs(*jax.device_put((hidden, packed.positions, packed.examples), may_alias=True))
     return Frozen(inputs, jnp.asarray(packed.slots), jnp.asarray(packed.labels))
@@ -127,5 +118,12 @@ def backbone_output(backbone: Model, first_layer: int, frozen: Frozen) -> jax.Ar
         hidden = top_layers(config, first_layer, backbone.weights, batch.inputs, batch.flat_slots)
         return hidden.reshape(*batch.slots.shape, -1)
 
-    outputs = list(overlapped(run, row_batches(backbone.config, *frozen.inputs.positions.shape)))
+    outputs = list(overlapped(run, _row_batches(backbone.config, *frozen.inputs.positions.shape)))
     return jnp.asarray(np.concatenate(outputs)[: len(frozen)])
+
+
+def _row_batches(config: ModelConfig, rows: int, window: int) -> list[np.ndarray]:
+    """Row indices in batches of one size; the last batch repeats the last row."""
+    tokens = 512 if jax.default_backend() == "cpu" else 2048
+    size = max(tokens // window, 1) * config.layout.count
+    return [np.minimum(np.arange(start, start + size), rows - 1) for start in range(0, rows, size)]

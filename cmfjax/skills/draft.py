@@ -13,8 +13,8 @@ from cmfjax.data import Row
 from cmfjax.errors import InputError
 from cmfjax.files import StrPath
 from cmfjax.model import Model
-from cmfjax.model.decode.paths import check_prompts
 from cmfjax.model.loading import Loader
+from cmfjax.model.nn.forward import check_prompts
 from cmfjax.model.settings import Settings
 from cmfjax.pytrees import STATIC, pytree
 from cmfjax.routing.fitting.fit import last_fifth

@@ -15,11 +15,12 @@ from cmfjax import cmf
 from cmfjax.cmf import decode
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.data.variants import MOST_EACH
+from cmfjax.engine import Shapes
+from cmfjax.engine.core import default_budget
+from cmfjax.gates.checks.identity import LONG_PROMPTS, LONG_TOKENS
 from cmfjax.kernels.linear_entropy import MOST_LOGITS
 from cmfjax.model import ModelConfig
-from cmfjax.model.decode import paths
 from cmfjax.model.settings import BF16
-from cmfjax.overlap import STREAMS
 from cmfjax.routing.fitting.widening import GENERAL_VARIANTS, SKILL_VARIANTS
 from cmfjax.skills.activations import SPILL_BYTES
 from cmfjax.skills.tuning.training import CHECKPOINT_EVERY, Recipe
@@ -46,7 +47,7 @@ SKILL_COPIES = 11
 CHECKPOINT_COPIES = 14
 # Kept for the backward pass, per token and trained layer, in units of the named width.
 HIDDEN_COPIES, FFN_COPIES, SCORE_COPIES = 10, 5, 3
-LOGIT_COPIES, CACHE_COPIES = 4, 2
+LOGIT_COPIES = 4
 # G1 and G2 each map both files.
 FILE_MAPPINGS = 4
 # The share of training's arrays that the allocator does not hand back before the gates.
@@ -127,7 +128,6 @@ class Workload:
             training |= {"runtime": RUNTIME_BYTES, "mapped_files": self.size.file_bytes}
             gating |= {
                 "runtime": RUNTIME_BYTES,
-                "decoding": (1 + STREAMS) * gating["decoding"],  # `overlapped` reads ahead
                 "left_by_training": UNRETURNED_SHARE * sum(arrays.values()),
                 "mapped_files": FILE_MAPPINGS * (self.size.file_bytes + self._skill_bytes / 2),
             }
@@ -235,7 +235,8 @@ class Workload:
             else 0
         )
         task = self.sets["train"]
-        scoring = scorings * scored * ((task.prompt + task.reply) * top + task.reply * self._head)
+        whole = self.model.layers * self._layer(window)
+        scoring = scorings * scored * ((task.prompt + task.reply) * whole + task.reply * self._head)
         forward = (frozen + scoring) / PREFILL_EFFICIENCY
         return recipe.steps * (step / TRAINING_EFFICIENCY + update) + forward
 
@@ -254,10 +255,10 @@ class Workload:
     def _gating(self) -> float:
         routing = sum(map(self._routing, ("general_gate", "gate", "near_miss_gate")))
         identity = 2 * self._generating("general_gate", self.config.identity_tokens + 1)
+        identity += 2 * self._generating("general_gate", LONG_TOKENS, LONG_PROMPTS)
         if self.config.method == "labels":
             return routing + identity + self._generating("gate", self.sets["gate"].reply)
-        # A batch decodes until its longest answer ends.
-        answers = self._generating("gate", 2 * self.sets["gate"].reply)
+        answers = self._generating("gate", self.sets["gate"].reply)
         agreement = self._generating("general_gate", self.config.reply_tokens, AGREEMENT_PROMPTS)
         return routing + identity + (3 if self.config.replace else 2) * answers + agreement
 
@@ -275,9 +276,7 @@ class Workload:
     def _decoding_arrays(self) -> float:
         model = self.model
         longest = max(self.sets[name].longest for name in ("gate", "general_gate"))
-        capacities = [paths.cache_capacity(length, 0) for length in (1, longest)]
-        rows = [paths.decode_rows(capacity, 1, "batched") for capacity in capacities]
-        slots = max(count * capacity for count, capacity in zip(rows, capacities, strict=True))
-        cache = slots * model.layers * 2 * model.kv_heads * model.head_dim
-        logits = rows[0] * (self.config.identity_tokens + 1) * model.vocab
-        return _FLOAT * (CACHE_COPIES * cache + LOGIT_COPIES * logits)
+        shapes = Shapes.of(model.max_positions, devices=model.layout.count)
+        # G2 holds the logits of each prompt that is running.
+        logits = shapes.rows * (max(self.config.identity_tokens, LONG_TOKENS) + 1) * model.vocab
+        return default_budget(model, shapes, longest) + _FLOAT * logits

@@ -7,13 +7,13 @@ from pathlib import Path
 from cmfjax.data.conversations import user_turns
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.data.variants import SLICES, vary
+from cmfjax.engine.scoring import agreement
 from cmfjax.files import Json
 from cmfjax.gates import route_eval
 from cmfjax.gates.checks.scorers import choose_scorer
 from cmfjax.gates.gate import Metric, Sample, Trial, gate_lanes
 from cmfjax.gates.lifecycle.regate import measure_recalls
 from cmfjax.gates.table import QUALITY, RECALL, required
-from cmfjax.model.inspect.scoring import agreement
 from cmfjax.progress import Progress
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from cmfjax.caching import open_cache
+from cmfjax.engine.paths import describe_path
 from cmfjax.files import sha256_json
 from cmfjax.model import Model, generate
-from cmfjax.model.decode.paths import describe_path
 from cmfjax.progress import Progress, silent
 
 
@@ -26,7 +26,7 @@ class ReplyCache:
         progress: Progress = silent,
     ) -> list[list[int]]:
         """A reply does not depend on its batch, so each is kept by itself."""
-        path, stops = describe_path(backbone.config, "batched"), [*backbone.frame.stop_ids]
+        path, stops = describe_path(backbone.config), [*backbone.frame.stop_ids]
         run = sha256_json([self.backbone_digest, path, stops, tokens])
         keys = [f"reply:{sha256_json([run, [*ids]])}" for ids in prompts]
         with open_cache(self.folder) as cache:

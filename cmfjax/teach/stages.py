@@ -322,7 +322,7 @@ class Stages:
         set_status(self.candidate, self.config.id, [*results.values()], status)
         if is_unchanged(results):
             # One that fails stays stale, and the report says so.
-            reactivate(self.candidate, results[FALSE_ACCEPTS.name], earlier)
+            reactivate(self.candidate, [results[FALSE_ACCEPTS.name]], earlier)
         if self.config.replace:
             shutil.copyfile(self._sealed, self.finished)
             append_version(self.finished, self.candidate, self.config.id)

@@ -61,7 +61,7 @@ def check_product(found, alone):
     for key in ("logits", "loss"):
         np.testing.assert_allclose(found[key], alone[key], atol=1e-4)
     assert found["alone_as_together"]
-    assert found["share_of_keys"] == 1 / 4
+    assert found["share_of_rows"] == 1 / 4
     assert found["path"]["fingerprint"] != alone["path"]["fingerprint"]
 
     assert found["g2"]["g2_pass"]

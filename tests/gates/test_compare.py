@@ -129,12 +129,12 @@ def test_an_interrupted_dump_leaves_no_file(genome, tmp_path):
     assert list(tmp_path.iterdir()) == [prompts]
 
 
-@pytest.mark.parametrize("path", ["batched", "single"])
-def test_the_streaming_check_catches_one_changed_bit(genome, taught, tmp_path, path):
+@pytest.mark.parametrize("rows", [None, 1])
+def test_the_streaming_check_catches_one_changed_bit(genome, taught, tmp_path, rows):
     changed = taught.copy_to(tmp_path)
     edits.tensor_bytes(changed, "model.norm.weight")[1] ^= 1
     lanes = Lanes(changed)
-    report = check_identity(Lanes(genome), lanes, PROMPTS, lanes.decide(PROMPTS), 4, path)
+    report = check_identity(Lanes(genome), lanes, PROMPTS, lanes.decide(PROMPTS), 4, rows=rows)
     assert (report["g2_pass"], report["b_backbone_bit_identical"]) == (False, 0)
     assert 0 < report["b_backbone_max_abs_diff"] < 1e-3
 
@@ -143,7 +143,7 @@ def test_remembered_digests_spare_the_reference_and_hide_no_fault(genome, taught
     def check(reference, candidate, tokens=4):
         lanes = Lanes(candidate)
         sides = Lanes(reference), lanes, PROMPTS, lanes.decide(PROMPTS, "backbone")
-        report = check_identity(*sides, tokens, "batched", cache=tmp_path / "cache")
+        report = check_identity(*sides, tokens, cache=tmp_path / "cache")
         return report["g2_pass"], report["reference_remembered"]
 
     assert [check(genome, taught.path) for _ in range(2)] == [(True, 0), (True, len(PROMPTS))]

@@ -5,13 +5,13 @@ import pytest
 
 from cmfjax import cmf
 from cmfjax.data import Row, read_examples
+from cmfjax.engine.scoring import agreement
 from cmfjax.gates import quality_eval
 from cmfjax.gates.checks import quality
 from cmfjax.gates.checks.answers import Answer
 from cmfjax.gates.checks.scorers import JsonMatch, choose_scorer
 from cmfjax.gates.gate import Sample, Trial
 from cmfjax.gates.table import QUALITY
-from cmfjax.model.inspect.scoring import agreement
 from cmfjax.routing import Decision, Lanes
 from tests.support import edits
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from cmfjax.engine.generation import greedy_logits
 from cmfjax.model import load
-from cmfjax.model.decode.generation import greedy_logits
 from cmfjax.model.nn.ffn import mixture
 from cmfjax.taps import untapped
 from tests.support import reference, tiny
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.kernels
 TOKEN_COUNTS = [1, 12, 300]
 
 
-def test_static_attention_is_right_and_independent_of_neighbours(genome):
+def test_a_gpus_steps_are_right_and_independent_of_neighbours(genome):
     model, rng = load(genome), np.random.default_rng(0)
     prefix, *others = (rng.integers(3, tiny.VOCAB, n).tolist() for n in [18] + [5, 20, 30] * 50)
     prompts = [*others, [*prefix, 4, 5], [*prefix, 6], prefix, prefix]

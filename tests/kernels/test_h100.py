@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -12,11 +11,12 @@ import numpy as np
 import pytest
 
 from cmfjax.cli.runtime import GPU_FLAGS
+from cmfjax.engine import Shapes, programs
+from cmfjax.engine.scheduler import Plan
+from cmfjax.engine.state import empty_state
+from cmfjax.engine.step import lay_out
+from cmfjax.kernels.dispatch import stand_in
 from cmfjax.model import Model
-from cmfjax.model.decode import generation, paths
-from cmfjax.model.decode.loop import begin, decode, row_keys
-from cmfjax.model.decode.sampling import GREEDY
-from cmfjax.model.nn.forward import readout
 from cmfjax.skills import activations
 from cmfjax.skills.tuning import training
 from cmfjax.skills.tuning.step import train_step
@@ -69,45 +69,19 @@ def weightless(name, layers=None, precision="bf16"):
     return Model(config, jax.eval_shape(partial(random_weights, config)), None)
 
 
-def prefill_program(model, length):
-    """A batch of prompts through the layers, and into the cache of a decoding batch."""
-    [batch] = paths.batches(model.config, {0: [3] * length})
+def layer_program(model, decodes, rows=None, impl="pallas"):
+    """One layer of a step, on a pool of 65,536 tokens."""
+    config, shapes = replace(model.config, kernels=impl), Shapes.of(2048, rows)
+    state = jax.eval_shape(partial(empty_state, config, 4096, shapes.page, 1))
+    step = lay_out(Plan(decodes, ()), shapes, [])
+    hidden, flow, _ = programs.begin.eval_shape(config, model.weights.embedding, state.tokens, step)
 
-    def run(weights, rows, cache, last_hidden, count):
-        own, group = (
-            replace(batch, rows=rows),
-            generation.Group(model.config.layout, [], cache, last_hidden),
-        )
-        output = generation.prefill(replace(model, weights=weights), own, keep=rows.members[:, -1])
-        group.copy_in(own, output, 0, 0, count)
-        return group.cache, output.cache, readout(model.config, weights, group.last_hidden)
+    def run(layer, pool, hidden, flow):
+        kind = programs.LayerKind.of(config, 0)
+        return programs.run_layer(config, kind, layer, (), pool, hidden, flow, 0)
 
-    held = empty_group(model, length)
-    return compiled(run, model.weights, batch.rows, *held, np.int32(1), donated=2)
-
-
-def empty_group(model, length, path="batched"):
-    def arrays():
-        capacity = paths.cache_capacity(length, 5)
-        group = generation.Group.empty(model, paths.decode_rows(capacity, 5, path), capacity)
-        return group.cache, group.last_hidden
-
-    return jax.eval_shape(arrays)
-
-
-def decode_program(model, length, path="batched"):
-    stops = np.int32([2])
-
-    def start(cache, last_hidden):
-        lengths = jnp.ones(len(last_hidden), jnp.int32)
-        logits = jnp.zeros((len(lengths), model.config.vocab))
-        return begin(
-            GREEDY, cache, lengths, logits, row_keys(None, lengths), stops, lengths[:, None]
-        )
-
-    state = jax.eval_shape(start, *empty_group(model, length, path))
-    run = partial(decode, model.config, GREEDY)
-    return compiled(run, model.weights, state, np.int32(1), stops, donated=1)
+    with stand_in("lower"):
+        return compiled(run, model.weights.layers[0], state.layers[0], hidden, flow, donated=1)
 
 
 def step_program(name, layers=None, **changes):
@@ -116,14 +90,14 @@ def step_program(name, layers=None, **changes):
     examples, recipe = lora_lesson(shape(name, layers), Work())
     recipe, width = replace(recipe, **changes), model.config.hidden
 
-    def frozen_layers(model, batch, layers):
-        return SimpleNamespace(hidden=np.zeros((*batch.tokens.shape, width), np.float32))
+    def frozen_layers(model, prompts, layers):
+        return enumerate({layers[0]: np.zeros((len(ids), width))} for ids in prompts)
 
     def backbone_output(model, first, rows):
         return jax.ShapeDtypeStruct((*rows.labels.shape, width), np.float32)
 
     with (
-        mock.patch.object(activations, "prefill", frozen_layers),
+        mock.patch.object(activations, "read", frozen_layers),
         mock.patch.object(training, "backbone_output", backbone_output),
     ):
         lesson, guard = training.prepare(model, examples, examples, examples[:4], recipe)
@@ -141,27 +115,20 @@ def test_a_planted_loop_float32_product_and_large_array_are_seen():
     assert peak_bytes(program) > LIMIT
 
 
-def test_a_mixture_has_bf16_products_and_no_loop_inside_a_layer():
-    model = weightless("30B-A3B", layers=1)
-    programs = (
-        prefill_program(model, 20),
-        *(decode_program(model, 20, p) for p in ("batched", "single")),
-    )
-    assert [*map(unknown_loops, programs)] == [0, 1, 1]  # the one goes over the new tokens
-    assert set().union(*map(product_operands, programs)) == {"bf16"}
+@pytest.mark.parametrize("name", ["8B", "30B-A3B"])
+def test_a_step_has_bf16_products_no_loop_and_no_copy_of_its_pages(name):
+    model = weightless(name, layers=1)
+    steps = [layer_program(model, *kind) for kind in ([False], [True], [True, 1])]
+    assert [*map(unknown_loops, steps)] == [0, 0, 0]
+    assert set().union(*map(product_operands, steps)) == {"bf16"}
+    pool = 65536 * 2 * model.config.kv_heads * model.config.head_dim * 2
+    for program in steps:
+        assert program.memory_analysis().alias_size_in_bytes >= pool
+        assert not re.search(r"u16\[4096,\S+ (copy|transpose)\(", program.as_text())
 
 
-def test_g2_at_8b_fits():
-    """G2 prefills and decodes with one copy of the weights, as `test_one_backbone` shows."""
-    model = weightless("8B")
-    # Prompts that share a prefill, and one that has its own.
-    prefills, decoding = [prefill_program(model, n) for n in (20, 2000)], decode_program(model, 20)
-    assert [*map(unknown_loops, (*prefills, decoding))] == [0, 0, 1]
-    assert set().union(*map(product_operands, (*prefills, decoding))) == {"bf16"}
-    # As if all three ran at once, since a batch that is part full waits while others run.
-    peak = WEIGHTS_OF_8B + sum(peak_bytes(p) - WEIGHTS_OF_8B for p in (*prefills, decoding))
-    print(f"G2 at 8B shape: at most {peak / 1e9:.1f} GB")
-    assert WEIGHTS_OF_8B < peak < LIMIT
+def test_the_reference_loops_only_over_blocks():
+    assert unknown_loops(layer_program(weightless("8B", layers=1), True, impl="xla")) == 1
 
 
 def test_a_guarded_lora_step_at_8b_fits():

@@ -11,7 +11,7 @@ import pytest
 from cmfjax import kernels
 from cmfjax.kernels import mosaic
 from cmfjax.kernels.dispatch import stand_in
-from tests.support.hopper import compile_for_h100, kernels_in, require_compiler
+from tests.support.hopper import compile_for_h100, kernels_in, require_compiler, shaped_for_gpu
 from tools import kernel_cases
 
 pytestmark = pytest.mark.kernels
@@ -33,6 +33,13 @@ def test_interpreted_results_and_gradients_match_float64(case, capfd):
 def test_a_kernel_and_its_gradient_lower_for_cuda(case):
     assert len(kernels_in(case.function("pallas"), *case.operands)) == 1 + bool(case.differentiated)
     assert not kernels_in(case.function("xla"), *case.operands)
+
+
+@pytest.mark.parametrize("impl", ["xla", "pallas"])
+@pytest.mark.parametrize("case", kernel_cases.paged_cases(large=False), ids=str)
+def test_paged_attention_matches_float64_with_a_gpus_arithmetic(case, impl):
+    with shaped_for_gpu():
+        assert case.error(interpreted(case.function(impl), *case.operands), case.expected()) <= 1
 
 
 def test_a_row_has_the_same_bits_in_any_place_and_under_vmap():

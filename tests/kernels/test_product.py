@@ -10,11 +10,9 @@ import numpy as np
 import pytest
 
 from cmfjax import dueling, kernels
+from cmfjax.engine.paths import describe_path
 from cmfjax.kernels.dispatch import stand_in
-from cmfjax.model import bf16_compute, convert, forward, generate, load
-from cmfjax.model.decode.loop import begin, decode
-from cmfjax.model.decode.paths import describe_path
-from cmfjax.model.decode.sampling import GREEDY
+from cmfjax.model import bf16_compute, convert, forward, generate, generate_padded, load
 from cmfjax.packing import Example
 from cmfjax.routing.decision import Router, decide
 from cmfjax.routing.descriptors import Descriptor
@@ -68,15 +66,11 @@ def test_the_decoder_lowers_for_cuda(quant, kernel, tmp_path):
     }
     sizes = {"hidden_size": 2 * tiny.HIDDEN, "intermediate_size": 2 * tiny.WIDTH}
     convert(tiny.write_checkpoint(tmp_path / "wide", sizes, doubled), tmp_path / "m.cmf", quant)
-    model = load(tmp_path / "m.cmf", packed=True)
-    config, stops = model.config, jnp.array([2])
-    cache = ((jnp.zeros((1, config.kv_heads, 64, config.head_dim)),) * 2,) * config.layers
-    logits, keys = jnp.zeros((1, config.vocab)), jax.random.split(jax.random.key(0), 1)
-    state = begin(GREEDY, cache, jnp.array([3]), logits, keys, stops, jnp.ones((1, 3), int))
+    tokens = jnp.ones((1, 3), int)
 
     def program():
-        chosen = load(tmp_path / "m.cmf", packed=True).config
-        return partial(decode, chosen, GREEDY), model.weights, state, 8, stops
+        model = load(tmp_path / "m.cmf", packed=True)
+        return partial(generate_padded, max_tokens=8), model, tokens, tokens > 0
 
     assert kernel in kernels_called(program)
 
@@ -97,10 +91,10 @@ def test_the_router_and_the_dueling_head_lower_for_cuda():
 def test_the_fingerprint_changes_with_the_kernels_that_the_forward_runs(genome):
     def fingerprint(impl, **options):
         with stand_in("lower"), kernels.use(impl):
-            return describe_path(load(genome, **options).config, "single")["fingerprint"]
+            return describe_path(load(genome, **options).config)["fingerprint"]
 
     plain = fingerprint("xla")
-    assert fingerprint("pallas") == plain
+    assert fingerprint("pallas") != plain
     assert fingerprint("auto", packed=True) == fingerprint("xla", packed=True)
     assert fingerprint("pallas", packed=True) != fingerprint("xla", packed=True)
     with bf16_compute():

@@ -12,7 +12,7 @@ PARCEL = "PARCEL #0502 >> NORTH NORTH"
 
 
 def test_a_backbone_survives_export_in_shards(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("cmfjax.model.hf.export"), "_SHARD_BYTES", 100_000)
+    monkeypatch.setattr(importlib.import_module("cmfjax.exporting.folder"), "_SHARD_BYTES", 100_000)
     convert(checkpoint, tmp_path / "a.cmf", "bf16")
     assert export(tmp_path / "a.cmf", tmp_path / "hf")["dtype"] == "bf16"
     assert len(list((tmp_path / "hf").glob("*.safetensors"))) > 2

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from cmfjax.engine.scoring import score_replies
 from cmfjax.model import convert, export, forward, load
-from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example
 from cmfjax.skills.ffn.record import append_ffn_skill
 from cmfjax.skills.tuning.training import Recipe, train_skill

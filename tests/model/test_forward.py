@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 
 from cmfjax import trace
+from cmfjax.engine.generation import greedy_logits
 from cmfjax.errors import InputError
 from cmfjax.model import convert, forward, load
-from cmfjax.model.decode.generation import greedy_logits
 from tests.support import peers, reference, tiny
 
 TOKENS = np.random.default_rng(0).integers(3, tiny.VOCAB, 12)
 
 
-def dumped(model, prompts_file, path="batched"):
+def dumped(model, prompts_file, rows=None):
     prompts = [model.frame.encode_prompt(row["prompt"]) for row in tiny.read_jsonl(prompts_file)]
-    logits = dict(greedy_logits(model, prompts, 4, path))
+    logits = dict(greedy_logits(model, prompts, 4, rows))
     return np.stack([logits[index] for index in range(len(prompts))])
 
 
@@ -28,10 +28,10 @@ def test_families_match_transformers(shared, tmp_path, family):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("path", ["batched", "single"])
-def test_smollm2_matches_transformers(shared, smollm2, path):
+@pytest.mark.parametrize("rows", [None, 1])
+def test_smollm2_matches_transformers(shared, smollm2, rows):
     expected = np.load(shared / "hf/smollm2.npz")
-    logits = dumped(load(smollm2, frame="classic"), shared / "hf/smollm2.prompts.jsonl", path)
+    logits = dumped(load(smollm2, frame="classic"), shared / "hf/smollm2.prompts.jsonl", rows)
     assert np.abs(np.take_along_axis(logits, expected["ids"], -1) - expected["logits"]).max() < 2e-3
     best = np.take_along_axis(expected["ids"], expected["logits"].argmax(-1)[..., None], -1)
     np.testing.assert_array_equal(logits.argmax(-1), best[..., 0])

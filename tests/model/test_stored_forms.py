@@ -10,9 +10,9 @@ from scipy.special import log_softmax
 from cmfjax import cmf, trace
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.masks import Mask
+from cmfjax.engine.generation import greedy_logits
 from cmfjax.errors import CmfjaxError
 from cmfjax.model import convert, forward, load
-from cmfjax.model.decode.generation import greedy_logits
 from cmfjax.model.nn.masking import apply_mask
 from tests.support import reference, tiny
 

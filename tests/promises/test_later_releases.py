@@ -36,6 +36,15 @@ def test_a_label_skill_and_a_lora_skill_route_and_answer(cli):
     assert replies[0].decision.choice.confidence == pytest.approx(expected["confidence"], abs=1e-3)
 
 
+def test_skills_stay_active_and_regate_renews_their_proof(cli):
+    asked = ("run", "both.cmf", "-p", "wx@002~+++|||", "-n", 4)
+    before = cli(*asked)
+    assert (before.out, before.err.count("`cmfjax regate` renews")) == ("h\n", 1)
+    assert cli("regate", "both.cmf").code == 0
+    after = cli(*asked)
+    assert (after.out, "warning" in after.err) == ("h\n", False)
+
+
 def test_the_sidecar_and_the_report():
     kept = Evidence.of(cmf.open("both.cmf")).classes["parcels"]
     assert (len(kept.gate_rows), kept.phi.shape[1]) == (40, 64)

@@ -1,13 +1,13 @@
 import threading
 
-from cmfjax.server.engine import Engine
+from cmfjax.server.dispatcher import Dispatcher
 
 
-def test_the_engine_ends_whichever_of_its_threads_wakes_first():
+def test_the_dispatcher_ends_whichever_of_its_threads_wakes_first():
     for _ in range(200):
-        engine = Engine(lanes=None)
-        worker = threading.Thread(target=engine.run, daemon=True)
+        dispatcher = Dispatcher(served=None)
+        worker = threading.Thread(target=dispatcher.run, daemon=True)
         worker.start()
-        engine.close()
+        dispatcher.close()
         worker.join(30)
         assert not worker.is_alive()

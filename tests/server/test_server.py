@@ -16,11 +16,13 @@ import pytest
 from scipy.special import log_softmax
 
 from cmfjax.data import read_prompts
+from cmfjax.engine.programs import log_odds
 from cmfjax.gates import skill_gate
 from cmfjax.routing import Lanes
-from cmfjax.server.engine import BusyError, Engine, answer_alone
-from cmfjax.server.running import ServeConfig, load_warm, prepared
+from cmfjax.server.dispatcher import BusyError, Dispatcher, answer_alone
+from cmfjax.server.running import ServeConfig, prepared
 from cmfjax.server.sequences import Order
+from cmfjax.server.served import Served
 from tests.support import edits, tiny
 
 PARCEL, QUESTION = "PARCEL #0502 >> NORTH NORTH", "Who wrote Hamlet?"
@@ -113,9 +115,14 @@ def test_no_request_compiles_anything_once_the_server_is_ready(client, caplog):
     assert [line[:200] for line in caplog.messages if line.startswith("Compiling")] == []
 
 
-def test_serving_on_another_path_than_was_gated_warns(taught, caplog):
-    load_warm(ServeConfig(taught.path, path="single", max_context=4))
-    assert "gated on the batched path, and this is the single path" in caplog.text
+def test_another_path_is_named_once_and_in_healthz_until_it_is_gated(taught, tmp_path, cli, caplog):
+    path = taught.copy_to(tmp_path)
+    with serving(path, rows=3) as client:
+        assert said(ask(client, PARCEL)) == "n"
+        assert "gated with rows 16, and this is 3" in json.loads(get(client, "healthz"))["warning"]
+        assert cli("regate", path, "--rows", 3).json["g2"]
+        eventually(lambda: json.loads(get(client, "healthz")) == {"status": "ok"})
+    assert caplog.text.count("was gated") == 1
 
 
 def test_a_system_prompt_does_not_turn_the_skill_off(client):
@@ -141,17 +148,23 @@ def test_log_probabilities_have_the_gated_bits(client, taught):
     [(_, logits)] = lanes.logits([QUESTION], lanes.decide([QUESTION]), 11)
     found = ask(client, QUESTION, logprobs=True, top_logprobs=2).choices[0].logprobs.content
     best = np.sort(log_softmax(logits.astype(np.float64), 1))[:, ::-1]
-    assert [token.logprob for token in found] == best[:, 0].tolist()
-    assert [token.top_logprobs[1].logprob for token in found] == best[:, 1].tolist()
+    served = np.float32([(token.logprob, token.top_logprobs[1].logprob) for token in found])
+    np.testing.assert_allclose(served, best[:, :2], atol=1e-5)
+    padded = np.pad(logits, ((0, 4), (0, 0)))
+    np.testing.assert_array_equal(served, log_odds(padded, padded.argmax(1))[1][:12, 1:3])
+    fewer = ask(client, QUESTION, logprobs=True, top_logprobs=2, max_tokens=5)
+    assert fewer.choices[0].logprobs.content == found[:5]
 
 
-def test_a_seeded_reply_is_the_same_alone_and_under_load(client):
+def test_a_seeded_reply_is_the_same_alone_under_load_and_in_run(client, taught, cli):
     def sample(seed):
         return said(ask(client, QUESTION, temperature=2, seed=seed))
 
     with ThreadPoolExecutor(8) as pool:
         together = [*pool.map(sample, range(8))]
     assert (len(set(together)), sample(3)) == (8, together[3])
+    flags = ("-n", 12, "--temperature", 2, "--seed", 3, "--rows", 16, "--json")
+    assert cli("run", taught.path, "-p", QUESTION, *flags).json[0]["text"] == together[3]
 
 
 def test_a_stream_adds_up_to_the_reply_and_both_obey_stop_strings(client):
@@ -226,21 +239,32 @@ def test_a_message_beyond_the_context_is_not_even_routed(client):
 
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(taught):
-    engine, events = Engine(Lanes(taught.path), max_requests=2), []
+    served = Served.of(Lanes(taught.path), 512)
+    dispatcher, events = Dispatcher(served, max_requests=2), []
     leaving, too_long = (
         Order(QUESTION, events.append, max_tokens=12, sampling={"temperature": 0}),
         Order("a b " * 900, events.append),
     )
-    engine.submit(leaving)
-    engine.submit(too_long)
+    dispatcher.submit(leaving)
+    dispatcher.submit(too_long)
     with pytest.raises(BusyError):
-        engine.submit(Order(QUESTION, events.append))
-    engine.turn()
-    assert (engine.in_flight, sum(isinstance(event, Exception) for event in events)) == (1, 1)
+        dispatcher.submit(Order(QUESTION, events.append))
+    dispatcher.turn()
+    assert (dispatcher.in_flight, sum(isinstance(event, Exception) for event in events)) == (1, 1)
     leaving.cancelled.set()
     events.clear()
-    answer_alone(engine)
-    assert events == []
+    answer_alone(dispatcher)
+    assert (events, served.engine.busy) == ([], False)
+
+
+def test_a_step_that_fails_ends_its_requests_and_the_next_are_answered(taught, monkeypatch):
+    dispatcher, events = Dispatcher(Served.of(Lanes(taught.path), 80)), []
+    with monkeypatch.context() as patch:
+        patch.setattr("cmfjax.engine.programs.keep_picked", lambda *_: 1 / 0)
+        answer_alone(dispatcher, Order(PARCEL, events.append, max_tokens=4))
+    assert isinstance(events[-1], ZeroDivisionError)
+    answer_alone(dispatcher, Order(PARCEL, events.append, max_tokens=4))
+    assert events[-1].text == "n"
 
 
 def test_a_changed_file_is_swapped_in_only_if_it_verifies(taught, tmp_path, caplog):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from cmfjax.engine.generation import greedy_logits
+from cmfjax.engine.scoring import score_replies
 from cmfjax.model import convert, generate, load
-from cmfjax.model.decode.generation import greedy_logits
-from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example, pack
 from cmfjax.skills.ffn.record import append_ffn_skill, as_loaded, initial_params, overlay
 from cmfjax.skills.tuning import training

@@ -16,11 +16,11 @@ import numpy as np
 import optax
 
 from cmfjax import devices
+from cmfjax.engine import Engine, Request, Shapes, scheduler
+from cmfjax.engine.paths import describe_path
+from cmfjax.engine.scoring import score_replies
 from cmfjax.gates.checks.identity import check_identity
 from cmfjax.model import generate
-from cmfjax.model.decode.generation import prefill
-from cmfjax.model.decode.paths import batches, describe_path
-from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example
 from cmfjax.routing import Lanes
 from cmfjax.skills.tuning.step import placed
@@ -37,6 +37,13 @@ def digest(tree):
 
 def share(array):
     return array.addressable_shards[0].data.size / array.size
+
+
+def share_of_rows(model):
+    """How much of a decoding step one device runs."""
+    engine = Engine({None: model}, Shapes.of(64, devices=devices.current().count), 1 << 20)
+    engine.submit(Request([5], 1))
+    return share(engine._run([scheduler.plan(engine._schedule)[1]])[1])
 
 
 def guarded_loop():
@@ -88,7 +95,6 @@ def route_and_gate(path):
     framed = [model.frame.encode_prompt(prompt) for prompt in general]
     together = dict(lanes.logits(general, decisions[:100], 2))
     [(_, alone)] = lanes.logits(general[-1:], decisions[99:100], 2)
-    batch = next(batches(model.config, dict(enumerate(framed))))
     found = {
         "skills": [decision.skill for decision in decisions],
         "phi": digest(lanes.phi(prompts)),
@@ -96,15 +102,15 @@ def route_and_gate(path):
         "logits": [together[index][:, 0].tolist() for index in range(100)],
         "alone_as_together": alone.tobytes() == together[99].tobytes(),
         "loss": score_replies(model, [Example(p, [5, 6]) for p in framed]).loss.tolist(),
-        "path": describe_path(model.config, "batched"),
+        "path": describe_path(model.config),
         "share": share(model.weights.embedding.weight),
-        "share_of_keys": share(prefill(model, batch).cache[0][0]),
-        "g2": check_identity(lanes, Lanes(path), prompts, decisions, 2, "batched"),
+        "share_of_rows": share_of_rows(model),
+        "g2": check_identity(lanes, Lanes(path), prompts, decisions, 2),
     }
     if devices.current().count > 1:
         other, norm = Lanes(path), jnp.nextafter(model.weights.final_norm, 9)
         other._lanes[None] = replace(model, weights=replace(model.weights, final_norm=norm))
-        found["planted"] = check_identity(lanes, other, general[:1], decisions[:1], 2, "batched")
+        found["planted"] = check_identity(lanes, other, general[:1], decisions[:1], 2)
     return found | {"training": train(model)}
 
 

@@ -40,7 +40,7 @@ def test_the_report_holds_the_estimate_and_where_everything_came_from(taught, ge
     assert report["peak_memory"] > report["preflight"]["memory_parts"]["weights"]
     assert report["model"]["sha256"] == {genome.name: sha256_file(genome)}
     assert "source_revision" in report["model"]["provenance"]
-    assert report["forward_path"]["name"] == "batched"
+    assert report["forward_path"]["rows"] == 16
     splits = [part["split"] for part in report["data"]["sets"].values()]
     assert splits == ["90% by hash", "10% by hash", *["the whole file"] * 3]
 

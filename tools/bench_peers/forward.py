@@ -149,9 +149,7 @@ def _bandwidth_limit(model):
 
 
 def _decode(model, prompts, count):
-    return generate(
-        _endless(model), prompts, count, path="single" if len(prompts) == 1 else "batched"
-    )
+    return generate(_endless(model), prompts, count, rows=1 if len(prompts) == 1 else None)
 
 
 def decoding(bench):
@@ -182,7 +180,6 @@ def decoding(bench):
 
     ids = bench.ours.frame.encode(" ".join(_english()))
     prompts = [ids[16 * n : 16 * (n + 1)] for n in range(16)]
-    # More than 32 tokens, which is what gives a batch its 16 rows.
     precision, model, its_precision, peer = _fastest(
         bench, lambda m: _decode(m, prompts, 33), lambda p: _peer_decode(p, prompts, 33)
     )

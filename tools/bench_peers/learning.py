@@ -19,7 +19,7 @@ import transformers
 
 from cmfjax import cmf
 from cmfjax.data import read_examples
-from cmfjax.model.inspect.teacher_forcing import score_replies
+from cmfjax.engine.scoring import score_replies
 from cmfjax.model.linear.narrow import has_bf16_units
 from cmfjax.packing import IGNORED
 from cmfjax.skills.tuning.training import train_skill

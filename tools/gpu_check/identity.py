@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from cmfjax.cli.runtime import configure_jax
-from cmfjax.model.decode.generation import greedy_logits
-from cmfjax.model.decode.paths import describe_path
+from cmfjax.engine.generation import greedy_logits
+from cmfjax.engine.paths import describe_path
 
 from .models import random_model
 from .shapes import random_ids, shape
@@ -36,7 +36,7 @@ def _compare_batches(name, precision, layers, count, longest):
     return same | {
         "pass": all(same.values()),
         "sha256": hashlib.sha256("".join(together).encode()).hexdigest(),
-        "path": describe_path(model.config, "batched"),
+        "path": describe_path(model.config),
     }
 
 

@@ -44,7 +44,7 @@ def shape(name, layers=None):
 class Work:
     prompts: int = 64
     prompt_tokens: int = 128
-    sequences: tuple[int, ...] = (1, 16)
+    sequences: tuple[int, ...] = (1, 16, 64)
     context_tokens: int = 32
     decoded: int = 64
     batch: int = 8

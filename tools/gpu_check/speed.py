@@ -57,7 +57,7 @@ def measure(name, half="all"):
         yield "prefill", partial(rates.prefill_rate, work, partial(generate, model, prompts, 1))
         for count in work.sequences:
             prompts = random_ids(config, count, work.context_tokens)
-            decode = partial(generate, model, prompts, path="batched" if count > 1 else "single")
+            decode = partial(generate, model, prompts, rows=None if count > 1 else 1)
             yield f"decoding {count}", partial(rates.decoding_rate, work, count, decode)
     if half != "inference":
         yield "LoRA step", partial(_train, model, config, work)

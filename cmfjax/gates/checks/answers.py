@@ -9,10 +9,9 @@ import numpy as np
 from cmfjax.data import Row
 from cmfjax.data.answers import with_calls
 from cmfjax.data.responses import without_thinking
+from cmfjax.engine.scoring import score_replies
 from cmfjax.gates.checks.scorers import Scorer
 from cmfjax.model import Model, generate
-from cmfjax.model.decode.shared_start import generate_sharing, is_worth_sharing
-from cmfjax.model.inspect.teacher_forcing import score_replies
 from cmfjax.packing import Example
 from cmfjax.progress import Progress
 
@@ -64,10 +63,7 @@ def answer_all(
 
     def generated(indices: Sequence[int], limit: int) -> dict[int, Answer]:
         prompts = [examples[index].prompt for index in indices]
-        if is_worth_sharing(model, prompts):
-            replies = generate_sharing(model, prompts, limit, progress)
-        else:
-            replies = generate(model, prompts, limit, progress=progress)
+        replies = generate(model, prompts, limit, progress=progress)
         found = {}
         for index, reply in zip(indices, replies, strict=True):
             reader, text = model.frame.reader(rows[index].request), model.frame.decode(reply)

@@ -67,7 +67,7 @@ def _refuse_other_paths(a: Run, b: Run, only: Json | None) -> None:
             first, second = (run.meta.get("forward_path", run.meta[key]) for run in (a, b))
             raise InputError(
                 f"{a.name} ran the forward path {first}, and {b.name} ran {second}; bit identity "
-                "is defined on one path, so dump both with the same --path on the same machine"
+                "is defined on one path, so dump both with the same --rows on the same machine"
             )
     if len({run.meta.get("frame") for run in (a, b)} - {None}) > 1:
         raise InputError(
@@ -81,7 +81,7 @@ def _refuse_other_paths(a: Run, b: Run, only: Json | None) -> None:
         if only and only.get("path") and run.meta.get("path") != only["path"]:
             raise InputError(
                 f"the index set was measured on the {only['path']} forward path, and {run.name} "
-                f"records {run.meta.get('path', 'none')}; dump it again with --path {only['path']}"
+                f"records {run.meta.get('path', 'none')}; dump it again with no --rows"
             )
 
 

@@ -7,27 +7,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cmfjax.caching import open_cache
-from cmfjax.data.conversations import Request
+from cmfjax.engine import Request
+from cmfjax.engine.paths import describe_path
 from cmfjax.files import sha256_json
 from cmfjax.gates.fingerprint import backbone_digest
-from cmfjax.model.decode.paths import ForwardPath, describe_path
 from cmfjax.routing import Lanes
 
 
 class ReferenceDigests:
     def __init__(
-        self,
-        folder: Path,
-        reference: Lanes,
-        prompts: Sequence[Request],
-        tokens: int,
-        path: ForwardPath,
+        self, folder: Path, reference: Lanes, requests: Sequence[Request], rows: int | None
     ) -> None:
-        backbone = backbone_digest(reference.file)
-        run = sha256_json([backbone, describe_path(reference.config, path), tokens])
-        jobs = map(reference.job, prompts, reference.decide(prompts, "backbone"))
-        ids = (job.ids or job.frame.encode_prompt(job.request) for job in jobs)
-        self.folder, self.keys = folder, [f"g2:{sha256_json([run, [*own]])}" for own in ids]
+        run = sha256_json([backbone_digest(reference.file), describe_path(reference.config, rows)])
+        self.folder = folder
+        self.keys = [f"g2:{sha256_json([run, [*r.ids], r.max_tokens])}" for r in requests]
 
     def recall(self) -> dict[int, bytes]:
         with open_cache(self.folder) as cache:

@@ -10,10 +10,10 @@ from scipy.special import log_softmax
 from cmfjax import cmf
 from cmfjax.cmf.kinds.experts import Growth
 from cmfjax.data import Row
+from cmfjax.engine.generation import greedy_logits
+from cmfjax.engine.reading import token_states
 from cmfjax.files import Json
 from cmfjax.model import Model
-from cmfjax.model.decode.generation import greedy_logits
-from cmfjax.model.inspect.token_states import token_states
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
 from cmfjax.stats import upper95

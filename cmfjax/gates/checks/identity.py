@@ -1,19 +1,22 @@
 """G2 without dumps: run both files, and keep a SHA-256 of each prompt's logits."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 
+from cmfjax import engine
 from cmfjax.cmf.kinds import EXPERTS, kind_of
 from cmfjax.data.conversations import Request
+from cmfjax.engine import generation
 from cmfjax.files import Json
 from cmfjax.gates.checks.compare import Difference, Run, compare_runs
 from cmfjax.gates.checks.digests import ReferenceDigests
 from cmfjax.gates.dumps import Record, describe_run, refuse_masks, route_codes
 from cmfjax.gates.gate import Gate, Trial
-from cmfjax.model.decode.paths import ForwardPath
 from cmfjax.model.inspect.tracing import first_divergence
 from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
@@ -21,7 +24,10 @@ from cmfjax.trace.compare import describe_place
 
 # Few logits are kept, so the size of any other difference costs a second run of that prompt.
 _DIFFERENCES_MEASURED = 4
-_SINGLE_PATH_PROMPTS = 8
+LONG_PROMPTS, LONG_TOKENS = 128, 32
+"""That many prompts are followed for that many tokens, across pages and past many neighbours."""
+_ONE_USER_PROMPTS = 8
+_PROMPTS_A_COMPANION = 12
 
 
 class SameLogits(Gate):
@@ -29,21 +35,28 @@ class SameLogits(Gate):
     headline = "Base model unchanged: logits (G2)"
 
     def measure(self, trial: Trial) -> Json:
-        """Every general prompt in batches, and a few singly, as `run` streams them."""
+        """Every general prompt as a server runs it, and a few as `run -p` does."""
         general = trial.general
 
-        def compare(indices: Sequence[int], path: ForwardPath) -> Json:
+        def compare(indices: Sequence[int], rows: int | None) -> Json:
             prompts = [general.rows[index].request for index in indices]
             routed = [general.decisions[index] for index in indices]
-            sides, tokens = (trial.reference, trial.candidate), trial.identity_tokens
             return check_identity(
-                *sides, prompts, routed, tokens, path, general.progress, trial.cache
+                trial.reference,
+                trial.candidate,
+                prompts,
+                routed,
+                trial.identity_tokens,
+                rows=rows,
+                long_prompts=LONG_PROMPTS,
+                progress=general.progress,
+                cache=trial.cache,
             )
 
         on_backbone = [i for i, decision in enumerate(general.decisions) if decision.skill is None]
-        batched = compare(range(len(general.rows)), "batched")
-        single = compare(on_backbone[:_SINGLE_PATH_PROMPTS], "single")
-        return batched | {"single": single, "g2_pass": batched["g2_pass"] and single["g2_pass"]}
+        many = compare(range(len(general.rows)), trial.rows)
+        single = compare(on_backbone[:_ONE_USER_PROMPTS], engine.ONE_USER_ROWS)
+        return many | {"single": single, "g2_pass": many["g2_pass"] and single["g2_pass"]}
 
     def wrote(self, report: Json) -> bool:
         return "g2_pass" in report
@@ -54,15 +67,18 @@ class SameLogits(Gate):
         batched, single = (f"{same} of {total}" for same, total in counts)
         text = (
             f"{batched} backbone-routed prompts are bit-identical over {report['tokens']} "
-            f"generated tokens, and {single} run singly"
+            "generated tokens"
         )
+        if long := report.get("long"):
+            text += f" ({long['prompts']} over {long['tokens']})"
+        text += f", and {single} run singly"
         if taken := report["b_key_first_records"]:
             text += f"; key_first took {taken}"
         if found := runs[0]["first_divergence"] or runs[1]["first_divergence"]:
             return f"{text}; the first differing prompt diverges at {describe_place(found)}"
         if any(same < total for same, total in counts):
             text += "; traced again, the first differing prompt agrees, "
-            text += "so the backend is not repeatable"
+            text += "so its bits depend on its neighbours or on the run"
         return text
 
     def advise(self, report: Json) -> str:
@@ -83,41 +99,56 @@ def check_identity(
     prompts: Sequence[Request],
     decisions: Sequence[Decision],
     tokens: int,
-    path: ForwardPath,
+    *,
+    rows: int | None = None,
+    long_prompts: int = 0,
     progress: Progress = silent,
     cache: Path | None = None,
 ) -> Json:
     """`logits-compare` of `reference`, pinned to its backbone, and `candidate` as it routes.
 
+    The candidate's prompts run among rows of its skills, and the reference's in the opposite order
+    with none. So whatever leaks between rows, adapter slots or pages differs between the two.
     The `max_abs_diff` figures cover the first few differing prompts of each route.
     """
     sides = [(reference, reference.decide(prompts, "backbone")), (candidate, decisions)]
     for lanes, _ in sides:
         refuse_masks(lanes.file)
+    short = [
+        [lanes.job(*p).for_logits(tokens) for p in zip(prompts, routed, strict=True)]
+        for lanes, routed in sides
+    ]
+    long_tokens, every = max(tokens, LONG_TOKENS), range(len(prompts))
+    room = candidate.config.max_positions - long_tokens
+    roomy = [i for i in every if decisions[i].skill is None and len(short[0][i].ids) < room]
+    long = {*roomy[:: max(len(roomy) // max(long_prompts, 1), 1)][:long_prompts]}
+    requests = [
+        [replace(r, max_tokens=long_tokens + 1) if i in long else r for i, r in enumerate(side)]
+        for side in short
+    ]
     expected_to_differ = [i for i, decision in enumerate(decisions) if decision.skill is not None]
     kept: dict[int, list[np.ndarray]] = {i: [] for i in expected_to_differ[:_DIFFERENCES_MEASURED]}
 
     def run(side: int, indices: Sequence[int], name: str) -> dict[int, bytes]:
-        (lanes, routed), found = sides[side], {}
-        asked = [prompts[i] for i in indices], [routed[i] for i in indices]
-        for row, logits in lanes.logits(*asked, tokens, path):
-            found[indices[row]] = hashlib.sha256(logits.data).digest()
-            if indices[row] in kept:
-                kept[indices[row]].append(logits.copy())
-            progress(f"Base model unchanged: the {name} file ({path})", len(found), len(indices))
+        found, asked = {}, [requests[side][index] for index in indices]
+        each = _in_company(candidate, asked, rows) if side else _alone(reference, asked, rows)
+        for place, logits in each:
+            found[indices[place]] = hashlib.sha256(logits.data).digest()
+            if indices[place] in kept:
+                kept[indices[place]].append(logits)
+            progress(f"Base model unchanged: the {name} file", len(found), len(indices))
         return found
 
-    every = range(len(prompts))
-    store = ReferenceDigests(cache, reference, prompts, tokens, path) if cache else None
+    store = ReferenceDigests(cache, reference, requests[0], rows) if cache else None
     remembered, new = store.recall() if store else {}, run(1, every, "new")
     fresh = run(0, [i for i in every if i in kept or remembered.get(i) != new[i]], "earlier")
     if store:
         store.keep(fresh)
     digests, runs = (remembered | fresh, new), []
     for lanes, routed in sides:
-        codes, shape = route_codes(lanes.file, routed), (tokens + 1, lanes.config.vocab)
-        records = [Record(index, codes[index], shape) for index in every]
-        runs.append(Run(lanes.file.path.name, records, describe_run(lanes, routed, path)))
+        codes, vocab = route_codes(lanes.file, routed), lanes.config.vocab
+        records = [Record(i, codes[i], (requests[0][i].max_tokens, vocab)) for i in every]
+        runs.append(Run(lanes.file.path.name, records, describe_run(lanes, routed, rows)))
     measured: list[int] = []
 
     def difference(_: Record, record: Record) -> Difference:
@@ -128,24 +159,49 @@ def check_identity(
             return Difference(False, 0.0)
         measured.append(record.route)
         both = kept.get(index) or [
-            next(lanes.logits([prompts[index]], [routed[index]], tokens, path))[1]
+            next(lanes.logits([prompts[index]], [routed[index]], record.shape[0] - 1, rows))[1]
             for lanes, routed in sides
         ]
         return Difference(False, Difference.between(*both).largest)
 
     report = compare_runs(runs[0], runs[1], difference)
     changed = [index for index in report["differing_indices"] if decisions[index].skill is None]
-    located = _locate(reference, candidate, prompts[changed[0]], tokens) if changed else None
+    located = _locate(reference, candidate, requests[0][changed[0]]) if changed else None
     return report | {
         "tokens": tokens,
+        "long": {"prompts": len(long), "tokens": long_tokens},
+        "beside_skills": [name for name in candidate.in_service() if name],
         "reference_remembered": len(prompts) - len(fresh),
         "frame": candidate.frame.contract,
         "first_divergence": located and located | {"prompt_index": changed[0]},
     }
 
 
-def _locate(reference: Lanes, candidate: Lanes, prompt: Request, tokens: int) -> Json | None:
+def _alone(
+    lanes: Lanes, requests: Sequence[engine.Request], rows: int | None
+) -> Iterator[tuple[int, np.ndarray]]:
+    order = generation.tidy_order(requests)[::-1]
+    return generation.logits({None: lanes.lane()}, requests, rows, order)
+
+
+def _in_company(
+    lanes: Lanes, requests: Sequence[engine.Request], rows: int | None
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Every few prompts run on a skill's lane first, whose pages for them must not be shared."""
+    models = lanes.in_service() | {request.lane: lanes.lane(request.lane) for request in requests}
+    skills, mixed, order = [name for name in models if name], [*requests], []
+    in_turn = cycle(skills)
+    for place, index in enumerate(generation.tidy_order(requests)):
+        # The first prompt meets every skill, however few prompts there are.
+        for skill in islice(in_turn, place % _PROMPTS_A_COMPANION == 0) if place else skills:
+            order.append(len(mixed))
+            mixed.append(replace(requests[index], lane=skill, with_logits=False))
+        order.append(index)
+    return generation.logits(models, mixed, rows, order)
+
+
+def _locate(reference: Lanes, candidate: Lanes, request: engine.Request) -> Json | None:
     """Trace both backbones over the prompt and the reference's reply."""
-    [(_, logits)] = reference.logits([prompt], reference.decide([prompt], "backbone"), tokens)
-    ids = reference.frame.encode_prompt(prompt) + logits[:-1].argmax(1).tolist()
+    [(_, logits)] = _alone(reference, [request], None)
+    ids = [*request.ids, *logits[:-1].argmax(1).tolist()]
     return first_divergence(reference.lane(), candidate.lane(), ids)

@@ -1,25 +1,30 @@
 """Gating a file's skills again from its evidence sidecar, after one was retired or refitted."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cmfjax import cmf
+from cmfjax.cmf.kinds import EXPERTS, kind_of
 from cmfjax.cmf.status import Status
+from cmfjax.engine.paths import describe_path
 from cmfjax.errors import InputError
 from cmfjax.files import Json, StrPath
-from cmfjax.gates.gate import Result, Sample, Trial, gate_lanes
+from cmfjax.gates.gate import Result, Sample, Trial, gate_lanes, without_skills
 from cmfjax.gates.leakage import require_gate_rows, unused_gate_rows
 from cmfjax.gates.lifecycle.activation import GateError, set_status
-from cmfjax.gates.table import FALSE_ACCEPTS, RECALL
+from cmfjax.gates.table import FALSE_ACCEPTS, G2, RECALL, path_difference
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.descriptors import BACKBONE_CLASS, scored_classes, skills_hash
 from cmfjax.routing.evidence import Evidence
 from cmfjax.routing.fitting.fit import evidence_for_refit, false_accept_bound, refit_router
 
 
-def regate(path: StrPath, progress: Progress = silent) -> Json:
+def regate(
+    path: StrPath, progress: Progress = silent, *, rows: int | None = None, packed: bool = False
+) -> Json:
     """Refit the router if the set of skills changed, and rerun G3 for each active or stale skill.
 
+    G2 runs again too if it ran on another forward path than this one, with `rows` and `packed`.
     A skill that passes is active afterwards. One that fails goes to quarantine.
     """
     file = cmf.open(path)
@@ -35,22 +40,27 @@ def regate(path: StrPath, progress: Progress = silent) -> Json:
     refitted = int(file.header["router"]["skills_hash"], 16) != skills_hash(file.header)
     if refitted:
         refit_router(path, progress)
-    lanes = gate_lanes(path, include_quarantine=True)
+    lanes = gate_lanes(path, include_quarantine=True, packed=packed)
     prompts = Sample(lanes, unused_gate_rows(evidence, BACKBONE_CLASS), progress=progress)
-    trial = Trial(prompts, prompts, due[0], lanes, false_accept_bound(file.header))
+    # Grown experts run on the backbone's lane, and have a G2 of their own.
+    reference = without_skills(lanes, [n for n, s in file.skills.items() if kind_of(s) is EXPERTS])
+    trial = Trial(prompts, prompts, due[0], reference, false_accept_bound(file.header), rows=rows)
     general, recalls = FALSE_ACCEPTS.run(trial), measure_recalls(trial, evidence, due)
+    here = describe_path(lanes.config, rows)
+    proof = [G2.run(trial)] if any(path_difference(file.skill(n), here) for n in due) else []
     skills = {
         name: {"status": Status.ACTIVE.value, "in_scope_recall": recall.report["in_scope_recall"]}
         for name, recall in recalls.items()
     }
-    refused = reactivate(path, general, recalls)
+    refused = reactivate(path, [general, *proof], recalls)
     for name, reason in refused.items():
-        set_status(path, name, [general, recalls[name]], Status.QUARANTINE)
+        set_status(path, name, [general, *proof, recalls[name]], Status.QUARANTINE)
         skills[name] |= {"status": Status.QUARANTINE.value, "reason": reason}
     return {
         "file": str(path),
         "refitted": refitted,
         "false_accept_upper95": general.report["false_accept_upper95"],
+        "g2": proof[0].evidence if proof else None,
         "skills": skills,
         "pass": not refused,
     }
@@ -66,12 +76,14 @@ def measure_recalls(trial: Trial, evidence: Evidence, skills: Iterable[str]) -> 
     return {name: recall(name) for name in skills}
 
 
-def reactivate(path: StrPath, general: Result, recalls: Mapping[str, Result]) -> dict[str, str]:
-    """Activate each skill on its new G3 results. Returns why the others stay as they are."""
+def reactivate(
+    path: StrPath, shared: Sequence[Result], recalls: Mapping[str, Result]
+) -> dict[str, str]:
+    """Activate each skill on its new results. Returns why the others stay as they are."""
     refused = {}
     for name, recall in recalls.items():
         try:
-            set_status(path, name, [general, recall], Status.ACTIVE)
+            set_status(path, name, [*shared, recall], Status.ACTIVE)
         except GateError as error:
             refused[name] = str(error).partition(": ")[2]
     return refused

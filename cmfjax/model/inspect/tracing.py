@@ -9,9 +9,8 @@ import numpy as np
 
 from cmfjax import trace
 from cmfjax.files import Json, StrPath
-from cmfjax.model.decode.paths import check_prompts
 from cmfjax.model.loading import Model
-from cmfjax.model.nn.forward import forward
+from cmfjax.model.nn.forward import check_prompts, forward
 from cmfjax.trace.folder import check_destination
 
 

@@ -33,24 +33,17 @@ class Dense:
     weight: jax.Array
     transposed: bool = field(default=True, metadata=STATIC)
 
-    def __call__(self, x: jax.Array, precision: str, *, may_swap: bool = True) -> jax.Array:
-        flat = x.reshape(-1, x.shape[-1])
+    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
+        flat, axis = x.reshape(-1, x.shape[-1]), int(not self.transposed)
         rows = flat.shape[0]
-        few = may_swap and not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
-        contracted = ((1,), (0 if self.transposed else 1,)), ((), ())
-        if precision == BF16:
-            product = narrow_product(flat, self.weight, 0 if self.transposed else 1)
-        elif self.weight.dtype == jnp.bfloat16:
-            return Dense(self.weight.astype(jnp.float32), self.transposed)(
-                x, precision, may_swap=may_swap
-            )
-        elif few and not self.transposed and jax.default_backend() == "cpu":
+        few = not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
+        if few and not self.transposed and jax.default_backend() == "cpu":
             # XLA repacks a product's right side, so the small array goes there. The barriers keep
             # it from swapping the two back.
             columns = lax.optimization_barrier(flat.T)
-            product = lax.optimization_barrier(lax.dot(self.weight, columns, precision=precision)).T
+            product = lax.optimization_barrier(_product(self.weight, columns, 0, precision)).T
         else:
-            product = lax.dot_general(flat, self.weight, contracted, precision)
+            product = _product(flat, self.weight, axis, precision)
         return product.reshape(*x.shape[:-1], -1)
 
     def rows(self, indices: jax.Array) -> jax.Array:
@@ -67,17 +60,12 @@ class Dense:
         return lay_out(self.matrix)
 
 
-@pytree
-class Unswapped:
-    """A `Dense` whose product with a few rows is summed in the order of one with many."""
-
-    inner: Dense
-
-    def __call__(self, x: jax.Array, precision: str) -> jax.Array:
-        return self.inner(x, precision, may_swap=False)
-
-    def rows(self, indices: jax.Array) -> jax.Array:
-        return self.inner.rows(indices)
+def _product(left: jax.Array, right: jax.Array, axis: int, precision: str) -> jax.Array:
+    """Summed over the columns of `left`, and over `axis` of `right`."""
+    if precision == BF16:
+        return narrow_product(left, right, axis)
+    left, right = (x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in (left, right))
+    return lax.dot_general(left, right, (((1,), (axis,)), ((), ())), precision)
 
 
 @pytree

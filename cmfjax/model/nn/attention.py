@@ -1,12 +1,10 @@
-"""The attention half of a layer: over padded rows, over a KV cache, or over one flat run."""
+"""The attention half of a layer, over whole rows of tokens or over a KV cache."""
 
-from dataclasses import field
 from functools import partial
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from cmfjax import kernels
 from cmfjax.model.nn.config import ModelConfig
@@ -14,38 +12,14 @@ from cmfjax.model.nn.elementwise import rms_norm, softcap
 from cmfjax.model.nn.rope import rotate
 from cmfjax.model.nn.weights import Attention
 from cmfjax.model.settings import BF16
-from cmfjax.pytrees import STATIC, pytree
+from cmfjax.pytrees import pytree
 from cmfjax.taps import Tap
 
 KeysValues: TypeAlias = tuple[jax.Array, jax.Array]
 """One layer's keys and values, each `[B, kv_heads, slots, head_dim]`."""
+Rotation: TypeAlias = tuple[jax.Array, jax.Array]
 # Finite, so that a row with nothing to attend to gives no NaN.
 _MASKED = -1e30
-
-
-@pytree
-class Rows:
-    """How one flat run of `N` tokens forms separate sequences.
-
-    Attention sees them in tiles of one size. A tile holds sequences that pad to the same length.
-    """
-
-    members: jax.Array
-    """`[rows, longest]`: the token at each position of each sequence, then its last one again."""
-    tiles: jax.Array
-    """`[rows, longest]`: the tokens that each tile reads."""
-    results: jax.Array
-    """Like `tiles`: the token that gets each result, or `N` for none."""
-    spans: jax.Array
-    """`[len(lengths), 2]`: the first tile of each padded length, and the one after its last."""
-    lengths: tuple[int, ...] = field(metadata=STATIC)
-
-    @property
-    def parts(self) -> int:
-        """On a mesh, one run for each device stands end to end. `members` counts tokens across all
-        of them; the other arrays are stacked as they were, and count within their own part.
-        """
-        return len(self.spans) // len(self.lengths)
 
 
 @pytree
@@ -53,10 +27,8 @@ class Scope:
     """Where each token stands and what it may attend to."""
 
     positions: jax.Array
-    cos: jax.Array
-    sin: jax.Array
+    rotation: Rotation | None
     mask: jax.Array
-    rows: Rows | None
 
 
 @partial(jax.jit, static_argnames=("config", "window", "capacity"))
@@ -66,16 +38,31 @@ def make_scope(
     positions: jax.Array,
     mask: jax.Array | None,
     capacity: int | None,
-    rows: Rows | None,
 ) -> Scope:
-    query_positions = positions if rows is None else jnp.arange(rows.members.shape[1])[None]
-    key_positions = query_positions if capacity is None else jnp.arange(capacity)[None]
-    distance = query_positions[:, :, None] - key_positions[:, None, :]
+    key_positions = positions if capacity is None else jnp.arange(capacity)[None]
+    distance = positions[:, :, None] - key_positions[:, None, :]
     visible = distance >= 0 if mask is None else mask
     if window is not None:
         visible &= distance < window
-    cos, sin = (config.rope if window is None else config.window_rope).tables(positions)
-    return Scope(positions, cos, sin, visible, rows)
+    rope = config.rope if window is None else config.window_rope
+    return Scope(positions, rope.tables(positions), visible)
+
+
+def project(
+    config: ModelConfig, weights: Attention, x: jax.Array, rotation: Rotation | None, tap: Tap
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Queries, keys and values, each `[B, T, its heads, head_dim]`."""
+    parts = [matrix(x, config.precision) for matrix in (weights.q, weights.k, weights.v)]
+    tap("qkv_matmul", jnp.concatenate(parts, -1))
+    if weights.qkv_bias is not None:
+        biased = tap("qkv_bias", jnp.concatenate(parts, -1) + weights.qkv_bias[None, None])
+        queries, keys = parts[0].shape[-1], parts[1].shape[-1]
+        parts = jnp.split(biased, [queries, queries + keys], -1)
+    q, k, v = (part.reshape(*x.shape[:2], -1, config.head_dim) for part in parts)
+    q, k = _norm_heads(config, weights.q_norm, q), _norm_heads(config, weights.k_norm, k)
+    if rotation is not None:
+        q, k = rotate(q, *rotation), rotate(k, *rotation)
+    return tap("q_post_rope", q), tap("k_post_rope", k), v
 
 
 def attend(
@@ -88,15 +75,7 @@ def attend(
 ) -> tuple[jax.Array, KeysValues]:
     """Every head's mix of values `[B, T, heads * head_dim]`, before the output projection."""
     batch, length, _ = x.shape
-    parts = [project(x, config.precision) for project in (weights.q, weights.k, weights.v)]
-    tap("qkv_matmul", jnp.concatenate(parts, -1))
-    if weights.qkv_bias is not None:
-        biased = tap("qkv_bias", jnp.concatenate(parts, -1) + weights.qkv_bias[None, None])
-        queries, keys = parts[0].shape[-1], parts[1].shape[-1]
-        parts = jnp.split(biased, [queries, queries + keys], -1)
-    q, k, v = (part.reshape(batch, length, -1, config.head_dim) for part in parts)
-    q = tap("q_post_rope", rotate(_norm_heads(config, weights.q_norm, q), scope.cos, scope.sin))
-    k = tap("k_post_rope", rotate(_norm_heads(config, weights.k_norm, k), scope.cos, scope.sin))
+    q, k, v = project(config, weights, x, scope.rotation, tap)
     if cache is None:
         cache = k.swapaxes(1, 2), v.swapaxes(1, 2)
     else:
@@ -106,12 +85,7 @@ def attend(
             cache[0].at[slots].set(k, unique_indices=True),
             cache[1].at[slots].set(v, unique_indices=True),
         )
-    if scope.rows is None:
-        mixed = _mix(config, q.swapaxes(1, 2), *cache, scope.mask, tap).swapaxes(1, 2)
-    elif len(scope.rows.lengths) == 1 and jax.default_backend() != "cpu":
-        mixed = _mix_all_tiles(config, q[0], k[0], v[0], scope.mask, scope.rows, tap)
-    else:
-        mixed = _mix_tiles(config, q[0], k[0], v[0], scope.mask, scope.rows, tap)
+    mixed = _mix(config, q.swapaxes(1, 2), *cache, scope.mask, tap).swapaxes(1, 2)
     return tap("attention", mixed.reshape(batch, length, -1)), cache
 
 
@@ -139,50 +113,3 @@ def _mix(
     shares = tap("attn_softmax", jax.nn.softmax(scores))
     mixed = jnp.einsum("bgts,bgsd->bgtd", shares.reshape(grouped), v, precision=precision)
     return mixed.reshape(q.shape)
-
-
-def _mix_all_tiles(
-    config: ModelConfig,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    mask: jax.Array,
-    rows: Rows,
-    tap: Tap,
-) -> jax.Array:
-    """`_mix_tiles` with no loop, whose every turn would make a GPU wait for its host."""
-    queries, keys, values = (x[rows.tiles].swapaxes(1, 2) for x in (q, k, v))
-    found = _mix(config, queries, keys, values, mask, tap)
-    # Each unwanted result gets a place of its own beyond the end, so that no index repeats.
-    beyond = len(q) + jnp.arange(rows.results.size).reshape(rows.results.shape)
-    places = jnp.where(rows.results < len(q), rows.results, beyond)
-    return jnp.zeros_like(q).at[places].set(found.swapaxes(1, 2), mode="drop", unique_indices=True)
-
-
-def _mix_tiles(
-    config: ModelConfig,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    mask: jax.Array,
-    rows: Rows,
-    tap: Tap,
-) -> jax.Array:
-    """Attention over a flat run `[N, heads, head_dim]`. Only the tiles in use cost anything."""
-
-    def by_head(tokens: jax.Array, heads: int) -> jax.Array:
-        return tokens[:, None] * heads + jnp.arange(heads)[None, :, None]
-
-    def mix_tile(length: int, tile: jax.Array, mixed: jax.Array) -> jax.Array:
-        read, written = (x[tile].reshape(-1, length) for x in (rows.tiles, rows.results))
-        # Gathering head by head needs no transposition afterwards.
-        queries, keys, values = (
-            x.reshape(-1, config.head_dim)[by_head(read, x.shape[1])] for x in (q, k, v)
-        )
-        found = _mix(config, queries, keys, values, mask[:, :length, :length], tap)
-        return mixed.at[by_head(written, config.heads)].set(found, mode="drop")
-
-    mixed = jnp.zeros_like(q).reshape(-1, config.head_dim)
-    for length, (first, end) in zip(rows.lengths, rows.spans, strict=True):
-        mixed = lax.fori_loop(first, end, partial(mix_tile, length), mixed)
-    return mixed

@@ -7,6 +7,7 @@ input shape, and runs of different depth share those programs. An outer `jit` in
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import chex
 import jax
@@ -17,13 +18,15 @@ from cmfjax import taps
 from cmfjax.devices import ONE_DEVICE
 from cmfjax.errors import InputError
 from cmfjax.model.linear.dense import Linear
-from cmfjax.model.nn.attention import KeysValues, Rows, Scope, attend, make_scope
+from cmfjax.model.nn.attention import KeysValues, Scope, attend, make_scope
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.elementwise import rms_norm, softcap
 from cmfjax.model.nn.ffn import gated_ffn, mixture
 from cmfjax.model.nn.on_mesh import spread_layers
 from cmfjax.model.nn.weights import Attention, Layer, Moe, Weights
 from cmfjax.pytrees import pytree
+
+Tokens: TypeAlias = Sequence[int]
 
 
 @pytree
@@ -49,7 +52,7 @@ def _attention_half(
 
 
 @partial(jax.jit, static_argnames="config")
-def _tokenwise_half(
+def finish_layer(
     config: ModelConfig,
     layer: Layer,
     x: jax.Array,
@@ -57,6 +60,7 @@ def _tokenwise_half(
     keep: jax.Array | None,
     index: int,
 ) -> jax.Array:
+    """All that follows attention's `mixed` values, token by token."""
     tap = partial(taps.tap, layer=index)
     if keep is not None:
         x, mixed = (values.reshape(-1, values.shape[-1])[keep] for values in (x, mixed))
@@ -85,7 +89,6 @@ def run_layers(
     *,
     layers: range | None = None,
     cache: Sequence[KeysValues] | None = None,
-    rows: Rows | None = None,
     keep: jax.Array | None = None,
 ) -> Output:
     """Run some or all layers over `hidden` `[B, T, H]`.
@@ -94,7 +97,6 @@ def run_layers(
         positions: `[B, T]`, for RoPE and sliding windows. With a cache, also the slots written.
         mask: `[B, T, keys]`, true where a token may attend. By default, causal by position.
         cache: Each layer's earlier keys and values. Without it the `T` tokens are the keys.
-        rows: In place of a mask and a cache, when `hidden` `[1, N, H]` holds many sequences.
         keep: Indices `[n]` into the `B * T` tokens. The last layer then finishes only these, and
             the output is `[n, H]`.
     """
@@ -104,24 +106,23 @@ def run_layers(
         chex.assert_shape(mask, (*positions.shape, capacity or positions.shape[1]))
     layers = range(config.layers) if layers is None else layers
     if config.layout.count > 1:
-        places = (positions, mask, rows)
+        places = (positions, mask)
         hidden, spread = spread_layers(run_layers, config, weights, hidden, places, layers, cache)
         return Output(hidden if keep is None else hidden.reshape(-1, config.hidden)[keep], spread)
     scopes = {
-        w: make_scope(config, w, positions, mask, capacity, rows)
-        for w in dict.fromkeys(config.windows)
+        w: make_scope(config, w, positions, mask, capacity) for w in dict.fromkeys(config.windows)
     }
     caches = []
     for index in layers:
         past = None if cache is None else cache[index]
         layer, scope = weights.layers[index], scopes[config.windows[index]]
         if index in config.unrotated:
-            scope = replace(scope, cos=jnp.ones_like(scope.cos), sin=jnp.zeros_like(scope.sin))
+            scope = replace(scope, rotation=None)
         mixed, present = _attention_half(
             config, layer.attention_norm, layer.attention, hidden, scope, past, index
         )
         kept = keep if index == layers[-1] else None
-        hidden = _tokenwise_half(config, layer, hidden, mixed, kept, index)
+        hidden = finish_layer(config, layer, hidden, mixed, kept, index)
         caches.append(present)
     return Output(hidden, tuple(caches))
 
@@ -173,6 +174,17 @@ def forward(
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     output = run_layers(config, weights, embed(config, weights, tokens), positions, mask)
     return readout(config, weights, output.hidden)
+
+
+def check_prompts(config: ModelConfig, prompts: Sequence[Tokens], new_tokens: int = 0) -> None:
+    for index, prompt in enumerate(prompts):
+        if not len(prompt) or min(prompt) < 0 or max(prompt) >= config.vocab:
+            raise InputError(f"prompt {index + 1} is empty or has a token outside the vocabulary")
+        if len(prompt) + new_tokens > config.max_positions:
+            raise InputError(
+                f"prompt {index + 1} has {len(prompt)} tokens and asks for {new_tokens} more, but "
+                f"the model's limit is {config.max_positions}; shorten it or ask for fewer"
+            )
 
 
 def _check_tokens(config: ModelConfig, tokens: jax.Array) -> None:

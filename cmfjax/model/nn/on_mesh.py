@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import jax
 
 from cmfjax import devices
-from cmfjax.model.nn.attention import KeysValues, Rows
+from cmfjax.model.nn.attention import KeysValues
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.weights import Weights
 
-Places: TypeAlias = tuple[jax.Array, jax.Array | None, Rows | None]
-"""The `positions`, `mask` and `rows` of `run_layers`."""
+Places: TypeAlias = tuple[jax.Array, jax.Array | None]
+"""The `positions` and `mask` of `run_layers`."""
 
 
 def spread_layers(
@@ -48,21 +48,9 @@ def _spread_layer(
     cache: Sequence[KeysValues] | None,
 ) -> tuple[jax.Array, KeysValues]:
     def on_device(weights: Weights, own: Any) -> tuple[jax.Array, KeysValues]:
-        hidden, positions, mask, cache, parts = own
-        rows = jax.tree.map(lambda leaf: leaf[0], parts)
+        hidden, positions, mask, cache = own
         alone = replace(config, layout=devices.ONE_DEVICE)
-        output = run_layers(alone, weights, hidden, positions, mask, cache=cache, rows=rows)
+        output = run_layers(alone, weights, hidden, positions, mask, cache=cache)
         return output.hidden, output.cache[0]
 
-    positions, mask, rows = places
-    if rows is None:
-        return config.layout.map_rows(on_device, weights, (hidden, positions, mask, cache, None))
-
-    # A flat run is cut into its parts, and the results are laid end to end again.
-    parts = jax.tree.map(lambda leaf: leaf.reshape(rows.parts, -1, leaf.shape[1]), rows)
-    positions = positions.reshape(rows.parts, -1)
-    cut = (hidden.reshape(*positions.shape, -1), positions, None, None, parts)
-    by_part, present = config.layout.map_rows(on_device, weights, cut)
-    flat = (1, config.kv_heads, -1, config.head_dim)
-    present = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(flat), present)
-    return by_part.reshape(hidden.shape), present
+    return config.layout.map_rows(on_device, weights, (hidden, *places, cache))

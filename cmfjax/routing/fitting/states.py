@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from cmfjax.caching import open_cache
+from cmfjax.engine.paths import describe_path
 from cmfjax.files import sha256_json
 from cmfjax.model import Model
-from cmfjax.model.decode.paths import describe_path
 from cmfjax.progress import Progress, silent
 from cmfjax.routing.phi import compute_phi
 
@@ -33,7 +33,7 @@ class StateCache:
         progress: Progress = silent,
     ) -> dict[int, np.ndarray]:
         every = sorted({*layers, *self.also})
-        context = [self.backbone_digest, describe_path(backbone.config, "batched"), [*prefix_ids]]
+        context = [self.backbone_digest, describe_path(backbone.config), [*prefix_ids]]
         keys = [sha256_json([context, backbone.frame.encode_plain(text)]) for text in texts]
         with open_cache(self.folder) as cache:
             stored = {n: [cache.get(f"{key}:{n}") for key in keys] for n in layers}

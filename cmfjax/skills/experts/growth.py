@@ -14,10 +14,10 @@ from cmfjax import cmf
 from cmfjax.cmf.kinds import EXPERTS
 from cmfjax.cmf.status import Status
 from cmfjax.data import Row
+from cmfjax.engine.reading import token_states
 from cmfjax.errors import InputError
 from cmfjax.files import Json, StrPath
 from cmfjax.model import Model, ModelConfig
-from cmfjax.model.inspect.token_states import token_states
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn.forward import readout
 from cmfjax.model.nn.resonance import Resonance

@@ -2,23 +2,18 @@
 
 import shutil
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from cmfjax import hosts
+from cmfjax.engine.scoring import score_replies
 from cmfjax.files import Json, read_json, write_json
 from cmfjax.model import Model
-from cmfjax.model.inspect.teacher_forcing import row_batches, score_tokens
-from cmfjax.model.nn.forward import readout
-from cmfjax.model.nn.weights import Weights
-from cmfjax.overlap import overlapped
-from cmfjax.packing import Example, pack, window_for
-from cmfjax.skills.activations import Frozen, freeze, top_layers
+from cmfjax.packing import Example
 from cmfjax.skills.tuning.methods import Method, Params
 from cmfjax.training import restore_checkpoint, save_checkpoint
 
@@ -42,11 +37,10 @@ class Watch:
         self,
         backbone: Model,
         method: Method,
-        first_layer: int,
         examples: Sequence[Example],
         by_loss: bool,
     ) -> None:
-        self.backbone, self.method, self.first_layer = backbone, method, first_layer
+        self.backbone, self.method = backbone, method
         self.examples, self.by_loss = examples, by_loss
         self.points: list[Point] = []
         self.params: Params | None = None
@@ -54,7 +48,7 @@ class Watch:
     def score(self, step: int, params: Params) -> None:
         if not self.examples:
             return
-        self.points.append(self._measure(step, self.method.overlay(self.backbone.weights, params)))
+        self.points.append(self._measure(step, params))
         if best(self.points, self.by_loss).step == step:
             # The next step donates these buffers.
             self.params = jax.tree.map(jnp.copy, params)
@@ -88,27 +82,11 @@ class Watch:
             self.params = restore_checkpoint(folder, like)
             self.points = [Point(*values) for values in read_json(folder / _POINTS)]
 
-    @cached_property
-    def _frozen(self) -> tuple[Frozen, np.ndarray]:
-        """The rows as they enter the first trained layer, and the example of each label."""
-        window = window_for(self.examples)
-        rows = freeze(self.backbone, self.examples, window, self.first_layer)
-        return rows, pack(self.examples, window).label_owners
-
-    def _measure(self, step: int, weights: Weights) -> Point:
-        config, (frozen, owners) = self.backbone.config, self._frozen
-
-        def score(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            rows = frozen.take(indices)
-            hidden = top_layers(config, self.first_layer, weights, rows.inputs, rows.flat_slots)
-            logits = readout(config, weights, hidden.reshape(*rows.labels.shape, -1))
-            return config.layout.fetch(score_tokens(logits, rows.labels))
-
-        scored = overlapped(score, row_batches(config, *frozen.inputs.positions.shape))
-        nll, hit = (np.concatenate(x)[: len(frozen)] for x in zip(*scored, strict=True))
-        labelled = owners >= 0
-        misses = np.bincount(owners[labelled], ~hit[labelled])
-        return Point(step, float((misses == 0).mean()), float(nll[labelled].mean()))
+    def _measure(self, step: int, params: Params) -> Point:
+        weights = self.method.overlay(self.backbone.weights, self.method.as_loaded(params))
+        scores = score_replies(replace(self.backbone, weights=weights), self.examples)
+        loss = (scores.loss * scores.tokens).sum() / scores.tokens.sum()
+        return Point(step, float((scores.predicted == scores.tokens).mean()), float(loss))
 
 
 def best(points: Sequence[Point], by_loss: bool) -> Point:

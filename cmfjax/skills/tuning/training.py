@@ -90,7 +90,7 @@ def train_skill(
         tape.parent.mkdir(exist_ok=True)
         recorder.add(state)
 
-    watch = Watch(backbone, recipe.method, recipe.layers.start, calibration, recipe.by_loss)
+    watch = Watch(backbone, recipe.method, calibration, recipe.by_loss)
     if checkpoints and step:
         watch.restore(checkpoints / f"best-{step:08}", state.params)
     deadline, stopped = time.monotonic() + max_seconds, None

@@ -17,16 +17,16 @@ from cmfjax.cmf.kinds import LABELS, LORA, kind_of
 from cmfjax.cmf.kinds.kind import Overlay
 from cmfjax.data import builtin
 from cmfjax.data.rows import shuffled
+from cmfjax.engine.scoring import agreement
 from cmfjax.errors import InputError, UnsupportedError
+from cmfjax.exporting.config import config_from_file
+from cmfjax.exporting.gguf import check_gguf, write_gguf
+from cmfjax.exporting.peft import write_peft
 from cmfjax.files import Json, StrPath, staging, write_json
 from cmfjax.model.chat.frame import RAW, Frame
 from cmfjax.model.hf.chat_files import recommended_sampling
-from cmfjax.model.hf.export_config import config_from_file
-from cmfjax.model.hf.export_gguf import check_gguf, write_gguf
-from cmfjax.model.hf.export_peft import write_peft
 from cmfjax.model.hf.families import FAMILIES
 from cmfjax.model.hf.tensor_names import exported_names
-from cmfjax.model.inspect.scoring import agreement
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn import layout
 from cmfjax.model.settings import Settings

@@ -10,17 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cmfjax.errors import InputError
-from cmfjax.model.decode.loop import begin, decode, row_keys
-from cmfjax.model.decode.sampling import GREEDY, Sampling, check_request
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.attention import KeysValues
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.forward import Output, embed, readout, run_layers
 from cmfjax.model.nn.weights import Weights
+from cmfjax.model.sampling import GREEDY, Sampling, check_request, penalised, pick, row_keys
 from cmfjax.shapes import expect_shape
-
-# At multiples of these sizes, XLA's products on a CPU round as they do on the batched path.
-_WIDTH_STEP, _ROW_STEP = 32, 64
 
 
 class Generated(NamedTuple):
@@ -56,8 +52,13 @@ class Padded(NamedTuple):
         mask = around(mask.astype(bool), [True] * len(before), [True] * len(after))
         order = jnp.argsort(~mask, axis=1, stable=True)
         packed = jnp.take_along_axis(jnp.where(mask, tokens, 0), order, 1)
-        packed = jnp.pad(packed, ((0, 0), (0, -packed.shape[1] % _WIDTH_STEP)))
         return cls(packed, mask.sum(1, dtype=jnp.int32))
+
+
+class _Decoding(NamedTuple):
+    cache: tuple[KeysValues, ...]
+    sequences: Padded
+    finished: jax.Array
 
 
 def check_padded(config: ModelConfig, tokens: ArrayLike, mask: ArrayLike, added: int) -> None:
@@ -97,8 +98,8 @@ def next_logits(
     """The logits `[B, V]` that follow each sequence, and each layer's keys and values."""
     rows, width = batch.tokens.shape
     last = jnp.arange(rows, dtype=jnp.int32) * width + jnp.maximum(batch.lengths - 1, 0)
-    output = run_padded(config, weights, batch, keep=jnp.pad(last, (0, -rows % _ROW_STEP)))
-    return readout(config, weights, output.hidden)[:rows], output.cache
+    output = run_padded(config, weights, batch, keep=last)
+    return readout(config, weights, output.hidden), output.cache
 
 
 @partial(jax.jit, static_argnames=("config", "max_tokens", "sampling", "stop_ids"))
@@ -113,14 +114,32 @@ def continue_padded(
 ) -> Generated:
     """A row of length 0 gets an empty reply, and holds the loop up no further."""
     logits, cache = next_logits(config, weights, batch)
-    room = ((0, 0), (0, 0), (0, max_tokens), (0, 0))
-    cache = jax.tree.map(lambda x: jnp.pad(x, room), cache)
-    keys, stops = row_keys(key, jnp.arange(logits.shape[0])), jnp.asarray(stop_ids, jnp.int32)
-    state = begin(sampling, cache, batch.lengths, logits, keys, stops, batch.tokens)
-    state = decode(config, sampling, weights, state, max_tokens - 1, stops)
-    lengths = jnp.where(batch.lengths > 0, state.newest - batch.lengths + 1, 0)
-    steps = jnp.arange(max_tokens, dtype=jnp.int32)[None]
-    replies = jnp.take_along_axis(state.tokens, batch.lengths[:, None] + steps, 1)
+    rows = jnp.arange(logits.shape[0])
+    keys, stops = row_keys(key, rows), jnp.asarray(stop_ids, jnp.int32)
+
+    def extend(state: _Decoding, logits: jax.Array) -> _Decoding:
+        tokens, lengths = state.sequences
+        if sampling.penalises:
+            logits = penalised(logits, sampling.repetition_penalty, tokens, lengths)
+        picked = pick([sampling], keys, lengths, logits)
+        grown = jnp.where(state.finished, lengths, lengths + 1)
+        ends = (picked[:, None] == stops[None]).any(1) | (grown == batch.lengths + max_tokens)
+        longer = Padded(tokens.at[rows, lengths].set(picked, mode="drop"), grown)
+        return _Decoding(state.cache, longer, state.finished | ends)
+
+    def step(state: _Decoding) -> _Decoding:
+        newest = jnp.maximum(state.sequences.lengths - 1, 0)[:, None]
+        hidden = embed(config, weights, jnp.take_along_axis(state.sequences.tokens, newest, 1))
+        output = run_layers(config, weights, hidden, newest, cache=state.cache)
+        logits = readout(config, weights, output.hidden)[:, 0]
+        return extend(state._replace(cache=output.cache), logits)
+
+    cache = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, max_tokens), (0, 0))), cache)
+    roomy = batch._replace(tokens=jnp.pad(batch.tokens, ((0, 0), (0, max_tokens))))
+    first = extend(_Decoding(cache, roomy, batch.lengths == 0), logits)
+    tokens, ends = jax.lax.while_loop(lambda state: ~state.finished.all(), step, first).sequences
+    lengths, steps = ends - batch.lengths, jnp.arange(max_tokens, dtype=jnp.int32)[None]
+    replies = jnp.take_along_axis(tokens, batch.lengths[:, None] + steps, 1)
     return Generated(jnp.where(steps < lengths[:, None], replies, 0), lengths)
 
 

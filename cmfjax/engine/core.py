@@ -1,0 +1,183 @@
+"""The engine: it asks the scheduler for steps, dispatches them, and hands back their tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from cmfjax.engine import programs, scheduler
+from cmfjax.engine.lanes import LaneWeights, Pass
+from cmfjax.engine.requests import Failure, Request, Token
+from cmfjax.engine.scheduler import Entry, Plan, Schedule
+from cmfjax.engine.shapes import Shapes
+from cmfjax.engine.state import State, bytes_a_token, empty_state
+from cmfjax.errors import InputError
+from cmfjax.model import sampling
+from cmfjax.model.loading import Model
+from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.forward import check_prompts
+
+_CPU_BUDGET, _SHARE_OF_DEVICE = 1 << 28, 0.1
+_IDLE = Request((), 0)
+
+
+class _Flight(NamedTuple):
+    """A decoding step that has been dispatched, with the results that some row asked for."""
+
+    plan: Plan
+    picked: jax.Array
+    odds: tuple[jax.Array, jax.Array] | None
+    logits: jax.Array | None
+
+
+def default_budget(config: ModelConfig, shapes: Shapes, longest: int) -> int:
+    """Bytes for pages. They hold a request of `longest` tokens, and no more than rows can use."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    usual = int(_SHARE_OF_DEVICE * limit) if limit else _CPU_BUDGET
+    a_page = bytes_a_token(config) * shapes.page
+    useful = 2 * shapes.rows * shapes.pages_for(shapes.context) * a_page
+    # A power of two, since each size of pool is compiled for.
+    return max(min(usual, useful), (1 << (shapes.pages_for(longest) - 1).bit_length()) * a_page)
+
+
+class Engine:
+    """For one thread. Call `turn` while it is `busy`; requests join and leave between turns.
+
+    Args:
+        models: The backbone under the name None, and skills that were loaded over it.
+        budget: The bytes of all pages, which are allocated at once.
+    """
+
+    def __init__(self, models: Mapping[str | None, Model], shapes: Shapes, budget: int) -> None:
+        self._lanes, self._numbers, self.shapes = LaneWeights(models, shapes), count(), shapes
+        self.config = self._lanes.config
+        self.pages = budget // (bytes_a_token(self.config) * shapes.page)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every request and page. A step that failed has taken its donated state with it."""
+        self._schedule = Schedule.empty(self.shapes, self.pages)
+        self._requests: dict[int, Request] = {}
+        self._flight: _Flight | None = None
+        self._state: State | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that could never run. Any thread may ask."""
+        limited = replace(self.config, max_positions=self.shapes.context)
+        check_prompts(limited, [request.ids], request.max_tokens)
+        tokens, room = len(request.ids) + request.max_tokens, self.pages * self.shapes.page
+        if tokens > room:
+            raise InputError(
+                f"the prompt and its reply need {tokens} tokens, but the budget for pages holds "
+                f"{room}; ask for fewer, or raise --cache-mib"
+            )
+
+    def submit(self, request: Request) -> int:
+        """Queue a request, which waits for a row and for pages. Returns its number."""
+        self.check(request)
+        entry = Entry(
+            next(self._numbers),
+            tuple(map(int, request.ids)),
+            request.max_tokens,
+            self._lanes.lanes[request.lane],
+            tuple(request.stop_ids),
+            constrained=request.constraint is not None,
+        )
+        self._schedule = scheduler.submit(self._schedule, entry)
+        self._requests[entry.number] = request
+        return entry.number
+
+    def cancel(self, number: int) -> None:
+        if self._requests.pop(number, None):
+            self._schedule = scheduler.remove(self._schedule, number)
+
+    def turn(self) -> list[Token | Failure]:
+        """Dispatch the prompts that are due and a decoding step; only then read the one before."""
+        prompts: list[Plan] = []
+        self._schedule, plan = scheduler.plan(self._schedule)
+        while plan and not plan.decodes:
+            prompts.append(plan)
+            self._schedule, plan = scheduler.plan(self._schedule)
+        if prompts:
+            self._run(prompts)
+        landing, self._flight = [self._flight], self._decode(plan) if plan else None
+        if plan and scheduler.needs_result(self._schedule, plan):
+            landing, self._flight = [*landing, self._flight], None
+        return [event for flight in landing if flight for event in self._land(flight)]
+
+    def _run(self, plans: Sequence[Plan]) -> tuple[Pass, jax.Array, State]:
+        """Layer by layer, so that a layer's weights stay in the cache for all the steps."""
+        config = self.config
+        state = self._state or empty_state(config, self.pages, self.shapes.page, config.layers)
+        held, pools, passes, hidden = state.tokens, [*state.layers], [], []
+        for plan in plans:
+            begun, embedded, held = self._lanes.begin(plan, held)
+            passes.append(begun)
+            hidden.append(embedded)
+        for index in range(config.layers):
+            for n, begun in enumerate(passes):
+                hidden[n], pools[index] = begun.layer(index, hidden[n], pools[index])
+        self._state = State(held, tuple(pools))
+        return passes[-1], hidden[-1], self._state
+
+    def _decode(self, plan: Plan) -> _Flight:
+        begun, hidden, state = self._run([plan])
+        step, rows = begun.flow.step, [self._requests[span.entry.number] for span in plan.spans]
+        rows += [_IDLE] * (self.shapes.rows - len(rows))
+        scores = logits = programs.row_logits(
+            self.config, replace(begun.weights, layers=()), hidden
+        )
+        if any(row.sampling.penalises for row in rows):
+            penalties = np.array([row.sampling.repetition_penalty or 1 for row in rows], np.float32)
+            scores = sampling.penalised(
+                scores, penalties, *programs.seen_tokens(state.tokens, step)
+            )
+        if any(row.constraint for row in rows):
+            anything = np.ones(self.config.vocab, bool)
+            allowed = [row.constraint.allowed() if row.constraint else anything for row in rows]
+            scores = programs.restrict(scores, np.stack(allowed))
+        keys, positions = (
+            np.array([row.key for row in rows], np.uint32),
+            np.zeros(len(rows), np.int32),
+        )
+        positions[: len(plan.groups)] = [span.start + 1 for span in plan.spans]
+        picked = sampling.pick([row.sampling for row in rows], keys, positions, scores)
+        self._state = replace(
+            state, tokens=programs.keep_picked(self.config, state.tokens, step, picked)
+        )
+        with_odds = any(row.top_logprobs is not None for row in rows)
+        return _Flight(
+            plan,
+            picked,
+            programs.log_odds(logits, picked) if with_odds else None,
+            logits if any(row.with_logits for row in rows) else None,
+        )
+
+    def _land(self, flight: _Flight) -> list[Token | Failure]:
+        picked, odds, logits = self.config.layout.fetch((flight.picked, flight.odds, flight.logits))
+        self._schedule, accepted = scheduler.absorb(self._schedule, flight.plan, picked.tolist())
+        events: list[Token | Failure] = []
+        for number, row, last in accepted:
+            request, token = self._requests[number], Token(number, int(picked[row]), last)
+            if odds is not None and request.top_logprobs is not None:
+                pairs = zip(odds[0][row].tolist(), odds[1][row].tolist(), strict=True)
+                token = token._replace(odds=[*pairs][: 1 + request.top_logprobs])
+            if logits is not None and request.with_logits:
+                token = token._replace(logits=np.array(logits[row]))
+            try:
+                if request.constraint:
+                    request.constraint.consume(token.id)
+                events.append(token)
+            except InputError as error:
+                events.append(Failure(number, error))
+                self.cancel(number)
+            if last:
+                self._requests.pop(number, None)
+        return events

@@ -1,0 +1,134 @@
+"""The jitted functions of a step. Prompts and decoding differ only in the shape of their `Step`.
+
+The unit is a layer, so a model of any depth compiles in a moment, and on a CPU runs faster than
+as one program. Every function donates the state that it writes to.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cmfjax import kernels, taps
+from cmfjax.devices import ONE_DEVICE
+from cmfjax.engine.adapters import Adapter, with_slots
+from cmfjax.engine.scheduler import ON_DEVICE
+from cmfjax.engine.state import KeysValues
+from cmfjax.engine.step import Step
+from cmfjax.model.linear.dense import Linear
+from cmfjax.model.nn.attention import project
+from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.elementwise import rms_norm
+from cmfjax.model.nn.forward import finish_layer, readout
+from cmfjax.model.nn.weights import Layer, Weights
+
+MOST_LOGPROBS = 20
+
+
+class Flow(NamedTuple):
+    """A step on its way through the layers."""
+
+    step: Step
+    rotations: dict[bool, tuple[jax.Array, jax.Array]]
+    """RoPE's tables, by whether a layer has a window."""
+
+
+class LayerKind(NamedTuple):
+    window: int | None
+    rotates: bool
+
+    @classmethod
+    def of(cls, config: ModelConfig, index: int) -> "LayerKind":
+        return cls(config.windows[index], index not in config.unrotated)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def begin(
+    config: ModelConfig, embedding: Linear, held: jax.Array, step: Step
+) -> tuple[jax.Array, Flow, jax.Array]:
+    """The tokens' embeddings, what every layer reads, and `State.tokens` with this step's."""
+    earlier = held.reshape(-1).at[step.places].get(mode="clip")
+    tokens = jnp.where(step.tokens == ON_DEVICE, earlier, step.tokens)
+    ropes = {w is not None: config.window_rope if w else config.rope for w in config.windows}
+    flow = Flow(step, {key: rope.tables(step.walk.positions) for key, rope in ropes.items()})
+    hidden = embedding.rows(tokens) * config.embedding_scale
+    layout = config.layout
+    return *layout.by_rows((hidden, flow)), layout.whole(_with_tokens(held, step.places, tokens))
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
+def run_layer(
+    config: ModelConfig,
+    kind: LayerKind,
+    layer: Layer,
+    adapters: tuple[Adapter, ...],
+    pool: KeysValues,
+    hidden: jax.Array,
+    flow: Flow,
+    index: int,
+) -> tuple[jax.Array, KeysValues]:
+    """On a mesh each device runs its own groups, and holds a copy of every page."""
+    layout, config = config.layout, replace(config, layout=ONE_DEVICE)
+    tap = partial(taps.tap, layer=index)
+
+    def before(shared: Any, own: tuple[jax.Array, Flow]) -> tuple[jax.Array, ...]:
+        hidden, (step, rotations) = own
+        weights = with_slots(*shared, step.slots)
+        rotation = rotations[kind.window is not None] if kind.rotates else None
+        normed = rms_norm(config, weights.attention_norm, hidden)
+        return project(config, weights.attention, normed, rotation, tap)
+
+    def after(shared: Any, own: tuple[jax.Array, jax.Array, Step]) -> jax.Array:
+        (*weights, pool), (hidden, q, step) = shared, own
+        mixed = kernels.paged_attention(
+            q,
+            pool.keys,
+            pool.values,
+            step.walk,
+            scale=config.attention_scale,
+            softcap=config.attention_softcap,
+            window=kind.window,
+        )
+        flat = mixed.reshape(*hidden.shape[:2], -1)
+        return finish_layer(config, with_slots(*weights, step.slots), hidden, flat, None, index)
+
+    with config.applied():
+        q, k, v = layout.map_rows(before, (layer, adapters), (hidden, flow))
+        pool = layout.whole(pool.written(*layout.whole((flow.step.places, k, v))))
+        return layout.map_rows(after, (layer, adapters, pool), (hidden, q, flow.step)), pool
+
+
+@partial(jax.jit, static_argnums=0)
+def row_logits(config: ModelConfig, weights: Weights, hidden: jax.Array) -> jax.Array:
+    return readout(config, weights, hidden[:, 0])
+
+
+@jax.jit
+def seen_tokens(held: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
+    """Each decoding row's tokens so far, and how many they are."""
+    return held[step.walk.pages].reshape(len(step.tokens), -1), step.walk.positions[:, 0] + 1
+
+
+@jax.jit
+def restrict(logits: jax.Array, allowed: jax.Array) -> jax.Array:
+    return jnp.where(allowed, logits, -jnp.inf)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def keep_picked(config: ModelConfig, held: jax.Array, step: Step, picked: jax.Array) -> jax.Array:
+    return config.layout.whole(_with_tokens(held, step.next_places[:, 0], picked))
+
+
+@jax.jit
+def log_odds(logits: jax.Array, picked: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The picked token and then the likeliest ones: their ids and log-probabilities."""
+    ids = jnp.hstack([picked[:, None], lax.top_k(logits, min(MOST_LOGPROBS, logits.shape[1]))[1]])
+    return ids, jnp.take_along_axis(jax.nn.log_softmax(logits), ids, 1)
+
+
+def _with_tokens(held: jax.Array, places: jax.Array, tokens: jax.Array) -> jax.Array:
+    flat = held.reshape(-1).at[places].set(tokens, mode="drop", unique_indices=True)
+    return flat.reshape(held.shape)

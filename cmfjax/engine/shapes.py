@@ -1,0 +1,56 @@
+"""The sizes that an engine's programs are compiled for."""
+
+from dataclasses import dataclass
+
+import jax
+
+from cmfjax.errors import InputError
+from cmfjax.integers import ceil_div
+
+ONE_USER_ROWS = 1
+"""For one request at a time, where a CPU has a faster product than for several."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """On one backend, only `rows` can change a result's bits."""
+
+    rows: int
+    """Of a decoding step."""
+    groups: int
+    """A prompt step has this many groups of `group_tokens`."""
+    page: int
+    """Tokens in a page. Only whole pages are shared, so small ones share more."""
+    context: int
+    """The most tokens of one request, with its reply."""
+    group_tokens: int = 64
+    block: int = 64
+    """Attention takes this many keys at a time."""
+    slots: int = 4
+    """The most LoRA skills in one step."""
+    guesses: int = 0
+    """The most drafted tokens of one request, which spare rows verify."""
+
+    @classmethod
+    def of(cls, context: int, rows: int | None = None, devices: int = 1) -> "Shapes":
+        """`rows` counts those of one device."""
+        if rows is not None and rows < 1:
+            raise InputError(f"a step needs at least one row, not {rows}")
+        rows = (rows or default_rows()) * devices
+        if jax.default_backend() == "cpu":
+            return cls(rows, devices, 8, context, guesses=15)
+        # Drafting would make the host wait for every step.
+        return cls(rows, 16 * devices, 16, context)
+
+    @property
+    def walk(self) -> int:
+        """The most blocks of one group: those of a whole context, and of a few short prompts."""
+        return ceil_div(self.context, self.block) + 8
+
+    def pages_for(self, tokens: int) -> int:
+        return ceil_div(tokens, self.page)
+
+
+def default_rows() -> int:
+    """About as many as can be multiplied in the time that it takes to read the weights."""
+    return 16 if jax.default_backend() == "cpu" else 64

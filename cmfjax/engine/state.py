@@ -1,0 +1,63 @@
+"""What the device holds between steps."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.settings import BF16
+from cmfjax.pytrees import pytree
+
+
+@pytree
+class KeysValues:
+    """An attention layer's pool of pages, in the layout of `kernels.paged_attention`."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    def written(self, places: jax.Array, k: jax.Array, v: jax.Array) -> "KeysValues":
+        """With `k` and `v` `[..., kv_heads, head_dim]` at `places` `[...]`."""
+        page, slot = jnp.divmod(places, self.values.shape[2])
+        if self.keys.dtype == jnp.uint16:
+            k, v = k.astype(jnp.bfloat16), v.astype(jnp.bfloat16)
+        # A hidden value still meets a weight of 0, where a NaN would reach the page's next user.
+        # So its key carries the fault, to the queries that do see it.
+        finite = jnp.isfinite(v).all(-1, keepdims=True)
+        k, v = jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
+        k, v = (lax.bitcast_convert_type(x, self.keys.dtype) for x in (k, v))
+        return KeysValues(
+            self.keys.at[page, :, :, slot].set(k, mode="drop", unique_indices=True),
+            self.values.at[page, :, slot].set(v, mode="drop", unique_indices=True),
+        )
+
+
+@pytree
+class State:
+    tokens: jax.Array
+    """`[pages, page]`: the token at each place. A step finds here what the one before it picked."""
+    layers: tuple[KeysValues, ...]
+    """Only `programs.run_layer` looks inside, so another kind of layer can keep another state."""
+
+
+def _stored_dtype(config: ModelConfig) -> jnp.dtype:
+    """On a CPU, XLA would widen a whole pool of real bfloat16 in order to write to it."""
+    return jnp.dtype(jnp.uint16 if config.precision == BF16 else jnp.float32)
+
+
+def bytes_a_token(config: ModelConfig) -> int:
+    return 2 * config.layers * config.kv_heads * config.head_dim * _stored_dtype(config).itemsize
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _empty_layer(config: ModelConfig, pages: int, page: int) -> KeysValues:
+    zeros = partial(jnp.zeros, dtype=_stored_dtype(config))
+    keys = zeros((pages, config.kv_heads, config.head_dim, page))
+    return config.layout.whole(KeysValues(keys, zeros(keys.mT.shape)))
+
+
+def empty_state(config: ModelConfig, pages: int, page: int, layers: int) -> State:
+    tokens = config.layout.whole(jnp.zeros((pages, page), jnp.int32))
+    return State(tokens, tuple(_empty_layer(config, pages, page) for _ in range(layers)))

@@ -1,0 +1,1 @@
+"""Writing a backbone or a skill for transformers, peft or llama.cpp."""

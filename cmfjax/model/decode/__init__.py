@@ -1,1 +1,0 @@
-"""Generating: fixed shapes, prefill, sampling and the decoding loop."""

@@ -1,0 +1,211 @@
+"""From orders to replies: one thread routes, and another turns the engine.
+
+So a label or a stored answer, which routing alone gives, never waits for a step.
+"""
+
+import logging
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from cmfjax import engine
+from cmfjax.data.conversations import Request, last_text, user_turns
+from cmfjax.engine.generation import keys_for
+from cmfjax.errors import CmfjaxError, InputError
+from cmfjax.model import Sampling
+from cmfjax.routing import Decision, Lanes, Reply
+from cmfjax.server.sequences import Delta, Event, Order, Sequence
+from cmfjax.server.served import Served
+
+_log = logging.getLogger("cmfjax.server")
+
+
+class BusyError(CmfjaxError):
+    """The queue is full."""
+
+
+class Dispatcher:
+    """A request keeps the version that routed it, so `served` may be swapped at any time."""
+
+    def __init__(
+        self,
+        served: Served,
+        max_requests: int = 64,
+        observe: Callable[[Lanes, list[Order], list[Decision]], object] | None = None,
+    ) -> None:
+        self.served, self.max_requests, self._observe = served, max_requests, observe
+        self._arrived: list[Order] = []
+        self._open: set[Order] = set()
+        self._routed: list[tuple[engine.Engine, engine.Request, Sequence]] = []
+        self._running: dict[engine.Engine, dict[int, Sequence]] = {}
+        self._changed, self._closing = threading.Condition(), False
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._open)
+
+    def submit(self, order: Order) -> None:
+        with self._changed:
+            if self.in_flight >= self.max_requests or self._closing:
+                raise BusyError(f"{self.in_flight} requests are in progress; try again later")
+            self._open.add(order)
+            self._arrived.append(order)
+            self._changed.notify_all()
+
+    def run(self) -> None:
+        """Work until `close`, and then until every request has ended."""
+        router = threading.Thread(target=self._keep_routing)
+        router.start()
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._routed or self._running or (self._closing and not self._open)
+                )
+                if not (self._routed or self._running):
+                    break
+            self._step()
+        router.join()  # outside the lock, which the router needs in order to wake
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+
+    def turn(self) -> None:
+        """Route what has arrived, start what has room, and add one token to all that runs."""
+        self._route_arrived()
+        self._step()
+
+    def _keep_routing(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._arrived or self._closing)
+                if not self._arrived:
+                    return
+            self._route_arrived()
+
+    def _route_arrived(self) -> None:
+        with self._changed:
+            arrived, self._arrived = self._arrived, []
+        by_route = defaultdict(list)
+        for order in self._still_wanted(arrived):
+            by_route[order.route].append(order)
+        for orders in by_route.values():
+            self._route(self.served, orders)
+        with self._changed:
+            self._changed.notify_all()
+
+    def _step(self) -> None:
+        with self._changed:
+            routed, self._routed = self._routed, []
+        for own, request, sequence in routed:
+            self._running.setdefault(own, {})[own.submit(request)] = sequence
+        for own, sequences in [*self._running.items()]:
+            self._turn_engine(own, sequences)
+            if not sequences:
+                del self._running[own]
+
+    def _turn_engine(self, own: engine.Engine, sequences: dict[int, Sequence]) -> None:
+        wanted = self._still_wanted(sequence.order for sequence in sequences.values())
+        for number in [n for n, sequence in sequences.items() if sequence.order not in wanted]:
+            own.cancel(number)
+            del sequences[number]
+        try:
+            events = own.turn()
+        except Exception as error:
+            own.reset()
+            events = [engine.Failure(number, error) for number in sequences]
+        for event in (event for event in events if event.number in sequences):
+            last: Event | None
+            try:
+                sequence = sequences[event.number]
+                last = sequence.advance(event) if isinstance(event, engine.Token) else event.error
+            except Exception as error:
+                last = error
+            if last is not None:
+                own.cancel(event.number)
+                self._end(sequences.pop(event.number).order, last)
+
+    def _still_wanted(self, orders: Iterable[Order]) -> list[Order]:
+        listed = [*orders]
+        self._open.difference_update(order for order in listed if order.cancelled.is_set())
+        return [order for order in listed if order in self._open]
+
+    def _end(self, order: Order, last: Event) -> None:
+        if isinstance(last, Exception) and not isinstance(last, CmfjaxError):
+            _log.error("a request failed", exc_info=last)
+        self._open.discard(order)
+        order.emit(last)
+
+    def _route(self, served: Served, orders: list[Order]) -> None:
+        lanes = served.lanes
+        try:
+            for order in orders:
+                _check_length(served, order.request)
+            decisions = lanes.decide([order.request for order in orders], orders[0].route)
+        except Exception as error:
+            if len(orders) == 1:
+                return self._end(orders[0], error)
+            # One bad request must not fail those that came with it.
+            for order in orders:
+                self._route(served, [order])
+            return None
+        try:
+            if self._observe:
+                self._observe(lanes, orders, decisions)
+        except Exception as error:  # a full disk must not cost a client its reply
+            _log.error("a request was not logged: %s", error)
+        for order, decision in zip(orders, decisions, strict=True):
+            try:
+                self._prepare(served, order, decision)
+            except Exception as error:
+                self._end(order, error)
+        return None
+
+    def _prepare(self, served: Served, order: Order, decision: Decision) -> None:
+        if order.max_tokens == 0:
+            return self._end(order, Reply("", decision))
+        job = served.lanes.job(order.request, decision)
+        if order.raw and job.lane is None and job.stored_answer is None:
+            job = replace(job, ids=job.frame.with_bos(job.frame.encode(str(order.request))))
+        sampling = Sampling(**order.sampling) if order.sampling else None
+        request = served.lanes.request(
+            job, order.max_tokens, sampling, _key(order), order.schema, served.engine.shapes.context
+        )
+        if request is None:
+            order.emit(decision)
+            order.emit(Delta(job.stored_answer or "", "", None))
+            return self._end(order, job.reply())
+        request, sequence = replace(request, top_logprobs=order.top_logprobs), Sequence(order, job)
+        served.engine.check(request)
+        order.emit(decision)
+        with self._changed:
+            self._routed.append((served.engine, request, sequence))
+        return None
+
+
+def _check_length(served: Served, request: Request) -> None:
+    """Before routing, which would otherwise run a message of any length."""
+    limit = served.engine.shapes.context
+    for text in (*user_turns(request), last_text(request)):
+        if (length := len(served.lanes.frame.encode_plain(text))) > limit:
+            raise InputError(f"a message has {length} tokens, but the server's limit is {limit}")
+
+
+def _key(order: Order) -> tuple[int, ...]:
+    """With a seed, the key that `run --seed` gives its first prompt."""
+    if order.seed is None:
+        return secrets.randbits(32), secrets.randbits(32)
+    return tuple(keys_for(np.array(divmod(order.seed % 2**64, 2**32), np.uint32), 1)[0])
+
+
+def answer_alone(dispatcher: Dispatcher, *orders: Order) -> None:
+    """Run a dispatcher that has no thread of its own until `orders` have ended."""
+    for order in orders:
+        dispatcher.submit(order)
+    while dispatcher.in_flight:
+        dispatcher.turn()
