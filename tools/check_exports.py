@@ -25,16 +25,16 @@ MOST_LOGIT_GAP, PROMPTS, LEAST_EQUAL, TOKENS = 2e-3, 20, 19, 32
 UNROUNDED = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 
 
-def add_seeded_skill(path):
+def add_seeded_skill(path, skill=SKILL, rank=RANK, size=0.04):
     rng, modules = np.random.default_rng(0), {}
     for name, entry in cmf.open(path).tensors.items():
         if name.endswith("_proj.weight"):
             rows, columns = entry.shape
             a, b = (
-                np.float32(rng.normal(0, 0.04, size)) for size in ((RANK, columns), (rows, RANK))
+                np.float32(rng.normal(0, size, shape)) for shape in ((rank, columns), (rows, rank))
             )
             modules[name.removesuffix(".weight")] = Module(a, b, 2.0)
-    append_lora_skill(path, SKILL, modules, "cmf-im-v1", {})
+    append_lora_skill(path, skill, modules, "cmf-im-v1", {})
 
 
 def peft_gap(source, folder, models, text):

@@ -13,8 +13,8 @@ from cmfjax.model.linear.streamed import Streamed
 from cmfjax.model.nn.weights import Layer
 from cmfjax.pytrees import pytree
 
-Adapter: TypeAlias = dict[str, tuple[Linear, Linear, jax.Array]]
-"""One layer's factors and scales, by the place of their matrix in the layer."""
+Adapter: TypeAlias = dict[str, tuple[Linear, Linear]]
+"""One layer's factors, with the scale in B, by the place of their matrix in the layer."""
 
 
 @pytree
@@ -22,16 +22,15 @@ class Slotted:
     """A matrix with an update for some rows. The other rows get the plain product itself."""
 
     inner: Linear
-    updates: tuple[tuple[jax.Array, Linear, Linear, jax.Array], ...]
+    updates: tuple[tuple[jax.Array, Linear, Linear], ...]
 
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
         # Each slot has products of its own, and barriers keep XLA from fusing across them. So the
         # code for a row does not depend on which other slots there are, or whether any is.
         x = lax.optimization_barrier(x)
         result = plain = lax.optimization_barrier(self.inner(x, precision))
-        for rows, a, b, scale in self.updates:
-            update = lax.optimization_barrier(b(a(x, precision), precision) * scale)
-            result = jnp.where(rows[..., None], plain + update, result)
+        for rows, a, b in self.updates:
+            result = jnp.where(rows[..., None], plain + b(a(x, precision), precision), result)
         return lax.optimization_barrier(result)
 
     def rows(self, indices: jax.Array) -> jax.Array:
@@ -45,10 +44,16 @@ def split(layer: Layer) -> tuple[Layer, Adapter]:
     def bare(path: Any, node: Any) -> Any:
         if not isinstance(node, Lora):
             return node
-        adapter[jax.tree_util.keystr(path)] = node.a, node.b, node.scale
+        adapter[jax.tree_util.keystr(path)] = node.a, _scaled(node.b, node.scale)
         return node.inner
 
     return jax.tree.map_with_path(bare, layer, is_leaf=_is_matrix), adapter
+
+
+@jax.jit
+def _scaled(factor: Dense, scale: jax.Array) -> Dense:
+    """Once, since the compiler may round a product that feeds a sum in either of two ways."""
+    return Dense(factor.weight * scale, factor.transposed)
 
 
 def with_slots(layer: Layer, adapters: tuple[Adapter, ...], slots: jax.Array) -> Layer:

@@ -33,7 +33,7 @@ class Pass(NamedTuple):
     ) -> tuple[jax.Array, KeysValues]:
         kind, layer = LayerKind.of(self.config, index), self.weights.layers[index]
         adapters = tuple(by_layer[index] for by_layer in self.adapters)
-        return programs.run_layer(
+        return programs.layer_program()(
             self.config, kind, layer, adapters, pool, hidden, self.flow, index
         )
 

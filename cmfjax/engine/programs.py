@@ -4,8 +4,9 @@ The unit is a layer, so a model of any depth compiles in a moment, and on a CPU 
 as one program. Every function donates the state that it writes to.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -59,7 +60,14 @@ def begin(
     return *layout.by_rows((hidden, flow)), layout.whole(_with_tokens(held, step.places, tokens))
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
+@cache
+def layer_program() -> Callable[..., tuple[jax.Array, KeysValues]]:
+    """`run_layer`, jitted. For a CPU, XLA would drop the slots' barriers before it fuses."""
+    on_cpu = jax.devices()[0].platform == "cpu"
+    options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if on_cpu else None
+    return jax.jit(run_layer, static_argnums=(0, 1), donate_argnums=4, compiler_options=options)
+
+
 def run_layer(
     config: ModelConfig,
     kind: LayerKind,
@@ -76,13 +84,13 @@ def run_layer(
 
     def before(shared: Any, own: tuple[jax.Array, Flow]) -> tuple[jax.Array, ...]:
         hidden, (step, rotations) = own
-        weights = with_slots(*shared, step.slots)
+        weights = with_slots(shared[0], shared[1], step.slots)
         rotation = rotations[kind.window is not None] if kind.rotates else None
         normed = rms_norm(config, weights.attention_norm, hidden)
         return project(config, weights.attention, normed, rotation, tap)
 
     def after(shared: Any, own: tuple[jax.Array, jax.Array, Step]) -> jax.Array:
-        (*weights, pool), (hidden, q, step) = shared, own
+        (layer, adapters, pool), (hidden, q, step) = shared, own
         mixed = kernels.paged_attention(
             q,
             pool.keys,
@@ -93,7 +101,9 @@ def run_layer(
             window=kind.window,
         )
         flat = mixed.reshape(*hidden.shape[:2], -1)
-        return finish_layer(config, with_slots(*weights, step.slots), hidden, flat, None, index)
+        return finish_layer(
+            config, with_slots(layer, adapters, step.slots), hidden, flat, None, index
+        )
 
     with config.applied():
         q, k, v = layout.map_rows(before, (layer, adapters), (hidden, flow))

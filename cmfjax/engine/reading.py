@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -96,14 +97,18 @@ def _read_batch(
             outputs |= {index: [*hidden]} if index in layers else {}
     found: dict[int, States] = defaultdict(dict)
     for layer in layers:
-        steps = captured.calls[layer, stage] if captured else config.layout.fetch(outputs[layer])
+        steps: Any = (
+            captured.calls[layer, stage]
+            if stage and captured
+            else config.layout.fetch(outputs[layer])
+        )
         for number, states in _by_prompt(plans, steps).items():
             found[number][layer] = states
     return found
 
 
 def _plans(entries: Sequence[Entry], shapes: Shapes, pages: int) -> list[Plan]:
-    schedule, plans = scheduler.submit(Schedule.empty(shapes, pages), *entries), []
+    schedule, plans = scheduler.submit(Schedule.empty(shapes, pages), *entries), list[Plan]()
     while True:
         schedule, plan = scheduler.plan(schedule)
         if plan is None:

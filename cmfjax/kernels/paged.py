@@ -140,8 +140,8 @@ def _attend_tile(add_block: Callable[..., _Sums], tile: int, *refs: Any) -> None
 
     queries, keys, values, *tables, output = refs
     walk, (width, page) = Walk(*tables), keys.shape[2:]
-    group, head, rows = (pallas.program_id(axis) for axis in range(3))
-    rows = jax.ds(rows * tile, tile)
+    group, head, part = (pallas.program_id(axis) for axis in range(3))
+    rows = jax.ds(part * tile, tile)
     q = queries[group, head, rows, :]
     positions, owners = (x[group, rows][:, None] for x in (walk.positions, walk.owners))
     offsets, features = lax.iota(jnp.int32, walk.pages.shape[2] * page), lax.iota(jnp.int32, width)

@@ -1,6 +1,6 @@
 """A reply's bits alone, against its bits on random schedules of the real programs."""
 
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from dataclasses import replace
 from functools import cache
 
@@ -10,8 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cmfjax.engine import Engine, Request, Shapes, generation
-from cmfjax.engine.state import bytes_a_token
+from cmfjax.engine import Engine, Request, Shapes, generation, programs
+from cmfjax.engine.scheduler import Plan
+from cmfjax.engine.state import bytes_a_token, empty_state
+from cmfjax.engine.step import lay_out
 from cmfjax.errors import InputError
 from cmfjax.model import Sampling, convert, forward, load
 from cmfjax.model.sampling import GREEDY
@@ -55,6 +57,11 @@ def bits(tokens):
     return [(token.id, token.logits.tobytes()) for token in tokens]
 
 
+class Sides(namedtuple("Sides", "models alone")):
+    def _repr_pretty_(self, printer, _):
+        printer.text("...")  # Hypothesis would print every weight
+
+
 @pytest.fixture(scope="module", params=["f32", "bf16"])
 def lanes_and_alone(request, genome, adapted):
     with computing_in(request.param):
@@ -67,7 +74,7 @@ def lanes_and_alone(request, genome, adapted):
         own = Request(ids, LONGEST + 1, None, (), sampling, key, None, 2, True)
         return [*generation.run({None: models[lane] if lane else plain}, [own], None)]
 
-    return models, alone
+    return Sides(models, alone)
 
 
 @settings(max_examples=15, deadline=None)
@@ -87,6 +94,16 @@ def test_more_skills_than_slots_take_turns_with_the_same_bits(lanes_and_alone):
     replies = served(engine_of(models, slots=1), [(0, request) for request in asked])
     assert [*map(bits, replies)] == [bits(alone(r.ids, r.lane, GREEDY, r.key)[:3]) for r in asked]
     assert len({reply[0].logits.tobytes() for reply in replies}) == len(models)
+
+
+def test_the_compiler_keeps_the_barriers_around_each_product(model):
+    """Without them, whether a step has slots decides what XLA fuses, and so how it rounds."""
+    config, step = model.config, lay_out(Plan(True, ()), Shapes.of(64), [])
+    state = empty_state(config, 8, 8, 1)
+    hidden, flow, _ = programs.begin(config, model.weights.embedding, state.tokens, step)
+    layer = programs.LayerKind.of(config, 0), model.weights.layers[0], (), state.layers[0]
+    program = programs.layer_program().lower(config, *layer, hidden, flow, 0).compile()
+    assert program.as_text().count(" opt-barrier(") >= 2 * 7
 
 
 def test_a_slot_gives_what_the_plain_forward_gives_for_that_skill(adapted):
