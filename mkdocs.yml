@@ -64,6 +64,7 @@ nav:
       - datasets.md
       - gates.md
       - models.md
+      - engine.md
       - kernels.md
       - formats.md
       - architecture.md

@@ -350,6 +350,7 @@ def tiny_cases():
         router_case(1, 1, 1, 128),
         *product_cases(128, 128),
         attention_case(1, 4, 2, 4, 8),
+        paged_case(1, 1, 2, 1, 16, 1),
         *agent_cases(2, 2, 2),
     ]
 

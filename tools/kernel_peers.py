@@ -78,6 +78,15 @@ def bf16_attention(q, k, v, mask):
     return functional.scaled_dot_product_attention(q, k, v, mask[:, None], enable_gqa=True).float()
 
 
+def paged_attention(q, keys, values, positions, owners, _, pages, starts, block_owners):
+    k, v = (x[pages.long()].movedim(3, 1).flatten(2, 4) for x in (keys.mT, values))
+    block = k.shape[2] // pages.shape[1]
+    at = (starts[..., None] + torch.arange(block, device=q.device)).flatten(1)[:, None]
+    owned = owners[..., None] == block_owners.repeat_interleave(block, 1)[:, None]
+    mask = owned & (at <= positions[..., None])
+    return bf16_attention(q.transpose(1, 2).to(k.dtype), k, v, mask).transpose(1, 2)
+
+
 def tensors(case):
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
 

@@ -14,13 +14,12 @@ from cmfjax.engine.requests import Failure, Request, Token
 from cmfjax.engine.scheduler import Entry, Plan, Schedule
 from cmfjax.engine.shapes import Shapes
 from cmfjax.engine.state import State, bytes_a_token, empty_state
+from cmfjax.engine.step import Step
 from cmfjax.errors import InputError
 from cmfjax.model import sampling
 from cmfjax.model.loading import Model
-from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.forward import check_prompts
 
-_CPU_BUDGET, _SHARE_OF_DEVICE = 1 << 28, 0.1
 _IDLE = Request((), 0)
 
 
@@ -31,16 +30,6 @@ class _Flight(NamedTuple):
     picked: jax.Array
     odds: tuple[jax.Array, jax.Array] | None
     logits: jax.Array | None
-
-
-def default_budget(config: ModelConfig, shapes: Shapes, longest: int) -> int:
-    """Bytes for pages. They hold a request of `longest` tokens, and no more than rows can use."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    usual = int(_SHARE_OF_DEVICE * limit) if limit else _CPU_BUDGET
-    a_page = bytes_a_token(config) * shapes.page
-    useful = 2 * shapes.rows * shapes.pages_for(shapes.context) * a_page
-    # A power of two, since each size of pool is compiled for.
-    return max(min(usual, useful), (1 << (shapes.pages_for(longest) - 1).bit_length()) * a_page)
 
 
 class Engine:
@@ -129,29 +118,13 @@ class Engine:
 
     def _decode(self, plan: Plan) -> _Flight:
         begun, hidden, state = self._run([plan])
-        step, rows = begun.flow.step, [self._requests[span.entry.number] for span in plan.spans]
+        config, head = self.config, replace(begun.weights, layers=())
+        rows = [self._requests[span.entry.number] for span in plan.spans]
         rows += [_IDLE] * (self.shapes.rows - len(rows))
-        scores = logits = programs.row_logits(
-            self.config, replace(begun.weights, layers=()), hidden
-        )
-        if any(row.sampling.penalises for row in rows):
-            penalties = np.array([row.sampling.repetition_penalty or 1 for row in rows], np.float32)
-            scores = sampling.penalised(
-                scores, penalties, *programs.seen_tokens(state.tokens, step)
-            )
-        if any(row.constraint for row in rows):
-            anything = np.ones(self.config.vocab, bool)
-            allowed = [row.constraint.allowed() if row.constraint else anything for row in rows]
-            scores = programs.restrict(scores, np.stack(allowed))
-        keys, positions = (
-            np.array([row.key for row in rows], np.uint32),
-            np.zeros(len(rows), np.int32),
-        )
-        positions[: len(plan.groups)] = [span.start + 1 for span in plan.spans]
-        picked = sampling.pick([row.sampling for row in rows], keys, positions, scores)
-        self._state = replace(
-            state, tokens=programs.keep_picked(self.config, state.tokens, step, picked)
-        )
+        logits, step = programs.row_logits(config, head, hidden), begun.flow.step
+        picked = _pick(rows, plan, step, state.tokens, logits)
+        held = programs.keep_picked(config, state.tokens, step, picked)
+        self._state = replace(state, tokens=held)
         with_odds = any(row.top_logprobs is not None for row in rows)
         return _Flight(
             plan,
@@ -181,3 +154,19 @@ class Engine:
             if last:
                 self._requests.pop(number, None)
         return events
+
+
+def _pick(
+    rows: Sequence[Request], plan: Plan, step: Step, held: jax.Array, scores: jax.Array
+) -> jax.Array:
+    if any(row.sampling.penalises for row in rows):
+        penalties = np.array([row.sampling.repetition_penalty or 1 for row in rows], np.float32)
+        scores = sampling.penalised(scores, penalties, *programs.seen_tokens(held, step))
+    if any(row.constraint for row in rows):
+        anything = np.ones(scores.shape[1], bool)
+        allowed = [row.constraint.allowed() if row.constraint else anything for row in rows]
+        scores = programs.restrict(scores, np.stack(allowed))
+    positions = np.zeros(len(rows), np.int32)
+    positions[: len(plan.groups)] = [span.start + 1 for span in plan.spans]
+    keys = np.array([row.key for row in rows], np.uint32)
+    return sampling.pick([row.sampling for row in rows], keys, positions, scores)

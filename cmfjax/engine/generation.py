@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from cmfjax.engine.core import Engine, default_budget
+from cmfjax.engine.core import Engine
 from cmfjax.engine.requests import Failure, Request, Token
 from cmfjax.engine.shapes import ONE_USER_ROWS, Shapes
+from cmfjax.engine.state import default_budget
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.forward import Tokens, check_prompts
 from cmfjax.model.sampling import GREEDY, Sampling, check_request, row_keys

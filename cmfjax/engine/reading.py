@@ -14,14 +14,12 @@ from cmfjax.engine.lanes import LaneWeights
 from cmfjax.engine.pages import prefix_names
 from cmfjax.engine.scheduler import Entry, Plan, Schedule
 from cmfjax.engine.shapes import Shapes
-from cmfjax.engine.state import empty_state
+from cmfjax.engine.state import empty_state, least_pages
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.forward import Tokens, check_prompts
 from cmfjax.overlap import overlapped
 
-EMBEDDINGS = -1
-"""In place of a layer, for what enters the first."""
-_STEPS_A_BATCH, _LEAST_POOL_TOKENS = 16, 4096
+_STEPS_A_BATCH = 16
 States = dict[int, np.ndarray]
 
 
@@ -34,17 +32,17 @@ def read(
 ) -> Iterator[tuple[int, States]]:
     """Each prompt's index and, by layer, its output `[tokens, H]` from the prompt's start on.
 
-    Prompts come in no particular order. With a `stage`, it is that tap's values in each layer.
+    Prompts come in no particular order. Layer -1 gives the embeddings. With a `stage`, it is that
+    tap's values in each layer.
     """
     check_prompts(model.config, prompts)
     model = model.on_one_device() if stage else model
     shapes = Shapes.of(model.config.max_positions, devices=model.config.layout.count)
     lanes = LaneWeights({None: model}, shapes)
+    asked = zip(prompts, starts or [0] * len(prompts), strict=True)
     entries = [
         Entry(index, tuple(map(int, ids)), 0, lanes.lanes[None], read_from=start)
-        for index, (ids, start) in enumerate(
-            zip(prompts, starts or [0] * len(prompts), strict=True)
-        )
+        for index, (ids, start) in enumerate(asked)
     ]
     each = map if stage else overlapped  # a capture belongs to one thread
     for found in each(partial(_read_batch, lanes, layers, stage), _batches(entries, shapes)):
@@ -80,8 +78,7 @@ def _read_batch(
 ) -> dict[int, States]:
     """All steps go through a layer before the next, so every layer can use one pool in turn."""
     config, shapes = lanes.config, lanes.shapes
-    longest = max(_LEAST_POOL_TOKENS, *(entry.length for entry in entries))
-    pages = shapes.pages_for(1 << (longest - 1).bit_length())
+    pages = least_pages(shapes, max(entry.length for entry in entries))
     plans = _plans(entries, shapes, pages)
     state = empty_state(config, pages, shapes.page, 1)
     held, [pool], passes, hidden = state.tokens, state.layers, [], []
@@ -89,19 +86,16 @@ def _read_batch(
         begun, embedded, held = lanes.begin(plan, held)
         passes.append(begun)
         hidden.append(embedded)
-    outputs = {EMBEDDINGS: [*hidden]} if EMBEDDINGS in layers else {}
+    outputs: dict[int, Any] = {}
     with taps.capture([stage], layers) if stage else nullcontext() as captured:
-        for index in range(max(layers) + 1):
-            for n, begun in enumerate(passes):
+        for index in range(-1, max(layers) + 1):
+            for n, begun in enumerate(passes if index >= 0 else ()):
                 hidden[n], pool = begun.layer(index, hidden[n], pool)
             outputs |= {index: [*hidden]} if index in layers else {}
+    if stage and captured:
+        outputs = {layer: captured.calls[layer, stage] for layer in layers}
     found: dict[int, States] = defaultdict(dict)
-    for layer in layers:
-        steps: Any = (
-            captured.calls[layer, stage]
-            if stage and captured
-            else config.layout.fetch(outputs[layer])
-        )
+    for layer, steps in config.layout.fetch(outputs).items():
         for number, states in _by_prompt(plans, steps).items():
             found[number][layer] = states
     return found

@@ -214,10 +214,8 @@ def _plan_prompts(schedule: Schedule) -> tuple[Schedule, Plan]:
         # A layer writes before it reads, so even the next prompt of this step can share these.
         pages = schedule.pages.naming(unread.names[: end // shapes.page], unread.pages)
         schedule = _with(replace(schedule, pages=pages), replace(unread, fed=end))
-    # Only now, or the next prompt of this very step could write over their pages.
-    for number in [
-        n for n, running in schedule.running.items() if running.fed == running.entry.length
-    ]:
+    # Prompts that are only read end now. Any sooner, this very step could write over their pages.
+    for number in [n for n, own in schedule.running.items() if own.fed == own.entry.length]:
         schedule = remove(schedule, number)
     return schedule, Plan(False, tuple(tuple(group) for group in groups if group))
 

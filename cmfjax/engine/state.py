@@ -1,4 +1,4 @@
-"""What the device holds between steps."""
+"""What the device holds between steps, and how large it is."""
 
 from functools import partial
 
@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cmfjax.engine.shapes import Shapes
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.settings import BF16
 from cmfjax.pytrees import pytree
+
+_CPU_BUDGET, _SHARE_OF_DEVICE, _LEAST_TOKENS = 1 << 28, 0.1, 4096
 
 
 @pytree
@@ -49,6 +52,20 @@ def _stored_dtype(config: ModelConfig) -> jnp.dtype:
 
 def bytes_a_token(config: ModelConfig) -> int:
     return 2 * config.layers * config.kv_heads * config.head_dim * _stored_dtype(config).itemsize
+
+
+def default_budget(config: ModelConfig, shapes: Shapes, longest: int) -> int:
+    """Bytes for pages. They hold a request of `longest` tokens, and no more than rows can use."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    a_page = bytes_a_token(config) * shapes.page
+    usual = (int(_SHARE_OF_DEVICE * limit) if limit else _CPU_BUDGET) // a_page
+    useful = 2 * shapes.rows * shapes.pages_for(shapes.context)
+    return min(max(usual, least_pages(shapes, longest)), useful) * a_page
+
+
+def least_pages(shapes: Shapes, longest: int) -> int:
+    """A power of two, since each size of pool is compiled for."""
+    return 1 << (shapes.pages_for(max(longest, _LEAST_TOKENS)) - 1).bit_length()
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

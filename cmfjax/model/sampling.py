@@ -18,6 +18,8 @@ from cmfjax.errors import InputError
 
 # A top-k up to this size draws from a shortlist, which is far cheaper than the whole vocabulary.
 _SHORTLIST = 64
+# An infinite temperature would make NaN of a token that is ruled out.
+_HOTTEST = 1e30
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ def pick(
     """
     vocab, tokens = logits.shape[1], _greedy(logits)
     top_k = np.array([min(s.top_k or vocab, vocab) for s in settings], np.float32)
-    temperature, top_p = np.array([(s.temperature, s.top_p) for s in settings], np.float32).T
+    temperature = np.array([min(s.temperature, _HOTTEST) for s in settings], np.float32)
+    top_p = np.array([s.top_p for s in settings], np.float32)
     for short in (True, False):
         # A temperature that float32 cannot hold is greedy.
         rows = (temperature >= np.finfo(np.float32).tiny) & ((top_k <= _SHORTLIST) == short)

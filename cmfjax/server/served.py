@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from cmfjax import engine
-from cmfjax.engine.core import default_budget
+from cmfjax.engine.state import default_budget
 from cmfjax.gates.table import other_path_warning
 from cmfjax.routing import Lanes
 

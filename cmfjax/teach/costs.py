@@ -16,7 +16,7 @@ from cmfjax.cmf import decode
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.data.variants import MOST_EACH
 from cmfjax.engine import Shapes
-from cmfjax.engine.core import default_budget
+from cmfjax.engine.state import default_budget
 from cmfjax.gates.checks.identity import LONG_PROMPTS, LONG_TOKENS
 from cmfjax.kernels.linear_entropy import MOST_LOGITS
 from cmfjax.model import ModelConfig

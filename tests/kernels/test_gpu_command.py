@@ -24,7 +24,12 @@ def test_a_rehearsal_checks_and_times_every_kernel(tool, capsys):
     assert tool.main(["--rehearse"]) == 0
     passed = [line for line in capsys.readouterr().out.splitlines() if "| pass |" in line]
     wanted = set(kernels.__all__) - {"Comparison", "Impl", "use"}
-    wanted |= {"bf16_attention", "int4_product", "int8_product"}  # the forward's own
+    wanted |= {
+        "bf16_attention",
+        "int4_product",
+        "int8_product",
+        "paged_attention",
+    }  # the forward's own
     wanted |= {"advantage_moments", "quantiles", "thompson_scores"}  # and the dueling heads'
     assert {line.split()[1] for line in passed if line.endswith("% |")} == wanted
 

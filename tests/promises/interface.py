@@ -6,6 +6,7 @@ import importlib
 import inspect
 import json
 import pkgutil
+import sys
 from functools import cached_property
 from pathlib import Path
 
@@ -102,7 +103,8 @@ def _commands(name, command):
 
 if __name__ == "__main__":
     current = describe()
-    if RECORD.exists() and (broken := breaks(json.loads(RECORD.read_text()), current)):
+    checked = RECORD.exists() and "--breaking" not in sys.argv
+    if checked and (broken := breaks(json.loads(RECORD.read_text()), current)):
         raise SystemExit("\n".join(broken))
     lines = (f"{json.dumps(name)}: {json.dumps(arguments)}" for name, arguments in current.items())
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")

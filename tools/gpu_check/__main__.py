@@ -71,6 +71,9 @@ def plan(folder, rehearse, record):
         device = "cpu" if rehearse else "cuda"
         stages.append((2, [part(f"peers {size}", "peers:measure", name=size, device=device)]))
         stages.append((3, [part(f"cmfjax {size}", "speed:measure", name=size)]))
+    load = {"name": sizes[-1], "rehearse": rehearse, "count": 160, "tokens": 32}
+    load |= {"count": 3, "tokens": 2} if rehearse else {}
+    stages.append((2, [part("load invariance", "identity:under_load", **load)]))
     return [*stages, (3, [part("kernel times", "kernels:times", rehearse=rehearse, record=record)])]
 
 

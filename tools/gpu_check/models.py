@@ -1,5 +1,6 @@
 """Seeded random models, made on the device, so that an 8B one needs no disk."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from cmfjax.model.hf.import_config import arch_from_config
 from cmfjax.model.linear.dense import Dense
 from cmfjax.model.nn.weights import Attention, Ffn, Layer, Moe, Weights
 from cmfjax.model.settings import BF16, computing_in
+from cmfjax.skills.lora.factors import initial_factors, with_factors
 
 
 def model_config(shape, precision):
@@ -56,3 +58,13 @@ def random_model(shape, precision):
     """It has no tokenizer, and never stops generating."""
     config = model_config(shape, precision)
     return Model(config, random_weights(config), SimpleNamespace(stop_ids=(-1,)))
+
+
+def random_adapter(model, seed):
+    """`model` under a LoRA skill of rank 16 on every projection."""
+    start = initial_factors(model.weights, range(model.config.layers), 16, seed)
+    factors = {
+        name: replace(own, b=0.1 * _matrix(seed, own.b.shape, jnp.float32))
+        for name, own in start.items()
+    }
+    return replace(model, weights=with_factors(model.weights, factors))

@@ -1,7 +1,7 @@
 """Which prompts a grown expert touches, and how far it moves them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +17,8 @@ from cmfjax.model import Model
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
 from cmfjax.stats import upper95
+
+_PROMPTS_AT_ONCE = 32
 
 
 def growth_eval(file: cmf.CmfFile, rows: Sequence[Row], growth: Growth, max_tokens: int) -> Json:
@@ -83,9 +85,7 @@ def _divergence(trunk: Model, grown: Model, prompts: Sequence[Sequence[int]], st
     Logits are compared up to the first token on which the two replies part.
     """
     largest, divergences, changed = 0.0, [], 0
-    for (_, before), (_, after) in zip(
-        greedy_logits(trunk, prompts, steps), greedy_logits(grown, prompts, steps), strict=True
-    ):
+    for before, after in _side_by_side(trunk, grown, prompts, steps):
         parted = np.flatnonzero(before.argmax(1) != after.argmax(1))
         common, changed = slice(parted[0] + 1 if len(parted) else None), changed + bool(len(parted))
         largest = max(largest, float(np.abs(before[common] - after[common]).max()))
@@ -96,3 +96,13 @@ def _divergence(trunk: Model, grown: Model, prompts: Sequence[Sequence[int]], st
         "max_abs_diff": largest,
         "mean_kl": float(np.mean(divergences)),
     }
+
+
+def _side_by_side(
+    trunk: Model, grown: Model, prompts: Sequence[Sequence[int]], steps: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A few prompts at a time, since each model finishes them in an order of its own."""
+    for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
+        some = prompts[start : start + _PROMPTS_AT_ONCE]
+        before = dict(greedy_logits(trunk, some, steps))
+        yield from ((before[index], after) for index, after in greedy_logits(grown, some, steps))
