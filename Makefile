@@ -22,7 +22,7 @@ XLA_quick := $(XLA_plain) XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 # What `.ci/run` repeats on the newest JAX, as the whole suite twice would take it past an hour.
-NUMERIC_TESTS := tests/model tests/dueling tests/trace tests/training tests/promises \
+NUMERIC_TESTS := tests/engine tests/model tests/dueling tests/trace tests/training tests/promises \
 	tests/routing/test_request.py tests/teach/test_lora.py
 
 .PHONY: demo data docs test test-newest lint peers test-peers test-kernels bench programs \

@@ -49,6 +49,11 @@ class Layout:
         """`tree` as NumPy arrays, on every host."""
         return jax.device_get(self.whole(tree) if jax.process_count() > 1 else tree)
 
+    def paced(self, tree: Tree) -> Tree:
+        """`tree`, computed first if the devices are CPUs, whose queued collectives can deadlock."""
+        on_cpus = self.mesh is not None and self.mesh.devices.flat[0].platform == "cpu"
+        return jax.block_until_ready(tree) if on_cpus else tree
+
     def map_rows(self, function: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> Tree:
         """`function(shared, rows)`, where each device gets all of `shared` and some of `rows`.
 

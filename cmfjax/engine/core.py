@@ -124,7 +124,7 @@ class Engine:
         logits, step = programs.row_logits(config, head, hidden), begun.flow.step
         picked = _pick(rows, plan, step, state.tokens, logits)
         held = programs.keep_picked(config, state.tokens, step, picked)
-        self._state = replace(state, tokens=held)
+        self._state = replace(state, tokens=config.layout.paced(held))
         with_odds = any(row.top_logprobs is not None for row in rows)
         return _Flight(
             plan,

@@ -33,9 +33,9 @@ class Pass(NamedTuple):
     ) -> tuple[jax.Array, KeysValues]:
         kind, layer = LayerKind.of(self.config, index), self.weights.layers[index]
         adapters = tuple(by_layer[index] for by_layer in self.adapters)
-        return programs.layer_program()(
-            self.config, kind, layer, adapters, pool, hidden, self.flow, index
-        )
+        run, config = programs.layer_program(), self.config
+        output = run(config, kind, layer, adapters, pool, hidden, self.flow, index)
+        return config.layout.paced(output)
 
 
 class LaneWeights:
@@ -62,7 +62,8 @@ class LaneWeights:
         weights = (self._decoding if plan.decodes else self._weights)[next(iter(lanes)).batch]
         slotted = self._fill_slots({lane.name for lane in lanes if lane.adapted})
         step = lay_out(plan, self.shapes, slotted)
-        hidden, flow, held = programs.begin(self.config, weights.embedding, held, step)
+        begun = programs.begin(self.config, weights.embedding, held, step)
+        hidden, flow, held = self.config.layout.paced(begun)
         return Pass(self.config, weights, [self._adapters[n] for n in slotted], flow), hidden, held
 
     def _fill_slots(self, needed: set[str | None]) -> list[str | None]:

@@ -53,7 +53,7 @@ def test_packed_weights_are_small_and_match_float64(checkpoint, tmp_path, quant,
     packed, widened = (load(tmp_path / "m.cmf", packed=flag) for flag in (True, False))
     sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(m.weights)) for m in (packed, widened)]
     assert sizes[0] < share * sizes[1]
-    [(_, logits)] = greedy_logits(packed, [TOKENS.tolist()], 1, "single")
+    [(_, logits)] = greedy_logits(packed, [TOKENS.tolist()], 1, 1)
     expected = reference.logits(values_of(tmp_path / "m.cmf"), [*TOKENS, logits[0].argmax()])
     np.testing.assert_allclose(logits, expected[-2:], atol=1e-4)
 

@@ -139,7 +139,7 @@ def test_an_adapter_made_by_peft_on_smollm2(smollm2, tmp_path):
     assert error < 2e-3 < 0.5 < effect
     assert genome_verify(smollm2, path)["pass"]
     decisions = lanes.decide(PROMPTS, "backbone") + lanes.decide(PROMPTS[:1], "mine")
-    g2 = check_identity(Lanes(smollm2), lanes, [*PROMPTS, PROMPTS[0]], decisions, 4, "single")
+    g2 = check_identity(Lanes(smollm2), lanes, [*PROMPTS, PROMPTS[0]], decisions, 4, rows=1)
     assert (g2["g2_pass"], g2["b_backbone_bit_identical"], g2["differing_indices"]) == (
         True,
         3,
