@@ -16,8 +16,10 @@ CUDA := $(VENV)/cuda-compiler
 # Most of the suite's time is compiling, so by default XLA does not optimise. CI has it optimise.
 COMPILE ?= quick
 XLA_optimised :=
-XLA_plain := JAX_DISABLE_MOST_OPTIMIZATIONS=1
-XLA_quick := $(XLA_plain) XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
+# An older way to emit code compiles faster, and XLA aborts on its flag once it has dropped it.
+OLD_EMITTERS := XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
+XLA_quick = JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(shell \
+	($(OLD_EMITTERS) $(BIN)/python -c "import jax; jax.devices('cpu')" && echo $(OLD_EMITTERS)) 2>/dev/null)
 # Idle BLAS threads spin, which starves the other worker.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
@@ -26,27 +28,30 @@ NUMERIC_TESTS := tests/engine tests/model tests/dueling tests/trace tests/traini
 	tests/routing/test_request.py tests/teach/test_lora.py
 
 .PHONY: demo data docs test test-newest lint peers test-peers test-kernels bench programs \
-	test-newest-numerics llama
+	test-newest-numerics test-real llama
 
 demo: $(VENV)/.core
 	$(BIN)/cmfjax demo $(ARGS)
 
 # The public data that configs/ reads.
 data: $(VENV)/.core
-	$(BIN)/python tools/prepare_data.py $(ARGS)
+	$(BIN)/python -m tools.datasets.download $(ARGS)
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
 test: $(VENV)/.test
-	$(XLA_$(COMPILE)) $(PYTEST) -m "not ($(PEER_TESTS) or $(KERNEL_TESTS))" $(ARGS)
+	$(XLA_$(COMPILE)) $(PYTEST) -m "not ($(PEER_TESTS) or $(KERNEL_TESTS) or real)" $(ARGS)
 
 # The same suite on Python 3.12, where nothing is pinned, so with the newest JAX.
 test-newest: $(NEWER_PYTHON)
-	$(MAKE) test COMPILE=plain PYTHON=$(NEWER_PYTHON) VENV=$(VENV)-newest
+	$(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=$(VENV)-newest
 
 test-newest-numerics:
 	$(MAKE) test-newest ARGS="$(NUMERIC_TESTS)"
+
+test-real: $(VENV)/.test
+	$(BIN)/pytest -m real tests/teach $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
@@ -63,7 +68,7 @@ test-peers: $(VENV)/.test $(VENV)/.peers $(QUICK_CORTIQ)
 llama: $(LLAMA)/.native
 
 bench: peers llama
-	$(BIN)/python -m tools.bench_peers --peers $(PEERS) $(ARGS)
+	$(BIN)/python -m tools.benchmarks.peers --peers $(PEERS) $(ARGS)
 
 # Interprets the GPU kernels, compiles them for an H100, and runs on several CPU devices.
 # It needs Linux, but no GPU.

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from cmfjax import trace
+from cmfjax._io.files import Json, StrPath
 from cmfjax.data.conversations import Request, last_text
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
 from cmfjax.gates.checks.genome import genome_verify
 from cmfjax.gates.checks.identity import check_identity
 from cmfjax.replay import loop

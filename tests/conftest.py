@@ -9,6 +9,7 @@ import jax
 import pytest
 
 from cmfjax.cli import main
+from cmfjax.gates.checks import identity
 from cmfjax.model import convert
 from cmfjax.teach import teach
 from tests.support import peers, tiny
@@ -30,6 +31,21 @@ def compilation_cache(tmp_path_factory):
     os.environ.setdefault("HF_HOME", str(caches / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("caches"))
     jax.config.update("jax_compilation_cache_dir", folder)
+    # Most programs here are small, and the workers and their children compile the same ones.
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def long_prompts():
+    """G2's own count of long replies, which would take half of every `teach` on the tiny model.
+
+    `tests/engine/test_leaks.py` runs them all.
+    """
+    usual = identity.LONG_PROMPTS
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(identity, "LONG_PROMPTS", 8)
+        yield usual
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 from cmfjax.cli.output import say
-from tests.support import tiny
+from tests.support import manuals, tiny
 
 PROGRAM = [sys.executable, "-m", "cmfjax"]
 
@@ -28,7 +28,7 @@ def test_help_imports_no_numerical_library():
 
 def test_help_puts_every_command_under_a_heading(cli):
     said = cli("--help").out
-    assert said.index("\nTeach:\n  demo ") < said.index("\nUse:\n  run ")
+    assert said.index("\nTeach a skill:\n  teach ") < said.index("\ncortiq's commands")
     assert "Other:" not in said and "...\n" not in said.partition("Options:")[2]
 
 
@@ -84,3 +84,22 @@ def test_a_terminal_that_is_not_utf8_gets_escapes(monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "latin-1"))
     say("café 猫")
     assert terminal.buffer.getvalue() == b"caf\xe9 \\u732b\n"
+
+
+def test_a_second_name_for_a_flag_is_only_ever_upstreams():
+    second = {
+        (name.removeprefix("cmfjax "), *long[1:])
+        for name, command in manuals.commands().items()
+        for param in command.params
+        if len(long := [flag for flag in param.opts if flag.startswith("--")]) > 1
+    }
+    aprender = ("--save-tensor", "--save-tensor-dir", "--save-tensor-layers")
+    assert second == {
+        *((command, flag) for command in ("trace", "trace-transformers") for flag in aprender),
+        *(("route-fit", flag) for flag in ("--skill-prompts", "--general-prompts", "--rank")),
+        *(("grow", flag) for flag in ("--corpus", "--lr")),
+        ("lookup-build", "--general-prompts"),
+        ("dump-logits", "--tokens"),
+        ("convert", "--output"),
+        ("run", "--skill"),
+    }

@@ -21,7 +21,7 @@ from cmfjax.teach import teach
 from tests.support import adapters, legacy, peers, resonance, tables, tiny
 
 pytestmark = pytest.mark.cortiq
-PROMPTS = ["who wrote Hamlet", "PARCEL #0502 >> NORTH NORTH", "hi"]
+PROMPTS = ["who wrote Hamlet", tiny.parcel(502), "hi"]
 
 
 @pytest.fixture(scope="session")

@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 from cmfjax import cmf
+from cmfjax._io.files import publish, sha256_file
 from cmfjax.errors import InputError
-from cmfjax.files import publish, sha256_file
 from cmfjax.routing.evidence import Evidence, find_sidecar
 from cmfjax.teach import teach
-from cmfjax.teach.report import report_paths
-from cmfjax.teach.workspace import open_workspace
+from cmfjax.teach.report.page import report_paths
+from cmfjax.teach.work.workspace import open_workspace
 from tests.support import edits, tiny
 
 

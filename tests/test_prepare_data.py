@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from cmfjax.teach import TeachConfig
-from tools import prepare_data
-from tools.prepare_data import prepare
+from tools.datasets import download as prepare_data
+from tools.datasets.download import prepare
 
 LISTED = json.loads(prepare_data.ROWS.read_text())
 ROOT = Path(__file__).parents[1]

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 from cmfjax import cmf, kernels
+from cmfjax.cli.variables import cortiq_variables
 from cmfjax.data import read_examples
 from cmfjax.errors import InputError
 from cmfjax.gates import regate
 from cmfjax.gates.gate import Sample, Trial, gate_lanes
 from cmfjax.gates.table import QUALITY
 from cmfjax.model import Sampling, bf16_compute, forward, load
-from cmfjax.model.settings import Settings
+from cmfjax.model.settings import Settings, running_records
 from cmfjax.routing import Decision, Lanes
 from cmfjax.teach import replay_training, teach
-from cmfjax.teach.stages import Stages
-from tests.support import edits, tiny
+from tests.support import edits, stages, tiny
 
 
 def test_a_loaded_model_ignores_later_contexts(genome):
@@ -30,15 +30,22 @@ def test_a_loaded_model_ignores_later_contexts(genome):
     np.testing.assert_array_equal(inside, forward(model.config, model.weights, tokens))
 
 
-def test_no_gate_reads_the_environment(taught, tmp_path, monkeypatch):
-    monkeypatch.setenv("CMF_LOOKUP_MODE", "off")
-    monkeypatch.setenv("CMF_GROWTH", "all")
-    monkeypatch.setenv("CMF_GROWTH_SHELL", "off")
-    assert Lanes(taught.path).settings.to_json()["growth"] == {"mode": "all", "shell": False}
-    assert gate_lanes(taught.path).settings == Settings()
+def test_only_the_command_line_reads_the_environment(taught, tmp_path, monkeypatch, cli):
     for name in ("CMF_LOOKUP_MODE", "CMF_GROWTH", "CMF_OOD_TAU"):
-        monkeypatch.setenv(name, "would be refused if it were read")
-    assert regate(taught.copy_to(tmp_path))["pass"]
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "nonsense")
+            assert Lanes(taught.path).settings == Settings()
+            assert cli("run", taught.path, "-p", "hi", "-n", 1).code == 2
+    monkeypatch.setenv("CMF_GROWTH", "All")
+    monkeypatch.setenv("CMF_GROWTH_SHELL", "0")
+    with cortiq_variables():
+        assert vars(Lanes(taught.path).growth) == {"mode": "all", "shell": False}
+
+
+def test_no_gate_reads_how_records_are_run(taught, tmp_path):
+    with running_records(lookup_mode="would be refused", growth="if it were read"):
+        assert gate_lanes(taught.path).settings == Settings()
+        assert regate(taught.copy_to(tmp_path))["pass"]
 
 
 def test_a_sampled_reply_does_not_depend_on_its_neighbours_lanes(taught):
@@ -55,11 +62,9 @@ def test_a_sampled_reply_does_not_depend_on_its_neighbours_lanes(taught):
 def test_precision_is_part_of_a_runs_identity(genome, lesson, tmp_path, monkeypatch):
     config, converted = tiny.teach_config(genome, lesson, tmp_path / "p.cmf"), []
 
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Stages, "convert", lambda *_: converted.append(1))
-    monkeypatch.setattr(Stages, "preflight", stop)
+    stages.intercept(
+        monkeypatch, convert=lambda *_: converted.append(1), preflight=stages.interrupt
+    )
     for precision in (bf16_compute(), bf16_compute(), kernels.use("auto")):
         with pytest.raises(KeyboardInterrupt), precision:
             teach(config)

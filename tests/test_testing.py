@@ -10,8 +10,9 @@ import pytest
 from cmfjax import testing, trace
 from cmfjax.errors import InputError
 from cmfjax.routing import Lanes
+from tests.support import tiny
 
-OWN, GENERAL = "PARCEL #0003 >> SOUTH SOUTH", "Who wrote Hamlet?"
+OWN, GENERAL = tiny.parcel(503), "Who wrote Hamlet?"
 
 
 def test_backbone_unchanged(genome, taught, tmp_path):

@@ -28,9 +28,8 @@ from cmfjax.cli import (
 )
 from cmfjax.cli.output import note
 from cmfjax.cli.sections import InSections
+from cmfjax.cli.variables import cortiq_variables
 from cmfjax.errors import CmfjaxError
-
-__all__ = ["main"]
 
 # XLA raises one type of error for everything.
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
@@ -70,6 +69,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option(
@@ -77,7 +77,7 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    pass
+    context.with_resource(cortiq_variables())
 
 
 def main(args: list[str] | None = None) -> None:

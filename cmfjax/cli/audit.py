@@ -42,7 +42,9 @@ def audit(
     max_error: Annotated[
         float, typer.Option(min=0, help="Row error allowed where another tool quantised.")
     ] = 0.0,
-    tokens: Annotated[int, typer.Option(min=0, help="Greedy tokens that G2 compares.")] = 4,
+    tokens: Annotated[
+        int, typer.Option("--max-tokens", min=0, help="Greedy tokens that G2 compares.")
+    ] = 4,
     frame: FrameName = None,
     min_score: MinScore = None,
     prompt_column: PromptColumn = None,

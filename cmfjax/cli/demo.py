@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from cmfjax._io.files import explain_os_errors
 from cmfjax.cli.options import ForceFlag, JsonFlag
 from cmfjax.cli.output import say
 from cmfjax.cli.teaching import MODEL_HELP, teach_and_show
-from cmfjax.files import explain_os_errors
 
 commands = typer.Typer()
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +40,6 @@ def demo(
         id="orders",
         examples=ORDERS,
         out=out / "orders.cmf",
-        method="auto",
         steps=_STEPS,
     )
     teach_and_show(config, force, as_json)

@@ -14,15 +14,12 @@ commands = typer.Typer()
 
 @commands.command()
 def convert(
-    model: Annotated[str, typer.Option(help="A hub id or a Hugging Face folder.")],
-    output: Annotated[Path, typer.Option(help="The .cmf file to write.")],
+    model: Annotated[str, typer.Option(help="A hub id, ID@REVISION, or a Hugging Face folder.")],
+    out: Annotated[Path, typer.Option("--out", "--output", help="The .cmf file to write.")],
     quant: Annotated[
         str,
         typer.Option(help="f32, f16, bf16, q8, q8_2f, q4, q4t or q4tp; auto keeps the source's."),
     ] = "auto",
-    revision: Annotated[
-        str | None, typer.Option(help="A commit, tag or branch on the hub. Or write ID@REVISION.")
-    ] = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -30,14 +27,8 @@ def convert(
     from cmfjax.model import convert
 
     with progress_bars() as progress:
-        convert(
-            f"{model}@{revision}" if revision else model,
-            output,
-            quant,
-            overwrite=force,
-            progress=progress,
-        )
-    info(output, None, as_json)
+        convert(model, out, quant, overwrite=force, progress=progress)
+    info(out, None, as_json)
 
 
 @commands.command()
@@ -128,7 +119,7 @@ def dequant(
 @commands.command()
 def export(
     file: ModelFile,
-    out: Annotated[Path, typer.Option("--out", "--output", help="A new folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder.")],
     skill: Annotated[str | None, typer.Option(help="Merge this skill into the weights.")] = None,
     format: Annotated[str, typer.Option(help="hf, peft or gguf.")] = "hf",
     general: Annotated[

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cmfjax._io.files import Json, read_bytes, read_json_object, sha256_file
 from cmfjax.cli.options import (
     METRIC_HELP,
     AlwaysJson,
@@ -31,7 +32,6 @@ from cmfjax.cli.options import (
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.route_text import route_eval_lines, warn_of_other_backend
 from cmfjax.cli.runtime import configure_jax
-from cmfjax.files import Json, read_bytes, read_json_object, sha256_file
 
 commands = typer.Typer()
 
@@ -40,13 +40,19 @@ commands = typer.Typer()
 def route_fit(
     file: ModelFile,
     skill_id: SkillId,
-    skill_prompts: Annotated[Path, typer.Option(help="Prompts that the skill should take.")],
-    general_prompts: Annotated[Path, typer.Option(help="Prompts that it should leave alone.")],
+    skill_prompts: Annotated[
+        Path,
+        typer.Option("--examples", "--skill-prompts", help="Prompts that the skill should take."),
+    ],
+    general_prompts: Annotated[
+        Path,
+        typer.Option("--general", "--general-prompts", help="Prompts that it should leave alone."),
+    ],
     near_miss: Annotated[
         Path | None, typer.Option(help="Prompts close to its topic that it should leave alone.")
     ] = None,
     phi_layer: Annotated[int | None, typer.Option(min=0)] = None,
-    rank: Annotated[int | None, typer.Option(min=1)] = None,
+    rank: Annotated[int | None, typer.Option("--router-rank", "--rank", min=1)] = None,
     margin: Annotated[float | None, typer.Option(min=0)] = None,
     target_fpr: Annotated[
         float | None, typer.Option(min=0, max=1, help="Share of skill prompts to reject as novel.")
@@ -107,7 +113,9 @@ def dump_logits(
     file: ModelFile,
     prompts_jsonl: PromptFile,
     out: Annotated[Path, typer.Option(help="The dump to write.")],
-    tokens: Annotated[int, typer.Option(min=0, help="Greedy steps after each prompt.")] = 64,
+    tokens: Annotated[
+        int, typer.Option("--max-tokens", "--tokens", min=0, help="Greedy steps after each prompt.")
+    ] = 64,
     route: Annotated[str | None, typer.Option(help="auto, backbone or a skill.")] = None,
     include_quarantine: Quarantined = False,
     rows: Rows = None,

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cmfjax._io.files import refuse_existing, sha256_file, write_json
 from cmfjax.cli.options import (
     AlwaysJson,
     Devices,
@@ -23,7 +24,6 @@ from cmfjax.cli.options import (
 from cmfjax.cli.output import fail, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
-from cmfjax.files import refuse_existing, sha256_file, write_json
 
 commands = typer.Typer()
 
@@ -32,14 +32,14 @@ commands = typer.Typer()
 def grow(
     file: ModelFile,
     skill_id: SkillId,
-    corpus: Annotated[Path, typer.Option(help="Prompts with responses.")],
+    corpus: Annotated[Path, typer.Option("--examples", "--corpus", help="Prompts with responses.")],
     general: Annotated[Path, typer.Option(help="Prompts that the new experts should leave alone.")],
     layers: Annotated[
         str | None, typer.Option(help="Such as 4-7. Default: the last with experts.")
     ] = None,
     experts: Annotated[int, typer.Option(min=1, help="For each layer.")] = 1,
     steps: Annotated[int, typer.Option(min=1)] = 300,
-    lr: Annotated[float, typer.Option("--lr", "--learning-rate", min=0)] = 3e-4,
+    lr: Annotated[float, typer.Option("--learning-rate", "--lr", min=0)] = 3e-4,
     shell_quantile: Annotated[float, typer.Option(min=0, max=1)] = 0.99,
     shell_target_shift: Annotated[
         float, typer.Option(min=0, max=1, help="Share of general tokens allowed.")
@@ -76,7 +76,9 @@ def grow(
 def growth_eval(
     file: ModelFile,
     prompts_jsonl: PromptFile,
-    max_tokens: Annotated[int, typer.Option(min=0, help="For G2, use dump-logits' --tokens.")] = 32,
+    max_tokens: Annotated[
+        int, typer.Option(min=0, help="For G2, the same as in dump-logits.")
+    ] = 32,
     shell: Annotated[str | None, typer.Option(help="on, off or both.")] = None,
     growth: Annotated[str | None, typer.Option(help="Records to run: active, all or off.")] = None,
     indices_out: Annotated[Path | None, typer.Option(help="Write the rows with no hit.")] = None,

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cmfjax._io.files import publish, read_text, refuse_existing
 from cmfjax.cli.options import (
     AlwaysJson,
     Encoding,
@@ -17,7 +18,6 @@ from cmfjax.cli.options import (
 )
 from cmfjax.cli.output import say_json
 from cmfjax.errors import InputError
-from cmfjax.files import publish, read_text, refuse_existing
 
 commands = typer.Typer()
 Policy = Annotated[str, typer.Option(help="router_and_key or key_first.")]
@@ -38,7 +38,8 @@ def lookup_build(
     ] = None,
     suspicious_share: Annotated[float, typer.Option(min=0, max=1)] = 0.02,
     general_prompts: Annotated[
-        Path | None, typer.Option(help="Report strong keys in these.")
+        Path | None,
+        typer.Option("--general", "--general-prompts", help="Report strong keys in these."),
     ] = None,
     general_stop_out: Annotated[Path | None, typer.Option(help="Write those keys here.")] = None,
     fit_questions: Annotated[
@@ -61,7 +62,7 @@ def lookup_build(
     from cmfjax.skills.lookup.record import build_lookup, count_keys, keys_behind
 
     if general_stop_out and not general_prompts:
-        raise InputError("--general-stop-out needs --general-prompts")
+        raise InputError("--general-stop-out needs --general")
     inputs = [entries, drop_keys, probe_prompts, general_prompts]
     refuse_existing(out, force, inputs)  # the base may be the output, which only adds to it
     for path in filter(None, (general_stop_out, fit_questions, gate_questions)):

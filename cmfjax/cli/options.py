@@ -1,4 +1,7 @@
-"""Arguments and options that several commands take."""
+"""Arguments and options that several commands take.
+
+One idea has one flag. A second name is only ever the spelling of the upstream program.
+"""
 
 import re
 from pathlib import Path
@@ -39,6 +42,13 @@ FrameName = Annotated[
 ]
 Packed = Annotated[
     bool, typer.Option("--packed", help="Keep 8-bit and 4-bit weights packed in memory.")
+]
+DropUnseen = Annotated[
+    bool,
+    typer.Option(
+        "--drop-unseen/--keep-unseen",
+        help="Leave out the context that a skill never saw, or let it turn the skill off.",
+    ),
 ]
 Rows = Annotated[
     int | None,

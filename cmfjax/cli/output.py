@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 import typer
 
-from cmfjax.files import finite_json
-from cmfjax.progress import Progress
+from cmfjax._io.files import finite_json
+from cmfjax._io.progress import Progress
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_SECONDS = 20

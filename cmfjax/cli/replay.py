@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cmfjax._io.files import read_json, refuse_existing, write_json
 from cmfjax.cli.options import ForceFlag, JsonFlag
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
-from cmfjax.files import read_json, refuse_existing, write_json
 
 if TYPE_CHECKING:
     from cmfjax.replay import Plan, Recording
@@ -128,7 +128,7 @@ def import_(
     namespace: Annotated[str | None, typer.Option(help="Only runs of this namespace.")] = None,
 ) -> None:
     """Copy the newest runs of a plan out of an areev store. Needs cmfjax[areev]."""
-    from cmfjax.replay.areev_store import import_runs
+    from cmfjax.replay.journals.areev_store import import_runs
 
     if out.exists() and store.exists() and out.samefile(store):
         raise InputError(f"{out} is the store itself; choose another --out")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from cmfjax._io.files import Json
 from cmfjax.cli.output import note
-from cmfjax.files import Json
 
 if TYPE_CHECKING:
     from cmfjax.cmf import CmfFile

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cmfjax._io.files import read_json_object, read_text
 from cmfjax.cli.options import (
     Devices,
+    DropUnseen,
     Encoding,
     FrameName,
     JsonFlag,
@@ -28,7 +30,6 @@ from cmfjax.data.answers import with_calls
 from cmfjax.data.conversations import Request, as_conversation, with_arguments, with_system
 from cmfjax.data.messages import parse_tools
 from cmfjax.errors import InputError
-from cmfjax.files import read_json_object, read_text
 
 if TYPE_CHECKING:
     from cmfjax.routing.replies import ReplyStream
@@ -57,12 +58,7 @@ def run(
         Path | None, typer.Option(help="Replies must follow it. Needs cmfjax[serve].")
     ] = None,
     frame: FrameName = None,
-    drop_unseen: Annotated[
-        bool,
-        typer.Option(
-            "--drop-unseen", help="Leave out what a skill never saw, and do not turn it off."
-        ),
-    ] = False,
+    drop_unseen: DropUnseen = False,
     max_tokens: Annotated[
         int | None, typer.Option("--max-tokens", "-n", min=1, help="[default: 128, if it fits]")
     ] = None,

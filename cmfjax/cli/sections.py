@@ -5,16 +5,21 @@ from typing import Any
 from typer.core import TyperGroup
 
 _SECTIONS = {
-    "Teach": ("demo", "teach", "rollback"),
-    "Use": ("run", "chat", "serve", "export"),
-    "Check": ("audit", "quality-eval", "info", "verify"),
-    "Fit and gate by hand": (
-        *("route-fit", "genome-verify", "dump-logits", "logits-compare", "route-eval"),
-        *("skill-gate", "regate"),
-    ),
-    "Tables and grown experts": ("lookup-build", "lookup-policy", "grow", "growth-eval"),
-    "Models": ("convert", "dequant", "ppl"),
+    "Teach a skill": ("teach", "demo"),
+    "Use it": ("run", "chat", "serve", "export"),
+    "Check it, and keep it current": ("info", "audit", "quality-eval", "regate", "rollback"),
     "Find a difference": ("trace", "trace-transformers", "diff", "replay"),
+    "cortiq's commands: files": ("convert", "verify", "dequant", "ppl"),
+    "cortiq's commands: the steps of teach, by hand": (
+        *("route-fit", "genome-verify", "dump-logits", "logits-compare", "route-eval"),
+        "skill-gate",
+    ),
+    "cortiq's commands: tables and grown experts": (
+        "lookup-build",
+        "lookup-policy",
+        "grow",
+        "growth-eval",
+    ),
 }
 
 

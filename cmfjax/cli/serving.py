@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import FrameName, ModelFile, Packed, Precision, Rows
+from cmfjax.cli.options import DropUnseen, FrameName, ModelFile, Packed, Precision, Rows
 from cmfjax.cli.output import note, say
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError, UnsupportedError
@@ -23,12 +23,7 @@ def serve(
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="CMFJAX_API_KEY")] = None,
     rows: Rows = None,
-    keep_unseen: Annotated[
-        bool,
-        typer.Option(
-            "--keep-unseen", help="Let a system prompt or turns that a skill never saw turn it off."
-        ),
-    ] = False,
+    drop_unseen: DropUnseen = True,
     max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
     max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
     max_body_bytes: Annotated[int, typer.Option(min=1)] = 1 << 20,
@@ -67,7 +62,7 @@ def serve(
         api_key,
         rows,
         packed,
-        not keep_unseen,
+        drop_unseen,
         max_requests,
         max_context,
         max_body_bytes,

@@ -80,7 +80,7 @@ def teach(
         typer.Option(help="A topic or word to drop from the built-in prompts; repeatable."),
     ] = None,
     method: Annotated[
-        str | None, typer.Option(help="auto, labels, lora or ffn. Default: ffn, which cortiq runs.")
+        str | None, typer.Option(help="auto (the default), labels, lora, or ffn for cortiq.")
     ] = None,
     steps: Annotated[int | None, typer.Option(help="Train for exactly this many.")] = None,
     epochs: Annotated[

@@ -6,16 +6,18 @@ from typing import Annotated
 
 import typer
 
+from cmfjax._io.files import Json, refuse_existing
 from cmfjax.cli.options import ForceFlag, FrameName, JsonFlag, ModelFile
 from cmfjax.cli.output import fail, note, say, say_json
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
-from cmfjax.files import Json, refuse_existing
 
 commands = typer.Typer()
 Prompt = Annotated[str, typer.Option("--prompt", "-p", help="The prompt to run.")]
-Folder = Annotated[Path, typer.Option("--save-tensor-dir", help="A new or empty folder.")]
-Stages = Annotated[str, typer.Option("--save-tensor", help="Stages, with commas, or all.")]
+Folder = Annotated[Path, typer.Option("--out", "--save-tensor-dir", help="A new or empty folder.")]
+Stages = Annotated[
+    str, typer.Option("--stages", "--save-tensor", help="Stages, with commas, or all.")
+]
 Layers = Annotated[
     str | None,
     typer.Option("--layers", "--save-tensor-layers", help="Such as 0,4-7. Default: all."),

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cmfjax._io.files import Json, StrPath, exclusive, explain_os_errors
 from cmfjax.cmf import directory, envelope, genome, jsontext
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.envelope import Feature, Span
@@ -23,7 +24,6 @@ from cmfjax.cmf.kinds.kind import Contents
 from cmfjax.cmf.reader import Part, check_contents, map_part, open_part
 from cmfjax.cmf.writer import Tensor
 from cmfjax.errors import FormatError, InputError
-from cmfjax.files import Json, StrPath, exclusive, explain_os_errors
 
 _GENOME_IDENTITY = ("id", "generation", "trunk_hash", "master_trunk_hash", "encoding", "parent")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.dtypes import GROUP
 from cmfjax.errors import FormatError, UnsupportedError
-from cmfjax.integers import ceil_div
 
 _VBIT_WIDTHS = (3, 4, 5, 6, 8)
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)

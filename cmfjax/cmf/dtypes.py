@@ -5,8 +5,8 @@ import math
 import ml_dtypes
 import numpy as np
 
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.errors import FormatError
-from cmfjax.integers import ceil_div
 
 GROUP = 32
 # Position in this tuple is the id stored in the directory.

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cmfjax._io.files import Json
 from cmfjax.errors import FormatError, UnsupportedError
-from cmfjax.files import Json
 
 SIZE = 128
 DATA_ALIGNMENT = 4096

@@ -3,10 +3,10 @@
 from pathlib import Path
 from urllib.parse import quote
 
+from cmfjax._io.files import Json, StrPath, explain_os_errors, publish, refuse_existing
 from cmfjax.cmf.encode import encode
 from cmfjax.cmf.reader import CmfFile
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, explain_os_errors, publish, refuse_existing
 
 
 def extract(

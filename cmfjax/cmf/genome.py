@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import pairwise
 
+from cmfjax._io.files import Json
 from cmfjax.cmf import dtypes, jsontext
 from cmfjax.cmf.directory import Entry, is_trunk
 from cmfjax.cmf.hashing import Bytes, hash64, hex64
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 
 
 def trunk_hash(header: Json, entries: Iterable[Entry], sections: Mapping[str, Bytes]) -> int:

@@ -6,24 +6,25 @@ from typing import Literal
 
 import numpy as np
 
-from cmfjax.cmf import jsontext, schema
+from cmfjax._io.files import Json
+from cmfjax._io.validation import Count, Shape, check
+from cmfjax._numeric.integers import ceil_div
+from cmfjax.cmf import jsontext
 from cmfjax.cmf.decode import Cursor
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
-from cmfjax.integers import ceil_div
 
 
-class _Listed(schema.Shape):
-    task_id: schema.Count
+class _Listed(Shape):
+    task_id: Count
     name: str
     sparsity: float
     priority: Literal["Fallback", "Normal", "Primary"]
-    blob_off: schema.Count
-    blob_len: schema.Count
+    blob_off: Count
+    blob_len: Count
     has_expert_fields: bool = False
 
 
-class _Catalog(schema.Shape):
+class _Catalog(Shape):
     masks: list[_Listed]
 
 
@@ -50,7 +51,7 @@ def parse_masks(section: np.ndarray, arch: Json) -> tuple[Mask, ...]:
         raise FormatError("the masks section is truncated")
     count, json_length = struct.unpack_from("<II", section.data)
     catalog = jsontext.loads(section[8 : 8 + json_length].tobytes(), "the mask catalog")
-    schema.check(_Catalog, catalog, "the mask catalog")
+    check(_Catalog, catalog, "the mask catalog")
     if count != len(catalog["masks"]):
         raise FormatError(f"the mask catalog lists {len(catalog['masks'])} masks, not {count}")
     return tuple(_parse_mask(meta, section, arch) for meta in catalog["masks"])

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cmfjax._io.files import Json, StrPath, explain_os_errors
+from cmfjax._io.validation import check
 from cmfjax.cmf import directory, envelope, genome, jsontext, schema
 from cmfjax.cmf.decode import decode
 from cmfjax.cmf.directory import Entry
@@ -19,7 +21,6 @@ from cmfjax.cmf.kinds.kind import Contents
 from cmfjax.cmf.masks import Mask, check_sparse_index, parse_masks
 from cmfjax.cmf.records import check_records
 from cmfjax.errors import FormatError, InputError, UnsupportedError, naming
-from cmfjax.files import Json, StrPath, explain_os_errors
 
 SECTIONS = ("masks", "vocab", "index")
 
@@ -186,7 +187,7 @@ class _Original:
 def check_contents(contents: Contents, spans: Envelope, sections: dict[str, np.ndarray]) -> None:
     """Every rule that a reader enforces. Writers call it on what they are about to commit."""
     header = contents.header
-    schema.check(schema.Header, header, "header")
+    check(schema.Header, header, "header")
     if len(header["arch"]["layer_types"]) != header["arch"]["num_layers"]:
         raise FormatError("header.arch.layer_types must have one entry per layer")
     derived = envelope.features_of(header, (), has_masks=False)

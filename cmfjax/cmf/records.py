@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from cmfjax._io.files import Json
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.kinds import KINDS
 from cmfjax.cmf.kinds.kind import Contents, require
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 
 RESERVED_IDS = ("backbone", "none", "auto", "@backbone")
 _V2_FIELDS = ("bound", "state_effect", "status", "gate", "origin", "prompt_contract")

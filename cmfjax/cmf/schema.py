@@ -3,38 +3,18 @@
 The header stays a dictionary, since a sealed one must keep its keys and its numbers' spelling.
 """
 
-from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import Field
 
+from cmfjax._io.validation import OMITTED, Count, Shape
 from cmfjax.cmf.status import Status
-from cmfjax.errors import FormatError
 
-Count = Annotated[int, Field(ge=0, lt=1 << 64)]
 Name = Annotated[str, Field(min_length=1)]
 Hex64 = Annotated[str, Field(pattern="^[0-9a-fA-F]{1,16}$")]
 _LayerType = Literal[
     "FullAttention", "SlidingAttention", "LinearAttention", "ShortConv", "Kda", "BoundedAttention"
 ]
-OMITTED: Any = None
-"""The default of a field that may be absent, but not null."""
-_adapter = cache(TypeAdapter)
-
-
-class Shape(BaseModel):
-    model_config = ConfigDict(strict=True, defer_build=True)
-
-
-def check(shape: Any, value: object, where: str) -> None:
-    try:
-        _adapter(shape).validate_python(value)
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        place = where + "".join(f"[{p}]" if type(p) is int else f".{p}" for p in error["loc"])
-        if error["type"] == "missing":
-            raise FormatError("{} has no {!r}".format(*place.rsplit(".", 1))) from None
-        raise FormatError(f"{place}: {error['msg']}, not {error['input']!r:.60}") from None
 
 
 class _Moe(Shape):

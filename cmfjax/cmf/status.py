@@ -6,8 +6,8 @@ record stale until G3 is measured again. A retired record stays in the file, and
 
 import enum
 
+from cmfjax._io.files import Json
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 
 
 class Status(enum.StrEnum):

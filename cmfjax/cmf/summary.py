@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 
+from cmfjax._io.files import Json
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.hashing import hex64
 from cmfjax.cmf.reader import CmfFile
-from cmfjax.files import Json
 
 _WAIVERS = ("allow_failed", "allow_unmeasured", "reuse_unchecked")
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cmfjax._io.files import Json, StrPath, publish, refuse_existing
+from cmfjax._io.validation import check
 from cmfjax.cmf import directory, envelope, genome, jsontext, schema
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.encode import encode
@@ -14,7 +16,6 @@ from cmfjax.cmf.envelope import Envelope, Span
 from cmfjax.cmf.hashing import hash64, hex64
 from cmfjax.cmf.reader import map_part
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, publish, refuse_existing
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def write(
     """
     refuse_existing(path, overwrite)
     base = {"format": "cmf", "version": 2} | header
-    schema.check(schema.Header, base, "header")
+    check(schema.Header, base, "header")
     if vocab:
         base["section_hashes"] = {"vocab": hex64(hash64(vocab))}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from cmfjax._io.files import Json
 from cmfjax.data.messages import (
     AnyMessage,
     Message,
@@ -14,7 +15,6 @@ from cmfjax.data.messages import (
     parse_tools,
 )
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 
 
 @dataclass(frozen=True)

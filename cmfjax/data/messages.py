@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from cmfjax._io.files import Json
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from cmfjax._io.files import StrPath
 from cmfjax.data.columns import USUAL, Columns, column_name, response_names
 from cmfjax.data.conversations import as_conversation
 from cmfjax.data.records import read_records
@@ -12,7 +13,6 @@ from cmfjax.data.rows import Row
 from cmfjax.data.shapes import to_row
 from cmfjax.data.values import is_blank
 from cmfjax.errors import InputError
-from cmfjax.files import StrPath
 
 _BOOKKEEPING = re.compile(
     r"(.*[ _.-])?(id|uuid|idx|index|split|dataset|score|timestamp|created_at|version|shadow_target)"

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cmfjax._io.files import Json, StrPath, decode_text, explain_os_errors
 from cmfjax.data.columns import Columns, known_names
 from cmfjax.data.delimited import find_header, read_delimited
 from cmfjax.data.parquet import read_parquet
 from cmfjax.data.values import Number
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, decode_text, explain_os_errors
 
 _MAX_BYTES = 1 << 30
 _OTHER_TABLES = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
+from cmfjax._io.files import Json
 from cmfjax.data.columns import (
     CALL_NAMES,
     CONVERSATION_NAMES,
@@ -38,7 +39,6 @@ from cmfjax.data.turns import (
 )
 from cmfjax.data.values import as_text, check_text, is_blank, with_numbers
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 
 _MESSAGE_KEYS = {
     *("role", "content", "from", "value", "name", "weight", "loss"),

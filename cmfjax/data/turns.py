@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from cmfjax._io.files import Json
 from cmfjax.data.answers import Answer
 from cmfjax.data.conversations import (
     Conversation,
@@ -11,7 +12,6 @@ from cmfjax.data.conversations import (
 from cmfjax.data.messages import detailed, json_text, parse_messages
 from cmfjax.data.values import check_text, trimmed, with_numbers
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 
 _SHAREGPT_ROLES = {"observation": "tool", "model": "assistant", "chatgpt": "assistant"}
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from cmfjax._numeric.shapes import expect_shape as expect_shape
 from cmfjax.errors import InputError
-from cmfjax.shapes import expect_shape as expect_shape
 
 Branches: TypeAlias = tuple[jax.Array, ...]
 Shape: TypeAlias = tuple[int, ...]

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from cmfjax import kernels
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.dueling.checks import Branches, check_actions, check_streams
 from cmfjax.dueling.distribution import center
 from cmfjax.errors import InputError
-from cmfjax.pytrees import pytree
+from cmfjax.kernels.moments import advantage_moments
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _update(
             return by_action.max(-1).mean()
         return jnp.take_along_axis(by_action, actions[..., index, None], axis=-1).mean()
 
-    moments = [kernels.advantage_moments(x) for x in advantages]
+    moments = [advantage_moments(x) for x in advantages]
     value_part = jnp.abs(value.mean())
     advantage_part = jnp.abs(
         jnp.stack([picked_mean(i, x.action_means) for i, x in enumerate(moments)])

@@ -22,6 +22,7 @@ from cmfjax.dueling.checks import (
 )
 from cmfjax.dueling.support import Atoms, branch_supports
 from cmfjax.kernels.dueling import action_logits, centered, unnormalised
+from cmfjax.kernels.selection import quantiles
 
 
 class Streams(NamedTuple):
@@ -70,9 +71,7 @@ def q_quantiles(
     wanted = as_float(levels)
     expect_shape("levels", wanted, (None,), meaning="a list of probabilities")
     per_sample("levels", levels, wanted.shape, 0, 1)  # type: ignore[arg-type]
-    return _each_branch(
-        lambda *branch: kernels.quantiles(*branch, wanted), value, advantages, atoms
-    )
+    return _each_branch(lambda *branch: quantiles(*branch, wanted), value, advantages, atoms)
 
 
 def chosen_logits(value: jax.Array, advantage: jax.Array, action: jax.Array) -> jax.Array:

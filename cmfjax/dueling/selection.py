@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cmfjax import kernels
 from cmfjax.dueling.checks import (
     Branches,
     check_scores,
@@ -23,6 +22,7 @@ from cmfjax.dueling.checks import (
 from cmfjax.dueling.distribution import q_quantiles
 from cmfjax.dueling.support import Atoms, branch_supports
 from cmfjax.errors import InputError
+from cmfjax.kernels.selection import thompson_scores
 
 Legal: TypeAlias = Sequence[ArrayLike | None] | None
 """For each branch, booleans `[A_d]` or `[..., A_d]`, or None to allow every action."""
@@ -88,7 +88,7 @@ def thompson(
     supports = branch_supports(atoms, value, len(branches))
     tie_key, *keys = jax.random.split(key, len(branches) + 1)
     scores = [
-        kernels.thompson_scores(value, x, support, jax.random.gumbel(own, x.shape, x.dtype), t)
+        thompson_scores(value, x, support, jax.random.gumbel(own, x.shape, x.dtype), t)
         for x, support, own in zip(branches, supports, keys, strict=True)
     ]
     return greedy(scores, legal=legal, key=tie_key if random_ties else None)

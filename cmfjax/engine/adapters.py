@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.model.linear.dense import Dense, Linear
-from cmfjax.model.linear.lora import Lora
+from cmfjax.model.linear.low_rank import LowRank
 from cmfjax.model.linear.packed import Int4, Int8
 from cmfjax.model.linear.streamed import Streamed
 from cmfjax.model.nn.weights import Layer
-from cmfjax.pytrees import pytree
 
 Adapter: TypeAlias = dict[str, tuple[Linear, Linear]]
 """One layer's factors, with the scale in B, by the place of their matrix in the layer."""
@@ -42,7 +42,7 @@ def split(layer: Layer) -> tuple[Layer, Adapter]:
     adapter: Adapter = {}
 
     def bare(path: Any, node: Any) -> Any:
-        if not isinstance(node, Lora):
+        if not isinstance(node, LowRank):
             return node
         adapter[jax.tree_util.keystr(path)] = node.a, _scaled(node.b, node.scale)
         return node.inner
@@ -68,4 +68,4 @@ def with_slots(layer: Layer, adapters: tuple[Adapter, ...], slots: jax.Array) ->
 
 
 def _is_matrix(node: object) -> bool:
-    return isinstance(node, Dense | Int8 | Int4 | Streamed | Lora)
+    return isinstance(node, Dense | Int8 | Int4 | Streamed | LowRank)

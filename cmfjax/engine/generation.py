@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
+from cmfjax._io.progress import Progress, silent
 from cmfjax.engine.core import Engine
 from cmfjax.engine.requests import Failure, Request, Token
 from cmfjax.engine.shapes import ONE_USER_ROWS, Shapes
@@ -12,7 +13,6 @@ from cmfjax.engine.state import default_budget
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.forward import Tokens, check_prompts
 from cmfjax.model.sampling import GREEDY, Sampling, check_request, row_keys
-from cmfjax.progress import Progress, silent
 
 Models = Mapping[str | None, Model]
 

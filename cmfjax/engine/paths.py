@@ -4,9 +4,9 @@ import platform
 
 import jax
 
+from cmfjax._io.files import Json, sha256_json
 from cmfjax.engine.shapes import default_rows
 from cmfjax.engine.toolchain import describe_toolchain
-from cmfjax.files import Json, sha256_json
 from cmfjax.kernels.dispatch import picks_kernel
 from cmfjax.model.nn.config import ModelConfig
 

@@ -13,18 +13,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cmfjax import kernels, taps
 from cmfjax.devices import ONE_DEVICE
 from cmfjax.engine.adapters import Adapter, with_slots
 from cmfjax.engine.scheduler import ON_DEVICE
 from cmfjax.engine.state import KeysValues
 from cmfjax.engine.step import Step
+from cmfjax.kernels.paged import paged_attention
 from cmfjax.model.linear.dense import Linear
 from cmfjax.model.nn.attention import project
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.elementwise import rms_norm
 from cmfjax.model.nn.forward import finish_layer, readout
 from cmfjax.model.nn.weights import Layer, Weights
+from cmfjax.trace import taps
 
 MOST_LOGPROBS = 20
 
@@ -91,7 +92,7 @@ def run_layer(
 
     def after(shared: Any, own: tuple[jax.Array, jax.Array, Step]) -> jax.Array:
         (layer, adapters, pool), (hidden, q, step) = shared, own
-        mixed = kernels.paged_attention(
+        mixed = paged_attention(
             q,
             pool.keys,
             pool.values,

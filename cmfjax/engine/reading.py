@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cmfjax import taps
+from cmfjax._numeric.streams import overlapped
 from cmfjax.engine import scheduler
 from cmfjax.engine.lanes import LaneWeights
 from cmfjax.engine.pages import prefix_names
@@ -17,7 +17,7 @@ from cmfjax.engine.shapes import Shapes
 from cmfjax.engine.state import empty_state, least_pages
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.forward import Tokens, check_prompts
-from cmfjax.overlap import overlapped
+from cmfjax.trace import taps
 
 _STEPS_A_BATCH = 16
 States = dict[int, np.ndarray]

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.engine.drafts import draft
 from cmfjax.engine.pages import Pages, prefix_names
 from cmfjax.engine.shapes import Shapes
-from cmfjax.integers import ceil_div
 
 ON_DEVICE = -1
 """In place of a token that an earlier step picks, and that the host has not seen yet."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from cmfjax._io.files import Json
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.files import Json
 from cmfjax.model.loading import Model
 
 

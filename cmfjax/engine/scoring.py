@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax._io.files import Json
+from cmfjax._numeric.stats import mean_interval
 from cmfjax.engine.generation import generate
 from cmfjax.engine.reading import read
 from cmfjax.engine.shapes import Shapes
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.forward import check_prompts, readout
 from cmfjax.model.nn.weights import Weights
-from cmfjax.packing import Example
-from cmfjax.stats import mean_interval
+from cmfjax.model.packing import Example
 
 
 @dataclass(frozen=True)

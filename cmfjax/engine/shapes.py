@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import jax
 
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.errors import InputError
-from cmfjax.integers import ceil_div
 
 ONE_USER_ROWS = 1
 """For one request at a time, where a CPU has a faster product than for several."""

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.engine.shapes import Shapes
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.settings import BF16
-from cmfjax.pytrees import pytree
 
 _CPU_BUDGET, _SHARE_OF_DEVICE, _LEAST_TOKENS = 1 << 28, 0.1, 4096
 
 
 @pytree
 class KeysValues:
-    """An attention layer's pool of pages, in the layout of `kernels.paged_attention`."""
+    """An attention layer's pool of pages, in the layout of `kernels.paged`."""
 
     keys: jax.Array
     values: jax.Array

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.engine.scheduler import Plan
 from cmfjax.engine.shapes import Shapes
-from cmfjax.integers import ceil_div
 from cmfjax.kernels.paged import Walk
 
 NO_SLOT = -1

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jaxlib
 
-from cmfjax.files import Json
+from cmfjax._io.files import Json
 
 _CUDA_LIBRARIES = re.compile(r"jax-cuda|nvidia-(cublas|cudnn|nccl|cuda-nvcc|nvvm)")
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import Json
 from cmfjax.errors import UnsupportedError, naming
-from cmfjax.files import Json
 from cmfjax.model.hf.families import family_of
 from cmfjax.model.hf.import_config import arch_from_config
 from cmfjax.model.nn.config import ModelConfig

@@ -11,6 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath, staging, write_json
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.kinds import LABELS, LORA, kind_of
@@ -22,7 +23,6 @@ from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.exporting.config import config_from_file
 from cmfjax.exporting.gguf import check_gguf, write_gguf
 from cmfjax.exporting.peft import write_peft
-from cmfjax.files import Json, StrPath, staging, write_json
 from cmfjax.model.chat.frame import RAW, Frame
 from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.hf.families import FAMILIES

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from cmfjax._io.files import Json
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json
 from cmfjax.model.chat.frame import Frame
 from cmfjax.model.nn.config import ModelConfig
 

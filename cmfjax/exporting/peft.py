@@ -6,8 +6,8 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from cmfjax import cmf
+from cmfjax._io.files import write_json
 from cmfjax.cmf.kinds.lora import factor_names
-from cmfjax.files import write_json
 
 
 def write_peft(file: cmf.CmfFile, skill_id: str, folder: Path) -> None:

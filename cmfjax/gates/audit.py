@@ -10,6 +10,8 @@ from pathlib import Path
 
 import cmfjax
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath, sha256_file, sha256_json
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.data import Row, read_examples, read_prompts
@@ -17,7 +19,6 @@ from cmfjax.data.builtin import general_splits
 from cmfjax.data.columns import USUAL, Columns
 from cmfjax.data.splits import refuse_reuse
 from cmfjax.errors import FormatError, InputError
-from cmfjax.files import Json, StrPath, sha256_file, sha256_json
 from cmfjax.gates import table
 from cmfjax.gates.checks.growth_eval import growth_eval
 from cmfjax.gates.checks.identity import LONG_TOKENS
@@ -25,7 +26,6 @@ from cmfjax.gates.checks.trunk import Trunk, compare_trunk
 from cmfjax.gates.fingerprint import Fingerprint
 from cmfjax.gates.gate import Gate, Sample, Trial, gate_lanes, without_skills
 from cmfjax.gates.uses import recorded_uses, set_digest
-from cmfjax.progress import Progress, silent
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
 from cmfjax.routing.fitting.thresholds import FALSE_ACCEPT_BOUND

@@ -9,12 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from cmfjax import cmf
-from cmfjax.data import read_prompts
-from cmfjax.data.columns import USUAL, Columns
-from cmfjax.engine import ONE_USER_ROWS
-from cmfjax.engine.paths import describe_path
-from cmfjax.errors import FormatError, InputError
-from cmfjax.files import (
+from cmfjax._io.files import (
     Json,
     StrPath,
     explain_os_errors,
@@ -23,10 +18,15 @@ from cmfjax.files import (
     sha256_file,
     write_json,
 )
+from cmfjax._io.progress import Progress, silent
+from cmfjax.data import read_prompts
+from cmfjax.data.columns import USUAL, Columns
+from cmfjax.engine import ONE_USER_ROWS
+from cmfjax.engine.paths import describe_path
+from cmfjax.errors import FormatError, InputError
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
-from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 from cmfjax.routing.lookup.step import key_first_records
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cmfjax._io.files import Json, sha256_json
 from cmfjax.cmf import CmfFile
 from cmfjax.cmf.kinds import EXPERTS, kind_of
 from cmfjax.cmf.records import origin_field
-from cmfjax.files import Json, sha256_json
 from cmfjax.routing.descriptors import scored_classes, stored_descriptors
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.data import Row
-from cmfjax.files import Json, StrPath
 from cmfjax.gates.fingerprint import Fingerprint
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
-from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 from cmfjax.routing.fitting.thresholds import FALSE_ACCEPT_BOUND
 

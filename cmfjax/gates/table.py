@@ -1,8 +1,8 @@
 """Every gate. A new one is a `Gate`, an entry here, and its name in the kinds that need it."""
 
+from cmfjax._io.files import Json
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.engine.paths import describe_path
-from cmfjax.files import Json
 from cmfjax.gates.checks.genome import SameBytes
 from cmfjax.gates.checks.identity import SameLogits
 from cmfjax.gates.checks.quality import Quality

@@ -5,8 +5,8 @@ A use is one set of prompts measured on one candidate, so repeating a measuremen
 
 from collections.abc import Iterable
 
+from cmfjax._io.files import Json, sha256_json
 from cmfjax.data import Row
-from cmfjax.files import Json, sha256_json
 
 
 def set_digest(rows: Iterable[Row]) -> str:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cmfjax import devices
-from cmfjax.integers import ceil_div
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.kernels.dispatch import Impl
 from cmfjax.kernels.entropy import cross_entropy, kl_divergence
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cmfjax.integers import ceil_div
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.kernels.dispatch import Impl, picks_kernel, takes
 from cmfjax.kernels.mosaic import LANES, floats, lanes, launch, span, with_derivative_of
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cmfjax import devices
-from cmfjax.integers import ceil_div
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.kernels.mosaic import LANES, LOWEST, lanes, launch, span
 
 # 16 logits for each thread: a tile stays in registers, so memory is read once.

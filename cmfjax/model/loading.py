@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from cmfjax import cmf, devices
+from cmfjax._io.files import StrPath
+from cmfjax._numeric.pytrees import STATIC
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.envelope import Feature
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.kinds.kind import Overlay
 from cmfjax.errors import InputError, UnsupportedError, naming
-from cmfjax.files import StrPath
 from cmfjax.model.chat.frame import Frame
 from cmfjax.model.chat.frames import Frames
 from cmfjax.model.linear.dense import Dense, Linear
-from cmfjax.model.linear.lora import Lora
+from cmfjax.model.linear.low_rank import LowRank
 from cmfjax.model.linear.packed import read_packed
 from cmfjax.model.nn import layout
 from cmfjax.model.nn.config import ModelConfig
@@ -28,7 +29,6 @@ from cmfjax.model.nn.resonance import Resonance
 from cmfjax.model.nn.weights import Attention, Ffn, Layer, Moe, Weights
 from cmfjax.model.settings import BF16, Settings
 from cmfjax.model.sharing import keep_once
-from cmfjax.pytrees import STATIC
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +65,7 @@ def load(
     Args:
         task: Which of the file's masks to apply, or `none`. By default, its fallback mask.
         packed: Keep 8-bit and 4-bit matrices packed in memory, and widen them as they are used.
-        growth: Which grown experts run: `active`, `all` or `off`. By default, as `CMF_GROWTH` says.
+        growth: Which grown experts run: `active`, which is the default, `all` or `off`.
         frame: The backbone's: `template`, `cmf-im-v1`, `raw` or `classic`. By default, the model's
             own chat template. A skill always has the frame that it learned.
     """
@@ -197,7 +197,7 @@ class _Reader:
             return stored
         *names, scale = self.overlay.adapted[name]
         a, b = (Dense(jnp.asarray(self.loader.file.dequantize(factor).T)) for factor in names)
-        return Lora(stored, a, b, jnp.float32(scale))
+        return LowRank(stored, a, b, jnp.float32(scale))
 
     def weights(self) -> Weights:
         return Weights(

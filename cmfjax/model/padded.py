@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from cmfjax._numeric.shapes import expect_shape
 from cmfjax.errors import InputError
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.attention import KeysValues
@@ -16,7 +17,6 @@ from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.forward import Output, embed, readout, run_layers
 from cmfjax.model.nn.weights import Weights
 from cmfjax.model.sampling import GREEDY, Sampling, check_request, penalised, pick, row_keys
-from cmfjax.shapes import expect_shape
 
 
 class Generated(NamedTuple):

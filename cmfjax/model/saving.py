@@ -11,9 +11,9 @@ import numpy as np
 
 import cmfjax
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
 from cmfjax.model.loading import Model
 from cmfjax.model.nn import layout
 from cmfjax.model.nn.config import ModelConfig

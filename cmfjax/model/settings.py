@@ -1,24 +1,25 @@
 """Every run-time choice that can change a result, as one frozen value.
 
-This is the only module that reads them from context managers and environment variables.
+This is the only module that reads them from context managers.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cmfjax import devices
+from cmfjax._io.files import Json
 from cmfjax.cmf.kinds.experts import Growth
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 from cmfjax.kernels.dispatch import Impl, default_impl
 
 BF16 = "BF16_BF16_F32"
 """JAX's name for products of bfloat16 operands that are summed in float32."""
 _ACTIVE_EXPERTS = Growth()
 _precision = ContextVar("precision", default="highest")
+_record_choices: ContextVar[Json] = ContextVar("record_choices")
 
 
 @contextmanager
@@ -38,6 +39,16 @@ def computing_in(name: str | None) -> Iterator[None]:
         yield
     finally:
         _precision.reset(token)
+
+
+@contextmanager
+def running_records(**defaults: Any) -> Iterator[None]:
+    """Defaults of `growth`, `shell`, `lookup_mode` and `novelty_limit`. No gate reads them."""
+    token = _record_choices.set(defaults)
+    try:
+        yield
+    finally:
+        _record_choices.reset(token)
 
 
 @dataclass(frozen=True)
@@ -66,24 +77,17 @@ class Settings:
     def resolve(
         cls, packed: bool = False, growth: str | None = None, lookup_mode: str | None = None
     ) -> "Settings":
-        """For running a file: the arguments, then cortiq's environment variables."""
-        shell = _choice(None, "CMF_GROWTH_SHELL", "on") not in ("off", "0")
-        mode = _choice(lookup_mode, "CMF_LOOKUP_MODE", cls.lookup_mode)
-        try:
-            limit = float(os.environ.get("CMF_OOD_TAU", cls.novelty_limit))
-        except ValueError:
-            raise InputError("CMF_OOD_TAU must be a number") from None
+        """For running a file: the arguments, then what `running_records` chose."""
+        usual = _record_choices.get({})
+        growth = (growth or usual.get("growth", cls.growth.mode)).strip().lower()
+        mode = (lookup_mode or usual.get("lookup_mode", cls.lookup_mode)).strip().lower()
         return replace(
             cls.for_gates(packed),
-            growth=Growth(_choice(growth, "CMF_GROWTH", cls.growth.mode), shell),
+            growth=Growth(growth, usual.get("shell", cls.growth.shell)),
             lookup_mode="off" if mode == "none" else mode,
-            novelty_limit=limit,
+            novelty_limit=usual.get("novelty_limit", cls.novelty_limit),
         )
 
     def to_json(self) -> Json:
         layout = [self.layout.count, self.layout.shard_weights]
         return vars(self) | {"layout": layout, "growth": vars(self.growth)}
-
-
-def _choice(given: str | None, variable: str, default: str) -> str:
-    return (given or os.environ.get(variable) or default).strip().lower()

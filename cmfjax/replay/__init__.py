@@ -4,16 +4,16 @@ Two more public modules need JAX, and so are imported by name: `sweep` and `loop
 commands of `step` are in `messages`.
 """
 
-from cmfjax.replay.catalog import Executor
+from cmfjax.replay.drivers.rehearsal import shadow
+from cmfjax.replay.drivers.runner import Ask, Runner, StrictTool
+from cmfjax.replay.drivers.verification import verify
+from cmfjax.replay.journals.runs import Recording
+from cmfjax.replay.journals.store import load
 from cmfjax.replay.messages import Completed
-from cmfjax.replay.plan import Plan, PlanError
-from cmfjax.replay.rehearsal import shadow
-from cmfjax.replay.runner import Ask, Runner, StrictTool
-from cmfjax.replay.runs import Recording
-from cmfjax.replay.scheduler import step
+from cmfjax.replay.plans.catalog import Executor
+from cmfjax.replay.plans.plan import Plan, PlanError
+from cmfjax.replay.scheduling.scheduler import step
 from cmfjax.replay.state import Budgets, Env, ModelLimits, State
-from cmfjax.replay.store import load
-from cmfjax.replay.verification import verify
 
 __all__ = [
     "Ask",

@@ -1,6 +1,6 @@
 """A replay check for any loop: record a digest of every leaf at every step, and verify later."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cmfjax._io.files import StrPath, read_json_object, write_json
+from cmfjax._numeric.pytrees import STATIC, pytree
+from cmfjax._numeric.shapes import expect_shape
 from cmfjax.errors import FormatError, InputError
-from cmfjax.files import StrPath, read_json_object, write_json
-from cmfjax.pytrees import STATIC, pytree
-from cmfjax.shapes import expect_shape
 
 __all__ = ["Digest", "Recorder", "Tape", "Verdict", "digest", "record", "verify"]
 
@@ -151,11 +151,13 @@ def verify(
     batches: Iterable[Any],
     tape: Tape,
     start: int = 0,
+    ignore: Collection[str] = (),
 ) -> Verdict:
     """Run the loop again from `state`, the state after `start` steps, with the batches after it.
 
     A step that differs from the tape is run twice more. If it differs from itself, the tape
-    cannot show whether anything changed, and the verdict is inconclusive.
+    cannot show whether anything changed, and the verdict is inconclusive. Leaves whose paths are
+    in `ignore` are not compared.
     """
 
     def digests_of(state: State, number: int) -> np.ndarray:
@@ -164,7 +166,8 @@ def verify(
         return np.asarray(digests)
 
     def differing(a: np.ndarray, b: np.ndarray) -> tuple[str, ...]:
-        return tuple(tape.leaves[leaf] for leaf in np.flatnonzero((a != b).any(axis=1)))
+        names = (tape.leaves[leaf] for leaf in np.flatnonzero((a != b).any(axis=1)))
+        return tuple(name for name in names if name not in ignore)
 
     def run(state: State, batch: Any) -> State:
         # The step gets copies, since it may donate or overwrite its arguments.

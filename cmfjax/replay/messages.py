@@ -1,14 +1,11 @@
 """What goes into the scheduler (events) and what comes out (commands)."""
 
-import hashlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from cmfjax.files import Json
-from cmfjax.replay.catalog import Executor
-
-if TYPE_CHECKING:
-    from cmfjax.replay.state import State
+from cmfjax._io.files import Json
+from cmfjax.replay.plans.catalog import Executor
+from cmfjax.replay.state import Key, State
 
 __all__ = [
     "AskForwarded",
@@ -26,28 +23,6 @@ __all__ = [
     "Start",
     "WriteCheckpoint",
 ]
-
-
-class Key(NamedTuple):
-    """Names one effect of a run. Neither the tool nor its input is part of it."""
-
-    task_path: str
-    node: str
-    attempt: int
-    effect_seq: int = 0
-    kind: str = "tool"
-
-    def __str__(self) -> str:
-        task = f"{self.task_path}:" if self.task_path else ""
-        return f"{task}{self.node}@{self.attempt}#{self.effect_seq}/{self.kind}"
-
-    def call_id(self, run_id: str) -> str:
-        texts = [text.encode() for text in ("areev-run:v1", run_id, self.task_path, self.node)]
-        counts = [count.to_bytes(4, "big") for count in (self.attempt, self.effect_seq)]
-        return hashlib.sha256(b"\x1f".join([*texts, *counts, self.kind.encode()])).hexdigest()
-
-    def to_json(self, run_id: str) -> Json:
-        return self._asdict() | {"run_id": run_id, "kind": self.kind.capitalize()}
 
 
 @dataclass(frozen=True)
@@ -155,7 +130,7 @@ class Effect:
 class WriteCheckpoint:
     """Store this state: a superstep closed, new asks await answers, or the run finished."""
 
-    state: "State"
+    state: State
     decisions: Json
 
 

@@ -1,16 +1,16 @@
 """The scheduler's state, and its JSON form, which is areev's."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cmfjax._io.files import Json
 from cmfjax.errors import InputError
-from cmfjax.files import Json
-from cmfjax.replay.catalog import Executor
-from cmfjax.replay.frozen import frozen
-from cmfjax.replay.messages import Key
-from cmfjax.replay.plan import Plan
-from cmfjax.replay.values import is_count, same_types
+from cmfjax.replay.plans.catalog import Executor
+from cmfjax.replay.plans.plan import Plan
+from cmfjax.replay.values.comparison import is_count, same_types
+from cmfjax.replay.values.frozen import frozen
 
 DEFAULT_SUPERSTEPS = 1024
 SPENDING = ("input_tokens", "output_tokens", "usd_micros")
@@ -20,6 +20,28 @@ _COUNTS_AND_TEXTS = {
     *("edge_fired", "run_id", "node_state", "in_res", "announced_asks"),
 }
 _LABELS = {"BudgetExhausted": "budget_exhausted"}
+
+
+class Key(NamedTuple):
+    """Names one effect of a run. Neither the tool nor its input is part of it."""
+
+    task_path: str
+    node: str
+    attempt: int
+    effect_seq: int = 0
+    kind: str = "tool"
+
+    def __str__(self) -> str:
+        task = f"{self.task_path}:" if self.task_path else ""
+        return f"{task}{self.node}@{self.attempt}#{self.effect_seq}/{self.kind}"
+
+    def call_id(self, run_id: str) -> str:
+        texts = [text.encode() for text in ("areev-run:v1", run_id, self.task_path, self.node)]
+        counts = [count.to_bytes(4, "big") for count in (self.attempt, self.effect_seq)]
+        return hashlib.sha256(b"\x1f".join([*texts, *counts, self.kind.encode()])).hexdigest()
+
+    def to_json(self, run_id: str) -> Json:
+        return self._asdict() | {"run_id": run_id, "kind": self.kind.capitalize()}
 
 
 @dataclass(frozen=True)

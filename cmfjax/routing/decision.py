@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cmfjax import devices, kernels
-from cmfjax.pytrees import pytree
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.routing.descriptors import Descriptor
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cmfjax._io.files import Json
 from cmfjax.cmf import hash64
 from cmfjax.cmf.jsontext import short_float32
 from cmfjax.cmf.status import Status
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 
 BACKBONE_CLASS = "@backbone"
 

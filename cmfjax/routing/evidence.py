@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from cmfjax._io.files import Json, publish, read_bytes, sha256_file
 from cmfjax.cmf import CmfFile
 from cmfjax.data import Row
 from cmfjax.errors import FormatError
-from cmfjax.files import Json, publish, read_bytes, sha256_file
 
 _VERSION = 1
 BESIDES_CLASS = "@besides"

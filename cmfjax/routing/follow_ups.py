@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cmfjax.cmf import CmfFile, schema
+from cmfjax._io.files import Json
+from cmfjax._io.validation import Count, Shape, check
+from cmfjax.cmf import CmfFile
 from cmfjax.cmf.records import origin_field
 from cmfjax.data.conversations import Request, last_text, user_turns
 from cmfjax.errors import FormatError, UnsupportedError, naming
-from cmfjax.files import Json
 from cmfjax.routing.policy import Decision
 
 VERSION = 1
@@ -18,9 +19,9 @@ ReadPhi = Callable[[Sequence[str], Sequence[int], Sequence[int]], Mapping[int, n
 """From texts, layers and prefix ids to φ at each layer."""
 
 
-class _Stored(schema.Shape):
-    layer: schema.Count
-    prefix_ids: list[schema.Count]
+class _Stored(Shape):
+    layer: Count
+    prefix_ids: list[Count]
     direction: list[float]
     threshold: float
 
@@ -54,7 +55,7 @@ def stored_rules(file: CmfFile, skills: Collection[str]) -> dict[str, FollowUps]
         with naming(f"{file.path}: skill {skill!r}"):
             if isinstance(stored, dict) and stored.get("version") != VERSION:
                 raise UnsupportedError("its rule for follow-ups is of a later kind; upgrade cmfjax")
-            schema.check(_Stored, stored, "origin.follow_ups")
+            check(_Stored, stored, "origin.follow_ups")
             rule = rules[skill] = FollowUps(**{key: stored[key] for key in _Stored.model_fields})
             if len(rule.direction) != arch["hidden_size"] or rule.layer >= arch["num_layers"]:
                 raise FormatError("its rule for follow-ups does not fit this model")

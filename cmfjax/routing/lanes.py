@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from cmfjax import cmf, engine
+from cmfjax._io.files import Json, StrPath
+from cmfjax._io.progress import Progress, silent
 from cmfjax.data.conversations import (
     Conversation,
     Request,
@@ -19,14 +21,12 @@ from cmfjax.data.conversations import (
 from cmfjax.engine import generation
 from cmfjax.engine.schemas import Constraint
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
 from cmfjax.model import Model
 from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn.forward import check_prompts
 from cmfjax.model.sampling import GREEDY, Sampling, check_request
 from cmfjax.model.settings import Settings
-from cmfjax.progress import Progress, silent
 from cmfjax.routing.follow_ups import follow, stored_rules
 from cmfjax.routing.labels.skill import LabelSkill
 from cmfjax.routing.labels.step import LabelStep, Phi

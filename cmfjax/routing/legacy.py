@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cmfjax._io.files import Json
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 from cmfjax.model import Model
 from cmfjax.routing.decision import novelty_of
 from cmfjax.routing.descriptors import Descriptor, legacy_classes

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax._io.files import Json
+from cmfjax._io.progress import Progress, silent
 from cmfjax.engine.reading import read
-from cmfjax.files import Json
 from cmfjax.model import Model
 from cmfjax.model.chat.frame import Frame
 from cmfjax.model.nn.forward import Tokens, check_prompts
-from cmfjax.progress import Progress, silent
 
 
 def phi_spec(frame: Frame, layer: int) -> Json:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cmfjax._io.files import Json, finite_json
 from cmfjax.cmf import CmfFile
 from cmfjax.errors import FormatError
-from cmfjax.files import Json, finite_json
 from cmfjax.routing.decision import Outcome, Router, decide_all
 from cmfjax.routing.descriptors import (
     Descriptor,

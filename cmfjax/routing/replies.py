@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cmfjax import engine
+from cmfjax._io.files import Json
 from cmfjax.data.conversations import Request
 from cmfjax.data.messages import ToolCall
-from cmfjax.files import Json
 from cmfjax.model.chat.frame import Frame
 from cmfjax.model.chat.reading import Piece
 from cmfjax.routing.policy import Decision

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.errors import InputError
 from cmfjax.model import Model
@@ -25,7 +26,6 @@ from cmfjax.model.padded import (
     run_padded,
 )
 from cmfjax.model.sampling import GREEDY, Sampling, check_request
-from cmfjax.pytrees import STATIC, pytree
 from cmfjax.routing.decision import Router, Scores, decide
 from cmfjax.routing.lanes import Lanes
 from cmfjax.routing.phi import span_mean

@@ -17,8 +17,8 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from cmfjax._io.files import Json
 from cmfjax.errors import CmfjaxError
-from cmfjax.files import Json
 from cmfjax.routing import Decision, Reply
 from cmfjax.server import protocol, responses
 from cmfjax.server.dispatcher import BusyError, Dispatcher

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from cmfjax._io.files import Json
 from cmfjax.data import Conversation
 from cmfjax.data.conversations import Request
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 from cmfjax.server.sequences import Event, Order
 
 _Stop = Annotated[str, Field(min_length=1, max_length=200)]

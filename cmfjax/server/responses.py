@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from cmfjax.files import Json
+from cmfjax._io.files import Json
 from cmfjax.routing import Decision, Reply
 from cmfjax.server.sequences import Delta, TokenOdds
 

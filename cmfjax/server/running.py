@@ -12,8 +12,8 @@ from pathlib import Path
 import uvicorn
 
 from cmfjax import cmf
+from cmfjax._io.files import explain_os_errors
 from cmfjax.errors import FormatError, InputError
-from cmfjax.files import explain_os_errors
 from cmfjax.routing import Lanes
 from cmfjax.server.app import create_app
 from cmfjax.server.dispatcher import Dispatcher, answer_alone

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cmfjax._io.files import Json
 from cmfjax.data.answers import Answer
 from cmfjax.data.conversations import Request
 from cmfjax.engine import Token
-from cmfjax.files import Json
 from cmfjax.routing import Decision, Reply
 from cmfjax.routing.replies import Job
 

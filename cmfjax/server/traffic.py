@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from cmfjax._io.files import explain_os_errors
 from cmfjax.data.conversations import last_text
-from cmfjax.files import explain_os_errors
 from cmfjax.routing import Decision, Lanes
 from cmfjax.server.sequences import Order
 

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax._io.progress import Progress, silent
+from cmfjax._numeric.pytrees import pytree
+from cmfjax._numeric.streams import overlapped
 from cmfjax.engine.reading import read
 from cmfjax.errors import InputError
 from cmfjax.model import Model, ModelConfig
 from cmfjax.model.nn.forward import run_layers
 from cmfjax.model.nn.weights import Weights
-from cmfjax.overlap import overlapped
-from cmfjax.packing import Example, pack, packed_mask
-from cmfjax.progress import Progress, silent
-from cmfjax.pytrees import pytree
+from cmfjax.model.packing import Example, pack, packed_mask
 
 SPILL_BYTES = 1 << 30
 """A set's activations beyond this size are kept in a temporary file."""

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 import cmfjax
+from cmfjax._io.files import StrPath
+from cmfjax._numeric.pytrees import STATIC, pytree
+from cmfjax._numeric.shapes import expect_shape, same_structure
 from cmfjax.data import Row
 from cmfjax.errors import InputError
-from cmfjax.files import StrPath
 from cmfjax.model import Model
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn.forward import check_prompts
 from cmfjax.model.settings import Settings
-from cmfjax.pytrees import STATIC, pytree
 from cmfjax.routing.fitting.fit import last_fifth
-from cmfjax.shapes import expect_shape, same_structure
-from cmfjax.skills.tuning.methods import FfnMethod, LoraMethod, Method, Params
+from cmfjax.skills.tuning.forms import FfnForm, Form, LoraForm, Params
 
 _IGNORED = -100
 
@@ -34,7 +34,7 @@ class Draft:
     backbone: Model
     """In the chat frame that the skill learns."""
     _path: Path = field(metadata=STATIC)
-    _method: Method = field(metadata=STATIC)
+    _form: Form = field(metadata=STATIC)
     _layers: range = field(metadata=STATIC)
     _contract: str = field(metadata=STATIC)
 
@@ -66,7 +66,7 @@ class Draft:
             raise InputError(f"{method} can change 1 to {most} layers of this model, not {count}")
         backbone = replace(loader.load(), frame=loader.frames.for_learning(examples))
         contract = backbone.frame.contract_for(row.request for row in examples)
-        chosen = LoraMethod(rank) if method == "lora" else FfnMethod()
+        chosen = LoraForm(rank) if method == "lora" else FfnForm()
         return cls(backbone, loader.file.path, chosen, range(depth - count, depth), contract)
 
     def encode(self, examples: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
@@ -90,11 +90,11 @@ class Draft:
 
     def init(self, seed: int = 0) -> Params:
         """The parameters to train. With these, the skill is the backbone."""
-        return self._method.initial(self.backbone.config, self.backbone.weights, self._layers, seed)
+        return self._form.initial(self.backbone.config, self.backbone.weights, self._layers, seed)
 
     def apply(self, params: Params) -> Model:
         """The backbone under `params`. It is pure, and copies no weights."""
-        return replace(self.backbone, weights=self._method.overlay(self.backbone.weights, params))
+        return replace(self.backbone, weights=self._form.overlay(self.backbone.weights, params))
 
     def append(self, skill_id: str, params: Params) -> None:
         """Add the trained skill to the end of the file, in quarantine."""
@@ -109,4 +109,4 @@ class Draft:
                 raise InputError(f"{name} holds NaN or infinity, so nothing was appended")
         habits = self.backbone.frame.habits
         origin = {"tool": f"cmfjax {cmfjax.__version__}", "frame": habits and habits.to_json()}
-        self._method.append(self._path, skill_id, params, self._contract, origin)
+        self._form.append(self._path, skill_id, params, self._contract, origin)

@@ -2,6 +2,6 @@
 
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.pipeline import teach
-from cmfjax.teach.retraining import replay_training
+from cmfjax.teach.work.retraining import replay_training
 
 __all__ = ["TeachConfig", "replay_training", "teach"]

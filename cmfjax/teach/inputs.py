@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cmfjax._io.files import Json, sha256_file, sha256_json
+from cmfjax._numeric.stats import upper95
 from cmfjax.data import Row, builtin
 from cmfjax.data.conversations import (
     as_conversation,
@@ -19,7 +21,6 @@ from cmfjax.data.rows import distinct, prompt_digest, repeats, shuffled
 from cmfjax.data.similarity import near_copies
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
-from cmfjax.files import Json, sha256_file, sha256_json
 from cmfjax.gates.checks.route_eval import MIN_OWN_PROMPTS
 from cmfjax.gates.uses import set_digest
 from cmfjax.model.chat.habits import Habits
@@ -27,9 +28,8 @@ from cmfjax.routing.descriptors import BACKBONE_CLASS
 from cmfjax.routing.evidence import Evidence
 from cmfjax.routing.fitting.fit import MIN_PROMPTS
 from cmfjax.routing.fitting.thresholds import MIN_GENERAL_PROMPTS
-from cmfjax.stats import upper95
-from cmfjax.teach.config import TeachConfig
-from cmfjax.teach.overlap import overlapping_topics
+from cmfjax.teach.preflight.topics import overlapping_topics
+from cmfjax.teach.settings import DataSettings, RouterSettings
 
 # Fixed places on the hash line, so that giving one split as a file does not move the other.
 _SHARES = {"gate": 0.15, "calibration": 0.10}
@@ -60,6 +60,8 @@ class Inputs:
     """Built-in topics that read like the skill's, and were not excluded."""
     besides: list[Row] = field(default_factory=list)
     """Built-in prompts that the router leaves alone too, if the general ones are the user's."""
+    exclusions: tuple[str, ...] = ()
+    """The topics and words by which built-in prompts were left out."""
 
     @property
     def for_router(self) -> list[Row]:
@@ -137,14 +139,16 @@ def _source(rows: Sequence[Row]) -> str:
     return Path(rows[0].file).name if rows else "none"
 
 
-def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str] = ()) -> Inputs:
+def read_inputs(
+    data: DataSettings, router: RouterSettings, earlier: Evidence, staying: Collection[str] = ()
+) -> Inputs:
     """`earlier` is the model's evidence so far, and `staying` the skills to be gated again."""
 
     def under_system(rows: Sequence[Row]) -> list[Row]:
-        thinking = None if config.thinking is None else {"enable_thinking": config.thinking}
-        rows = [*map(without_thinking, rows)] if config.thinking is False else rows
+        thinking = None if data.thinking is None else {"enable_thinking": data.thinking}
+        rows = [*map(without_thinking, rows)] if data.thinking is False else rows
         return [
-            row.asking(with_arguments(with_system(row.request, config.system), thinking))
+            row.asking(with_arguments(with_system(row.request, data.system), thinking))
             for row in rows
         ]
 
@@ -153,13 +157,13 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
     def rows_of(path: Path | None, answered: bool = False) -> list[Row]:
         if path is None:
             return []
-        columns = config.columns if path == config.examples else config.columns.if_present()
+        columns = data.columns if path == data.examples else data.columns.if_present()
         reading = read(path, columns, answered)
         unused.update({path.name: reading.unused} if reading.unused else {})
         return reading.rows
 
-    given = {"gate": config.gate_examples, "calibration": config.calibration_examples}
-    examples = under_system(rows_of(config.examples, answered=True))
+    given = {"gate": data.gate_examples, "calibration": data.calibration_examples}
+    examples = under_system(rows_of(data.examples, answered=True))
     parts = split(examples, _SHARES, "train")
     carved = {row.digest for name, path in given.items() if path is None for row in parts[name]}
     train = [row for row in examples if row.digest not in carved]
@@ -168,39 +172,37 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
         for name, path in given.items()
     )
     gate, follow_up_gate = _set_follow_ups_apart(gate, [*train, *calibration])
-    _require(config.examples, "to train on", train, _MIN_TRAIN, "add examples")
-    _require(
-        given["gate"] or config.examples, "for the gate", gate, MIN_OWN_PROMPTS, "add examples"
-    )
+    _require(data.examples, "to train on", train, _MIN_TRAIN, "add examples")
+    _require(given["gate"] or data.examples, "for the gate", gate, MIN_OWN_PROMPTS, "add examples")
     _refuse_unlearned(train, gate)
 
     own = [*examples, *calibration, *gate]
-    near = under_system(rows_of(config.near_miss))
+    near = under_system(rows_of(data.near_miss))
     general, general_gate, excluded = _general_sets(
-        config, earlier, own, near, rows_of(config.general), rows_of(config.general_gate)
+        data, earlier, own, near, rows_of(data.general), rows_of(data.general_gate)
     )
-    _require(config.general, "general", general, _MIN_GENERAL, "add some, or use the built-in set")
-    remedy = "add some" if config.general_gate else "exclude fewer, or pass --general-gate"
+    _require(data.general, "general", general, _MIN_GENERAL, "add some, or use the built-in set")
+    remedy = "add some" if data.general_gate else "exclude fewer, or pass --general-gate"
     trials = [general_gate[first] for first, *_ in near_copies(general_gate)]
-    _require(config.general_gate, "general, for G3", trials, MIN_GENERAL_PROMPTS, remedy)
+    _require(data.general_gate, "general, for G3", trials, MIN_GENERAL_PROMPTS, remedy)
     best_possible = upper95(0, len(trials))
-    if best_possible > config.false_accept_bound:
+    if best_possible > router.false_accept_bound:
         raise InputError(
             f"{len(general_gate)} general gate prompts cannot show a bound below "
             f"{best_possible:.4f}; give more, or raise false_accept_bound"
         )
     fitting = {row.digest for row in (*train, *calibration, *general)}
-    near_miss, near_miss_gate = _split_near_misses(config, near, own, earlier.used | fitting)
+    near_miss, near_miss_gate = _split_near_misses(data, near, own, earlier.used | fitting)
     fitting |= {row.digest for row in near_miss}
     refuse_reuse([*gate, *general_gate], fitting)
     refuse_reuse([*gate, *general_gate], earlier.used, stored=True)
     for name in staying:
         refuse_reuse(earlier.classes[name].gate_rows, fitting)
     files = ("examples", "calibration_examples", "gate_examples", "general", "general_gate")
-    sha256 = {n: (path := getattr(config, n)) and sha256_file(path) for n in (*files, "near_miss")}
+    sha256 = {n: (path := getattr(data, n)) and sha256_file(path) for n in (*files, "near_miss")}
     built_in = builtin.general_splits()["calibration"]
-    built_in = [row for row in built_in if not builtin.is_excluded(row, config.exclude_general)]
-    overlap = overlapping_topics([*train, *calibration], built_in) if config.router_variants else []
+    built_in = [row for row in built_in if not builtin.is_excluded(row, data.exclude_general)]
+    overlap = overlapping_topics([*train, *calibration], built_in) if router.router_variants else []
     return Inputs(
         train,
         calibration,
@@ -214,7 +216,8 @@ def read_inputs(config: TeachConfig, earlier: Evidence, staying: Collection[str]
         follow_up_gate,
         unused,
         overlap,
-        [row for row in built_in if row.src not in overlap] if config.general else [],
+        [row for row in built_in if row.src not in overlap] if data.general else [],
+        data.exclude_general,
     )
 
 
@@ -245,7 +248,7 @@ def _refuse_unlearned(train: Sequence[Row], gate: Sequence[Row]) -> None:
 
 
 def _split_near_misses(
-    config: TeachConfig, rows: Sequence[Row], own: Sequence[Row], used: set[str]
+    data: DataSettings, rows: Sequence[Row], own: Sequence[Row], used: set[str]
 ) -> tuple[list[Row], list[Row]]:
     """Those that the router learns from, and those held out to measure it."""
     if not rows:
@@ -259,13 +262,13 @@ def _split_near_misses(
             )
     held = {row.digest for row in split(rows, NEAR_MISS_SHARES, "fit")["gate"]} - used
     fit, gate = ([r for r in rows if (r.digest in held) == kept] for kept in (False, True))
-    _require(config.near_miss, "near misses for the router", fit, MIN_PROMPTS, "add some")
-    _require(config.near_miss, "near misses held out", gate, MIN_PROMPTS, "add new ones")
+    _require(data.near_miss, "near misses for the router", fit, MIN_PROMPTS, "add some")
+    _require(data.near_miss, "near misses held out", gate, MIN_PROMPTS, "add new ones")
     return fit, gate
 
 
 def _general_sets(
-    config: TeachConfig,
+    data: DataSettings,
     earlier: Evidence,
     skill_rows: Sequence[Row],
     near_misses: Sequence[Row],
@@ -283,7 +286,7 @@ def _general_sets(
     def built_in(part: str, taken: set[str]) -> list[Row]:
         kept = []
         for row in builtin.general_splits()[part]:
-            if row.digest in own or builtin.is_excluded(row, config.exclude_general):
+            if row.digest in own or builtin.is_excluded(row, data.exclude_general):
                 excluded.append(row)
             elif row.digest not in taken and row.digest not in near:
                 kept.append(row)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import cmfjax
-from cmfjax import cmf, hosts
+from cmfjax import cmf
+from cmfjax._io import hosts
+from cmfjax._io.files import Json, StrPath, model_stem, publish_copy, refuse_existing, sha256_json
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.kinds import LOOKUP, kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.errors import CmfjaxError, InputError
-from cmfjax.files import Json, StrPath, model_stem, publish_copy, refuse_existing, sha256_json
 from cmfjax.gates.checks.scorers import Custom
 from cmfjax.gates.dumps import refuse_masks
 from cmfjax.gates.gate import Metric
@@ -18,21 +20,21 @@ from cmfjax.gates.leakage import require_gate_rows
 from cmfjax.gates.lifecycle.versions import current_version, next_version
 from cmfjax.gates.table import read_all
 from cmfjax.model.settings import Settings, computing_in
-from cmfjax.progress import Progress, silent
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import Evidence, find_sidecar
 from cmfjax.routing.fitting.fit import evidence_for_refit
-from cmfjax.skills.lora.adapter import Adapter
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs, read_inputs
-from cmfjax.teach.machine import peak_memory
-from cmfjax.teach.notes import notes
-from cmfjax.teach.planning import choose_method, learns_in_bf16
-from cmfjax.teach.provenance import gate_uses, model_hashes
-from cmfjax.teach.replicas import open_replica, require_same_outcome
-from cmfjax.teach.report import report_paths, write_report
-from cmfjax.teach.stages import Stages
-from cmfjax.teach.verdicts import GUARD_ADVICE, claim
+from cmfjax.teach.methods.choice import choose_method, unused_settings
+from cmfjax.teach.preflight.machine import peak_memory
+from cmfjax.teach.report.notes import notes
+from cmfjax.teach.report.page import report_paths, write_report
+from cmfjax.teach.report.provenance import gate_uses, model_hashes
+from cmfjax.teach.report.verdicts import GUARD_ADVICE, claim
+from cmfjax.teach.settings import DataSettings, GateSettings, RouterSettings, RunSettings, part
+from cmfjax.teach.stages.plan import plan_stages
+from cmfjax.teach.work.replicas import open_replica, require_same_outcome
+from cmfjax.teach.workshop import Workshop, learns_in_bf16
 
 _REPORT_VERSION = 1
 
@@ -84,25 +86,26 @@ def _teach(
         refuse_existing(config.out, overwrite, paths)
         base = _open_base(config)
         config = _with_earlier_exclusions(_resolve_ids(config, base), base)
-        adapter = Adapter.read(config.adapter) if config.adapter else None
         inputs = _read_inputs(config, base)
+        method, why = choose_method(config, inputs.train)
     if metric:  # so that a faulty one fails now, and not after training
         Custom(metric).score(inputs.train[0].response or "", inputs.train[0])
-    config, why = (config, None) if adapter else choose_method(config, inputs.train)
     if why:
         notify(why)
-    settings = {key: str(v) if isinstance(v, Path) else v for key, v in asdict(config).items()}
+    if unused := unused_settings(config, method.name):
+        notify(f"Unused settings, which belong to other methods: {', '.join(unused)}.")
+    run, router = part(config, RunSettings), part(config, RouterSettings)
+    chosen = vars(config) | method.describe() | {"method": method.name}
+    settings = {key: str(v) if isinstance(v, Path) else v for key, v in chosen.items()}
     settings["metric"] = Custom(metric).name if metric else config.metric
     hashes = model_hashes(config.model, base)
-    sources = [inputs.digest(), hashes, adapter and adapter.sha256]
-    running = [Settings.for_gates(config.packed).to_json(), learns_in_bf16(config)]
+    running = [Settings.for_gates(config.packed).to_json(), learns_in_bf16(run)]
+    sources = [inputs.digest(), hashes]
     identity = sha256_json([cmfjax.__version__, settings, running, sources, keep_work])
     folder = config.out.with_name(config.out.name + ".work")
     with open_replica(folder, identity, keep_work) as work, ExitStack() as publishing:
-        stages = Stages(
-            config, inputs, base, work.folder, keep_work, progress, notify, adapter, metric, cache
-        )
-        done = work.run(stages.plan, {name: getattr(stages, name) for name in stages.plan.nodes})
+        shop = Workshop(run, router, inputs, base, work.folder, cache, keep_work, progress)
+        done = work.run(*plan_stages(shop, method, part(config, GateSettings), metric, notify))
         require_same_outcome(done)
         publishing.enter_context(hosts.together())
         if not hosts.is_leader():
@@ -111,7 +114,7 @@ def _teach(
             "version": _REPORT_VERSION,
             "skill": config.id,
             "config": settings,
-            "method": {"name": "adapter" if adapter else config.method, "why": why},
+            "method": {"name": method.name, "why": why},
             "data": inputs.describe(),
             "model": done["convert"] | {"sha256": hashes},
         }
@@ -129,7 +132,7 @@ def _teach(
         }
         if report["status"] != "refused":
             refuse_existing(config.out, overwrite)
-            sidecar = find_sidecar(cmf.open(stages.finished))
+            sidecar = find_sidecar(cmf.open(shop.finished))
             assert sidecar is not None
             report |= {
                 "out": str(out),
@@ -138,7 +141,7 @@ def _teach(
         write_report(report, out)
         if report["out"]:
             work.retire()
-            stages.finished.replace(out)
+            shop.finished.replace(out)
     return report
 
 
@@ -189,13 +192,14 @@ def _with_earlier_exclusions(config: TeachConfig, base: cmf.CmfFile | None) -> T
 
 
 def _read_inputs(config: TeachConfig, base: cmf.CmfFile | None) -> Inputs:
+    data, router = part(config, DataSettings), part(config, RouterSettings)
     if base is None:
-        return read_inputs(config, Evidence({}))
+        return read_inputs(data, router, Evidence({}))
     ranked = [skill["id"] for skill in scored_classes(base.header)]
     staying = [name for name in ranked if name != config.replace]
     evidence = evidence_for_refit(base, ranked)
     require_gate_rows(evidence, [name for name in staying if Status.ACTIVE.holds(base.skill(name))])
-    return read_inputs(config, evidence, staying)
+    return read_inputs(data, router, evidence, staying)
 
 
 def _findings(done: Json, folder: Path) -> Json:

@@ -12,8 +12,8 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cmfjax._io.files import StrPath, explain_os_errors, publish
 from cmfjax.errors import FormatError, InputError
-from cmfjax.files import StrPath, explain_os_errors, publish
 
 _HEADER, _MAGIC = struct.Struct("<4sII"), b"APRT"
 _WHOLE_MODEL = _MAX_COUNT = 0xFFFFFFFF

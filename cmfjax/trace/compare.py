@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from cmfjax._io.files import Json, StrPath
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
-from cmfjax.taps import Key
 from cmfjax.trace.aprt import TensorFile
 from cmfjax.trace.folder import StoredTrace, is_wide, open_folder, stage_of
 from cmfjax.trace.stages import EXACT_STAGES, STAGES, parse_stages
 from cmfjax.trace.statistics import Tolerance, compare_tensors
+from cmfjax.trace.taps import Key
 
 _COMPARED_DETAILS = ("token_ids", "precision", "backend")
 _MISSING = ("missing_in_a", "missing_in_b")

@@ -11,11 +11,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from cmfjax._io.files import Json, StrPath, read_json_object, staging, write_json
 from cmfjax.errors import FormatError, InputError
-from cmfjax.files import Json, StrPath, read_json_object, staging, write_json
-from cmfjax.taps import Capture, Key
 from cmfjax.trace.aprt import TensorFile, write_tensor
 from cmfjax.trace.stages import canonical_name
+from cmfjax.trace.taps import Capture, Key
 
 SIDECAR, _VERSION = "trace.json", 1
 _STAGE_NAME = re.compile(r"(?=.{1,200}$)\w[\w.-]*(/\w[\w.-]*)*")

@@ -8,8 +8,8 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from cmfjax._io.files import Json, StrPath, publish
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, publish
 
 
 def plot_errors(report: Json, path: StrPath) -> None:

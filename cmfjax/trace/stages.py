@@ -4,7 +4,7 @@ import difflib
 import re
 
 from cmfjax.errors import InputError
-from cmfjax.taps import is_within
+from cmfjax.trace.taps import is_within
 
 WHOLE_MODEL_STAGES = ("final_norm", "lm_head")
 STAGES = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cmfjax.files import Json
+from cmfjax._io.files import Json
 from cmfjax.trace.aprt import TensorFile
 
 _CHUNK = 1 << 16

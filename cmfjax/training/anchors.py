@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
+from cmfjax._numeric.integers import ceil_div
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.errors import InputError
-from cmfjax.integers import ceil_div
-from cmfjax.pytrees import pytree
 from cmfjax.training.metrics import Sight, compare_logits
 
 # A readout alone takes more positions at once, since each chunk reads its whole matrix.

@@ -9,7 +9,6 @@ import jax
 
 from cmfjax.errors import InputError
 from cmfjax.training.thresholds import U64_MAX, Rule
-from cmfjax.training.unmeasured import from_held
 
 _ALLOWED = {
     "retention": (lambda x: -1 <= x <= 0, "in [-1, 0]"),
@@ -66,7 +65,9 @@ def _flatten(bounds: Bounds) -> tuple[list[Any], tuple[Any, ...]]:
 def _unflatten(structure: tuple[Any, ...], children: Any) -> Bounds:
     leaves, fixed = structure
     held = dict(fixed) | dict(zip(leaves, children, strict=True))
-    return from_held(Bounds, held | {"_leaves": leaves} if leaves else held)
+    bounds = object.__new__(Bounds)  # JAX also rebuilds a tree around leaves that are no bounds
+    vars(bounds).update(held | {"_leaves": leaves} if leaves else held)
+    return bounds
 
 
 jax.tree_util.register_pytree_with_keys(Bounds, _flatten, _unflatten)

@@ -7,8 +7,8 @@ from dataclasses import field, replace
 import jax
 import jax.numpy as jnp
 
-from cmfjax.pytrees import pytree
-from cmfjax.shapes import expect_shape
+from cmfjax._numeric.pytrees import pytree
+from cmfjax._numeric.shapes import expect_shape
 from cmfjax.training.metrics import Availability, Finding, Measured, Reason, first_reason
 from cmfjax.training.thresholds import Rule
 

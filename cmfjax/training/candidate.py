@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cmfjax._numeric.pytrees import pytree
+from cmfjax._numeric.shapes import expect_shape, same_structure
 from cmfjax.errors import InputError
-from cmfjax.pytrees import pytree
-from cmfjax.shapes import expect_shape, same_structure
 from cmfjax.training.anchors import Variables
 
 

@@ -7,27 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cmfjax import hosts
+from cmfjax._io.files import StrPath
 from cmfjax.errors import FormatError, InputError
-from cmfjax.files import StrPath
+from cmfjax.training.extremes import upgraded_worst
 
 State = TypeVar("State")
-_VERSION = 1
-
-
-def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _named_leaves(state: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=":") or "value": leaf
-        for path, leaf in jax.tree.leaves_with_path(state)
-    }
-
-
-def _stored_form(leaf: Any) -> np.ndarray:
-    return hosts.to_numpy(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+_VERSION = 2
 
 
 def save_checkpoint(folder: StrPath, state: Any) -> None:
@@ -39,10 +24,14 @@ def save_checkpoint(folder: StrPath, state: Any) -> None:
 
     if Path(folder).exists():
         raise InputError(f"{folder} already exists; give each checkpoint a folder of its own")
-    arrays = {name: _stored_form(leaf) for name, leaf in _named_leaves(state).items()}
-    stored = {name: array for name, array in arrays.items() if array.size}
+    # Orbax writes what spans hosts in shards. It refuses one host's own arrays, and empty ones.
+    leaves = {
+        name: np.asarray(leaf) if getattr(leaf, "is_fully_addressable", True) else leaf
+        for name, leaf in _named(jax.tree.map(_plain, state)).items()
+        if np.size(leaf)
+    }
     with ocp.PyTreeCheckpointer(use_compression=False) as checkpointer:
-        checkpointer.save(Path(folder).resolve(), {"version": _VERSION, "leaves": stored})
+        checkpointer.save(Path(folder).resolve(), {"version": _VERSION, "leaves": leaves})
 
 
 def restore_checkpoint(folder: StrPath, like: State) -> State:
@@ -50,25 +39,50 @@ def restore_checkpoint(folder: StrPath, like: State) -> State:
 
     It may come from `jax.eval_shape`. A leaf that has a sharding there gets the same one.
     """
+    stored, expected = _read(folder), _named(like)
+    for name in stored.keys() - expected.keys():
+        raise FormatError(f"{folder} holds {name}, which this state does not have")
+    leaves = [_restored(folder, name, stored.get(name), leaf) for name, leaf in expected.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _read(folder: StrPath) -> dict[str, np.ndarray]:
     import orbax.checkpoint as ocp
 
     try:
         with ocp.PyTreeCheckpointer() as checkpointer:
-            stored = checkpointer.restore(Path(folder).resolve())
-    except (OSError, ValueError) as error:
+            path, on_host = Path(folder).resolve(), ocp.RestoreArgs(restore_type=np.ndarray)
+            listed = checkpointer.metadata(path).item_metadata.tree
+            stored = checkpointer.restore(
+                path, restore_args=jax.tree.map(lambda _: on_host, listed)
+            )
+    except (OSError, ValueError, AttributeError) as error:
         raise FormatError(f"cannot read the checkpoint {folder}: {error}") from error
-    if stored.get("version") != _VERSION:
-        raise FormatError(
-            f"{folder} has checkpoint version {stored.get('version')}, not {_VERSION}"
-        )
-    expected = _named_leaves(like)
-    for name in stored["leaves"].keys() - expected.keys():
-        raise FormatError(f"{folder} holds {name}, which this state does not have")
-    leaves = [
-        _restored(folder, name, stored["leaves"].get(name), template)
-        for name, template in expected.items()
-    ]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    if (version := stored.get("version")) not in (1, _VERSION):
+        raise FormatError(f"{folder} has checkpoint version {version}, not 1 or {_VERSION}")
+    return _from_version_1(stored["leaves"]) if version == 1 else stored["leaves"]
+
+
+def _from_version_1(leaves: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A guard's state is known by its fields, wherever it lies in the tree."""
+    halves = (name.rpartition("gradient_peak") for name in leaves)
+    names = {f"{before}worst{after}" for before, found, after in halves if found}
+    return leaves | {name: upgraded_worst(leaves[name]) for name in names & leaves.keys()}
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _named(state: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=":") or "value": leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
 
 
 def _restored(folder: StrPath, name: str, found: Any, template: Any) -> jax.Array:
@@ -77,9 +91,6 @@ def _restored(folder: StrPath, name: str, found: Any, template: Any) -> jax.Arra
         wanted = jax.eval_shape(jax.random.key_data, template)
     if not wanted.size:
         found = np.zeros(wanted.shape, wanted.dtype)
-    elif found is not None and name.split(":")[-1] == "worst" and wanted.dtype == np.uint32:
-        # Release 0.1.0 stored the same bits of the guard's `worst` as floats.
-        found = found.view(np.uint32) if found.dtype == np.float32 else found
     if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         raise FormatError(f"{folder} has no {name} of {wanted.dtype}{list(wanted.shape)}")
     if _is_key(template):

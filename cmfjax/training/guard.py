@@ -12,14 +12,15 @@ import optax
 from jax import lax
 from optax.tree_utils import tree_where
 
+from cmfjax._numeric.pytrees import STATIC, pytree
+from cmfjax._numeric.shapes import expect_shape
 from cmfjax.errors import InputError
-from cmfjax.pytrees import STATIC, pytree
-from cmfjax.shapes import expect_shape
 from cmfjax.training.anchors import AnyAnchors, check_shapes, check_values, whole
 from cmfjax.training.bounds import Bounds, is_number, rules_of
 from cmfjax.training.canaries import Verdict
 from cmfjax.training.candidate import Trainable, as_arrays, propose_updates
 from cmfjax.training.explanations import explain, explain_measurement
+from cmfjax.training.extremes import NOTHING_SEEN, over_runs, worsened
 from cmfjax.training.judging import judge_anchors, judge_measurements
 from cmfjax.training.measurements import Measurement, baseline_of
 from cmfjax.training.metrics import Finding, Reason
@@ -64,12 +65,12 @@ class Guard:
     optimizer: optax.GradientTransformation = field(metadata=STATIC)
     anchors: AnyAnchors | None = None
     bounds: Bounds = field(default=Bounds())
-    check_every: int = field(default=4, metadata=STATIC)
+    check_every: int = field(default=1, metadata=STATIC)
     min_scale: float = field(default=1 / 16, metadata=STATIC)
     observe: bool = field(default=False, metadata=STATIC)
     measurements: Mapping[str, Measurement] = field(default_factory=dict, kw_only=True)
     """Canaries of your own, by name."""
-    peak_growth: float = field(default=1.0, kw_only=True, metadata=STATIC)
+    peak_growth: float = field(default=2.0, kw_only=True, metadata=STATIC)
     """What a refused spike multiplies the peak by, so that a lasting rise gets through at last."""
 
     def __post_init__(self) -> None:
@@ -92,7 +93,7 @@ class Guard:
             gradient_peak=jnp.float32(0),
             refusals_by_reason=jnp.zeros(len(Reason), jnp.int32),
             last_refusal=self._unmeasured(),
-            worst=np.full(4, np.nan, np.float32),  # type: ignore[arg-type]
+            worst=jnp.asarray(NOTHING_SEEN),
             halted=jnp.bool_(False),
             **self._baselines(start),
         )
@@ -147,9 +148,7 @@ class Guard:
 
     def suggest_bounds(self, state: GuardState, margin: float = 1.5) -> Bounds:
         """Bounds `margin` times as wide as the worst that a healthy run has shown so far."""
-        worst = np.reshape(jax.device_get(state.worst), (-1, 4))
-        utility, retention = np.fmin.reduce(worst[:, :2]).tolist()
-        drift, spike = np.fmax.reduce(worst[:, 2:]).tolist()
+        utility, retention, drift, spike = over_runs(state.worst)
         if math.isnan(spike if self.anchors is None else drift) or margin < 1:
             raise InputError("suggesting bounds needs a completed check and a margin of at least 1")
 
@@ -306,17 +305,12 @@ def _tallied(
     refused = (verdict.reason != Reason.NONE.value) & ~state.halted
     backing_off = refused & (not guard.observe)
     recovered = jnp.where(due, jnp.minimum(state.scale * _RECOVERY, 1), state.scale)
-    with jax.debug_nans(False):  # NaN stands for unmeasured here, and `worst` hides it again
-        spike = jnp.where(spike >= 0, spike, jnp.nan)
-        lows = jnp.fmin(state.worst[:2], jnp.stack([verdict.utility, verdict.retention]))
-        highs = jnp.fmax(state.worst[2:], jnp.stack([verdict.drift, spike]))
-        worst = jnp.concatenate([lows, highs])
     counted = refused & (jnp.arange(len(Reason), dtype=jnp.int32) == verdict.reason)
     return replace(
         state,
         scale=jnp.where(backing_off, jnp.maximum(state.scale / 2, guard.min_scale), recovered),
         refusals_by_reason=state.refusals_by_reason + counted.astype(jnp.int32),
         last_refusal=tree_where(refused, verdict, state.last_refusal),
-        worst=worst,
+        worst=worsened(state.worst, [verdict.utility, verdict.retention, verdict.drift, spike]),
         halted=state.halted | backing_off & (state.scale <= guard.min_scale),
     )

@@ -12,18 +12,17 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from optax.tree_utils import tree_where
 
+from cmfjax._numeric.pytrees import STATIC, pytree
+from cmfjax._numeric.shapes import expect_shape
 from cmfjax.errors import InputError
-from cmfjax.pytrees import STATIC
-from cmfjax.shapes import expect_shape
 from cmfjax.training.anchors import Variables
 from cmfjax.training.candidate import as_arrays
 from cmfjax.training.metrics import Availability, Finding, Reason, first_reason
-from cmfjax.training.unmeasured import disguising_pytree
 
 Against: TypeAlias = Literal["start", "accepted", "best"]
 
 
-@disguising_pytree
+@pytree
 class Measurement:
     """A number that must stay within `lower` and `upper`, inclusive. NaN never does.
 
@@ -47,7 +46,8 @@ class Measurement:
         edges = self.lower, self.upper
         if all(isinstance(edge, int | float) for edge in edges) and not self.lower <= self.upper:
             raise InputError(f"no value lies between the bounds {self.lower} and {self.upper}")
-        if not isinstance(self.read, Partial):
+        # JAX also rebuilds this tree around axis numbers, which are left as they are.
+        if callable(self.read) and not isinstance(self.read, Partial):
             object.__setattr__(self, "read", Partial(self.read))
 
 

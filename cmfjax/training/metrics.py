@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cmfjax import kernels
-from cmfjax.pytrees import STATIC, pytree
+from cmfjax._numeric.pytrees import STATIC, pytree
 
 
 class Reason(enum.IntEnum):

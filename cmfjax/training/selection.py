@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from cmfjax._numeric.integers import ceil_div
+from cmfjax._numeric.shapes import expect_shape
 from cmfjax.errors import InputError
-from cmfjax.integers import ceil_div
-from cmfjax.shapes import expect_shape
 
 
 def shuffled_rows(key: jax.Array, step: jax.Array, rows: int, batch: int) -> jax.Array:

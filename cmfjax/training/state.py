@@ -1,20 +1,20 @@
 """What the guard carries from step to step, and what it reports."""
 
-from dataclasses import field, fields
+from dataclasses import field, fields, replace
 from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from cmfjax.pytrees import STATIC
+from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax.training.canaries import Verdict
 from cmfjax.training.candidate import Trainable
+from cmfjax.training.extremes import upgraded_worst
 from cmfjax.training.metrics import Finding
-from cmfjax.training.unmeasured import as_bits, as_negative, disguising_pytree, from_held
 
 
-@disguising_pytree
+@pytree
 class GuardState:
     current: Trainable
     """Where training stands. It may hold steps that the canaries have not yet seen."""
@@ -30,9 +30,9 @@ class GuardState:
     refusals_by_reason: jax.Array
     """`[10]`, indexed by `Reason`."""
     last_refusal: Verdict
-    worst: jax.Array = as_bits()
-    """The lowest utility and retention and the highest drift and spike; NaN until measured."""
-    halted: jax.Array  # type: ignore[misc]
+    worst: jax.Array
+    """The lowest utility and retention and the highest drift and spike; out of range until seen."""
+    halted: jax.Array
     """Set by a refusal at the smallest scale. Later updates change nothing."""
     baselines: dict[str, Any] = field(default_factory=dict)
     """What each of your own measurements compares with."""
@@ -50,7 +50,7 @@ class GuardState:
         return self.refusals_by_reason.sum(-1)
 
 
-@disguising_pytree
+@pytree
 class StepReport:
     loss: jax.Array
     checked: jax.Array
@@ -58,8 +58,8 @@ class StepReport:
     verdict: Verdict
     """Once the guard has halted, it repeats the reason for that."""
     scale: jax.Array
-    spike: jax.Array = as_negative()
-    """NaN unless the guard observes or has a spike bound, and on the first step."""
+    spike: jax.Array
+    """-1 unless the guard observes or has a spike bound, and on the first step."""
     halted: jax.Array | bool = False
     watched: tuple[str, ...] = field(default=(), metadata=STATIC)
     """Which of utility, retention, drift and spike this guard measures."""
@@ -74,11 +74,11 @@ class StepReport:
             "halted": self.halted,
             "scale": self.scale,
         }
-        found |= {
-            name: getattr(self if name == "spike" else verdict, name) for name in self.watched
-        }
+        found |= {name: getattr(verdict, name) for name in self.watched if name != "spike"}
         found |= {name: verdict.measurement(name) for name in verdict.measurements}
         with jax.debug_nans(False):
+            if "spike" in self.watched:
+                found["spike"] = jnp.where(self.spike >= 0, self.spike, jnp.nan)
             return {prefix + name: jnp.asarray(x, jnp.float32) for name, x in found.items()}
 
 
@@ -97,12 +97,15 @@ def teach_flax_to_serialise() -> None:
         return [f.name for f in fields(tree) if not f.metadata.get("static")]
 
     def to_dict(tree: Any) -> dict[str, Any]:
-        return {name: serialization.to_state_dict(vars(tree)[name]) for name in names(tree)}
+        return {name: serialization.to_state_dict(getattr(tree, name)) for name in names(tree)}
 
     def from_dict(like: Any, stored: dict[str, Any]) -> Any:
-        held = vars(like)
-        read = {n: serialization.from_state_dict(held[n], stored[n], n) for n in names(like)}
-        return from_held(type(like), held | read)
+        read = {
+            n: serialization.from_state_dict(getattr(like, n), stored[n], n) for n in names(like)
+        }
+        if isinstance(like, GuardState):
+            read["worst"] = jax.tree.map(upgraded_worst, read["worst"])
+        return replace(like, **read)
 
     for cls in (GuardState, StepReport, Trainable, Verdict, Finding):
         serialization.register_serialization_state(cls, to_dict, from_dict)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cmfjax.pytrees import pytree
+from cmfjax._numeric.pytrees import pytree
 
 U64_MAX = 2**64 - 1
 

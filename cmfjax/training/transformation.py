@@ -1,6 +1,6 @@
 """The guard as an optax transformation, for loops that hold the parameters themselves."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,10 +14,7 @@ from cmfjax.training.anchors import AnyAnchors
 from cmfjax.training.bounds import Bounds
 from cmfjax.training.candidate import Trainable
 from cmfjax.training.guard import Guard, blank_report, has_canaries, take_step
-from cmfjax.training.measurements import Measurement
 from cmfjax.training.state import GuardState, StepReport
-
-_DEFAULT_BOUNDS, _PEAK_GROWTH = Bounds(spike=10.0), 2.0
 
 
 class GuardedState(NamedTuple):
@@ -141,33 +138,19 @@ def _find(tree: Any) -> GuardedState:
 def guarded(
     optimizer: optax.GradientTransformation,
     anchors: AnyAnchors | None = None,
-    bounds: Bounds = _DEFAULT_BOUNDS,
-    *,
-    measurements: Mapping[str, Measurement] | None = None,
-    check_every: int = 1,
-    min_scale: float = 1 / 16,
-    observe: bool = False,
-    peak_growth: float = _PEAK_GROWTH,
+    bounds: Bounds = Guard.bounds,
+    **options: Any,
 ) -> Guarded:
     """`optimizer` under the guard. Put it last in a chain, since it judges `params + updates`.
 
-    With no anchors or measurements it drops steps that are not finite, and spikes. A refused step
+    With no anchors or measurements it drops steps that are not finite. A refused step
     leaves every bit of the parameters and of `optimizer`'s state. With `check_every` above 1, a
     failed check restores that state exactly, and the parameters by the update `accepted - params`,
     so to rounding. State outside the optimiser, such as batch statistics, is not restored.
 
     `update` also takes `value`, the loss, which must be finite, and `check`, to judge this step.
-    The other arguments are those of `Guard`.
+    The other arguments, and their defaults, are those of `Guard`.
     """
-    guard = Guard(
-        optax.with_extra_args_support(optimizer),
-        anchors,
-        bounds,
-        check_every,
-        min_scale,
-        observe,
-        measurements=dict(measurements or {}),
-        peak_growth=peak_growth,
-    )
+    guard = Guard(optax.with_extra_args_support(optimizer), anchors, bounds, **options)
     additive = _Additive(guard)
     return Guarded(additive.init, additive.update)

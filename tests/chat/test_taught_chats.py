@@ -15,7 +15,7 @@ from cmfjax.teach import teach
 from tests.support import tiny
 from tests.support.templates import TEMPLATES, messages
 
-SYSTEM, PARCEL = "Sort.", "PARCEL #0502 >> NORTH NORTH"
+SYSTEM, PARCEL = "Sort.", tiny.parcel(502)
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "ns"]
 CALLED = {"role": "assistant", "tool_calls": [{"function": {"name": "n", "arguments": "{}"}}]}
 OPENING = messages(("user", PARCEL), ("assistant", "ok"))

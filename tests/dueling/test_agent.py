@@ -14,12 +14,12 @@ from tests.dueling.reference import close
 
 pytest.importorskip("gymnax", reason="the example agent needs the `agent` extra")
 
-from tools.dueling_agent.__main__ import main
-from tools.dueling_agent.agent import Agent
-from tools.dueling_agent.config import Config
-from tools.dueling_agent.replay import Replay, Transition
-from tools.dueling_agent.run import train
-from tools.dueling_agent.task import Task
+from tools.examples.dueling_agent.__main__ import main
+from tools.examples.dueling_agent.agent import Agent
+from tools.examples.dueling_agent.config import Config
+from tools.examples.dueling_agent.replay import Replay, Transition
+from tools.examples.dueling_agent.run import train
+from tools.examples.dueling_agent.task import Task
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 KEY = jax.random.key(0)

@@ -11,8 +11,8 @@ from cmfjax.engine.reading import read
 from cmfjax.engine.scoring import score_replies
 from cmfjax.errors import InputError
 from cmfjax.model import Sampling, generate, load, stream
+from cmfjax.model.packing import Example
 from cmfjax.model.sampling import pick, row_keys
-from cmfjax.packing import Example
 from tests.support import reference, tiny
 
 

@@ -6,13 +6,16 @@ import pytest
 from cmfjax.data import Row
 from cmfjax.engine import lanes as engine_lanes
 from cmfjax.engine import pages, scheduler
+from cmfjax.gates.checks import identity
 from cmfjax.gates.gate import Sample, Trial, gate_lanes
 from cmfjax.gates.table import G2
 from tests.support import tiny
 
 
 @pytest.fixture
-def g2(genome, adapted, monkeypatch):
+def g2(genome, adapted, monkeypatch, long_prompts):
+    monkeypatch.setattr(identity, "LONG_PROMPTS", long_prompts)
+
     def run(candidate=adapted, count=24):
         lanes = gate_lanes(candidate, include_quarantine=True)
         # These skills have no router, so every prompt stays with the backbone.

@@ -5,7 +5,7 @@ import pytest
 
 from cmfjax import cmf
 from cmfjax.gates import GateError, genome_verify, skill_gate
-from tests.support import edits
+from tests.support import edits, tiny
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def assert_refused(path, reports, message):
 
 def test_all_gates_activate_and_no_prompt_enters_the_file(ungated, reports):
     assert skill_gate(ungated, "parcels", list(reports.values()), "active")["auto_routable"]
-    assert b"PARCEL #" not in ungated.read_bytes()
+    assert tiny.parcel(7).encode() not in ungated.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["g1", "g2", "g3_false_accepts", "g3_recall", "quality"])

@@ -11,6 +11,7 @@ from cmfjax.gates.audit import audit
 from cmfjax.gates.checks.trunk import Trunk, compare_trunk
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.model import convert
+from cmfjax.model.settings import running_records
 from cmfjax.routing.descriptors import Descriptor, skills_hash
 from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
 from cmfjax.skills.lora.adapter import Adapter, append_adapter
@@ -102,12 +103,12 @@ def test_a_forged_quality_gate_fails_on_the_reviewers_examples(taught, genome, l
     assert list(failures(report)) == ["quality"]
 
 
-def test_a_table_that_takes_general_prompts_by_key_fails(genome, lesson, tmp_path, monkeypatch):
+def test_a_table_that_takes_general_prompts_by_key_fails(genome, lesson, tmp_path):
     path = tables.build_routed(genome, tmp_path, "key_first")
     forge(path, "plants")
     next(tmp_path.glob("*.npz")).unlink()
-    monkeypatch.setenv("CMF_LOOKUP_MODE", "off")
-    report = audit(path, genome, lesson["general_gate"])
+    with running_records(lookup_mode="off"):
+        report = audit(path, genome, lesson["general_gate"])
     assert "key_first took" in failures(report)["g2"]
     assert (statuses(report)["g3_recall"], "quality" in statuses(report)) == ("not_run", False)
 

@@ -11,7 +11,7 @@ from cmfjax.routing import Lanes
 from tests.support import edits, reference, tiny
 
 FULL = [(index, 0) for index in range(4)]
-PROMPTS = ["who wrote Hamlet", "PARCEL #0502 >> NORTH NORTH", "hi"]
+PROMPTS = ["who wrote Hamlet", tiny.parcel(502), "hi"]
 
 
 def write_dump(path, records, changed=None, meta=None):

@@ -18,7 +18,7 @@ from tests.support import edits, tables, tiny
 def prompts(tmp_path):
     rows = [
         {"prompt": "who wrote Hamlet", "lang": "en", "src": "two\nlines"},
-        {"prompt": "PARCEL #0502 >> NORTH NORTH", "lang": "xx", "src": "depot"},
+        {"prompt": tiny.parcel(502), "lang": "xx", "src": "depot"},
     ]
     return tiny.write_jsonl(tmp_path / "prompts.jsonl", rows)
 

@@ -1,11 +1,11 @@
 import pytest
 
 from cmfjax import cmf
+from cmfjax._numeric.stats import upper95
 from cmfjax.data import Row
 from cmfjax.gates.checks.route_eval import summarise
 from cmfjax.routing import Decision
 from cmfjax.routing.descriptors import Descriptor, skills_hash
-from cmfjax.stats import upper95
 from tests.support import tiny
 
 

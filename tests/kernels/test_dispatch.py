@@ -9,7 +9,7 @@ import pytest
 from cmfjax import kernels
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.kernels import dispatch
-from tools import kernel_cases
+from tools.support import kernel_cases
 
 LOGITS = np.zeros((1, 128), np.float32)
 without_gpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about having no GPU")

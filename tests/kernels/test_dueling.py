@@ -7,7 +7,7 @@ import pytest
 from cmfjax import dueling, kernels
 from cmfjax.kernels.dispatch import stand_in
 from tests.support.hopper import kernels_in
-from tools import kernel_cases
+from tools.support import kernel_cases
 
 pytestmark = pytest.mark.kernels
 

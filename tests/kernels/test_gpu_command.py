@@ -8,16 +8,16 @@ import pytest
 
 from cmfjax import kernels
 from cmfjax.kernels import dispatch
-from tools import kernel_cases
+from tools.support import kernel_cases
 
 pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture
 def tool():
-    from tools import bench_kernels  # it loads PyTorch, which collecting tests should not
+    from tools.benchmarks import kernels  # it loads PyTorch, which collecting tests should not
 
-    return bench_kernels
+    return kernels
 
 
 def test_a_rehearsal_checks_and_times_every_kernel(tool, capsys):
@@ -80,7 +80,7 @@ def test_only_kernels_that_always_passed_and_won_are_recorded(tool, tmp_path, mo
 
 def test_pytorch_is_timed_on_the_same_work():
     pytest.importorskip("torch")
-    from tools import kernel_peers
+    from tools.support import kernel_peers
 
     for case in kernel_cases.tiny_cases():
         results = kernel_peers.evaluate(case, kernel_peers.tensors(case))

@@ -11,7 +11,7 @@ import pytest
 from cmfjax.engine.generation import greedy_logits
 from cmfjax.model import load
 from cmfjax.model.nn.ffn import mixture
-from cmfjax.taps import untapped
+from cmfjax.trace.taps import untapped
 from tests.support import reference, tiny
 from tests.support.hopper import shaped_for_gpu
 from tools.gpu_check.models import model_config, random_weights

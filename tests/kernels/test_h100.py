@@ -101,7 +101,7 @@ def step_program(name, layers=None, **changes):
         mock.patch.object(training, "backbone_output", backbone_output),
     ):
         lesson, guard = training.prepare(model, examples, examples, examples[:4], recipe)
-    start = partial(recipe.method.initial, model.config, layers=recipe.layers, seed=0)
+    start = partial(recipe.form.initial, model.config, layers=recipe.layers, seed=0)
     state = jax.eval_shape(Guard.init, guard, jax.eval_shape(start, model.weights))
     return compiled(train_step, lesson, guard, state, donated=2)
 

@@ -12,7 +12,7 @@ from cmfjax import kernels
 from cmfjax.kernels import mosaic
 from cmfjax.kernels.dispatch import stand_in
 from tests.support.hopper import compile_for_h100, kernels_in, require_compiler, shaped_for_gpu
-from tools import kernel_cases
+from tools.support import kernel_cases
 
 pytestmark = pytest.mark.kernels
 AWKWARD = kernel_cases.awkward_cases()

@@ -9,7 +9,7 @@ import pytest
 from jax.tree_util import Partial
 from scipy.special import log_softmax
 
-from cmfjax import kernels
+from cmfjax.kernels.linear_entropy import linear_cross_entropy, linear_kl_divergence
 from cmfjax.model.linear.dense import Dense
 from cmfjax.model.settings import BF16
 
@@ -23,8 +23,8 @@ LABELS, WEIGHTS = rng.integers(VOCAB, size=(1, 5)), rng.uniform(1, 2, (1, 5)).as
 def losses(kind, precision, matrix, hidden, labels=LABELS, target=TARGET, **options):
     head = Partial(lambda matrix, x: Dense(matrix, transposed=False)(x, precision), matrix)
     if kind == "kl":
-        return kernels.linear_kl_divergence(head, target, hidden, **options)
-    return kernels.linear_cross_entropy(head, hidden, labels, **options)
+        return linear_kl_divergence(head, target, hidden, **options)
+    return linear_cross_entropy(head, hidden, labels, **options)
 
 
 def closed_form(kind):

@@ -13,7 +13,7 @@ from cmfjax import dueling, kernels
 from cmfjax.engine.paths import describe_path
 from cmfjax.kernels.dispatch import stand_in
 from cmfjax.model import bf16_compute, convert, forward, generate, generate_padded, load
-from cmfjax.packing import Example
+from cmfjax.model.packing import Example
 from cmfjax.routing.decision import Router, decide
 from cmfjax.routing.descriptors import Descriptor
 from cmfjax.skills.ffn.record import initial_params

@@ -5,7 +5,7 @@ import pytest
 from jax.test_util import check_grads
 
 from cmfjax import kernels
-from tools import kernel_cases
+from tools.support import kernel_cases
 
 
 @pytest.mark.parametrize("case", kernel_cases.awkward_cases(), ids=str)

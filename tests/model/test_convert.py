@@ -133,7 +133,7 @@ def test_a_pinned_revision_reaches_the_hub(checkpoint, tmp_path, monkeypatch, cl
 
     for function in ("hf_hub_download", "snapshot_download"):
         monkeypatch.setattr(f"huggingface_hub.{function}", download)
-    flags = ("--model", "some/model", "--revision", "v2", "--output", tmp_path / "m.cmf")
+    flags = ("--model", "some/model@v2", "--out", tmp_path / "m.cmf")
     assert cli("convert", *flags).code == 0
     # The hub's cache names a folder for its commit, and the weights come from that commit.
     assert (asked[0], set(asked[1:])) == (("some/model", "v2"), {("some/model", checkpoint.name)})

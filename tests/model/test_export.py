@@ -8,7 +8,7 @@ from cmfjax import cmf
 from cmfjax.model import convert, export, forward, load
 from tests.support import peers, tiny
 
-PARCEL = "PARCEL #0502 >> NORTH NORTH"
+PARCEL = tiny.parcel(502)
 
 
 def test_a_backbone_survives_export_in_shards(checkpoint, tmp_path, monkeypatch):

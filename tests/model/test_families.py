@@ -6,7 +6,7 @@ import pytest
 
 from cmfjax.engine.scoring import score_replies
 from cmfjax.model import convert, export, forward, load
-from cmfjax.packing import Example
+from cmfjax.model.packing import Example
 from cmfjax.skills.ffn.record import append_ffn_skill
 from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.training import Bounds
@@ -113,7 +113,7 @@ def test_other_layouts_of_a_tied_model_convert(tmp_path, layout):
 def test_the_models_repetition_penalty_is_applied_when_sampling_and_exported(tmp_path):
     import torch
 
-    from cmfjax.files import read_json
+    from cmfjax._io.files import read_json
     from cmfjax.model import Sampling
     from cmfjax.routing import Lanes
 

@@ -73,7 +73,7 @@ def test_bf16_holds_half_the_bytes_and_multiplies_bfloat16(genome):
 
 
 def test_running_in_another_precision_than_was_gated_warns(taught, cli):
-    command = ("run", taught.path, "-p", "PARCEL #0503 >> SOUTH SOUTH", "-n", 4)
+    command = ("run", taught.path, "-p", tiny.parcel(503), "-n", 4)
     rounded = cli(*command, "--precision", "bf16")
     assert (rounded.out, "gated with precision highest" in rounded.err) == ("s\n", True)
     assert "warning" not in cli(*command).err

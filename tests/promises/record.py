@@ -1,10 +1,9 @@
-"""At a release: record its interface, and a file of each format that it writes.
+"""At a release: record what its manual shows, and a file of each format that it writes.
 
 python -m tests.promises.record [--again]
 """
 
 import json
-import runpy
 import sys
 import tarfile
 import tempfile
@@ -22,10 +21,10 @@ from cmfjax.model import convert
 from cmfjax.routing import Lanes
 from cmfjax.teach import TeachConfig, teach
 from cmfjax.training import Guard, ModelAnchors, save_checkpoint
-from tests.support import tiny
+from tests.support import manuals, tiny
 
 ARCHIVE = Path(__file__).resolve().with_name(f"stored-{cmfjax.__version__}.tar.xz")
-PROMPTS = ["PARCEL #0503 >> SOUTH SOUTH", "wx@998~+++|||", "who wrote Hamlet"]
+PROMPTS = [tiny.parcel(503), tiny.weather(998), "who wrote Hamlet"]
 
 
 def write_models():
@@ -79,7 +78,7 @@ def write_states():
 if __name__ == "__main__":
     if ARCHIVE.exists() and "--again" not in sys.argv:
         sys.exit(f"{ARCHIVE.name} exists; pass --again only if that version is not released")
-    runpy.run_module("tests.promises.interface", run_name="__main__")
+    manuals.RELEASED.write_text(json.dumps(manuals.current(), indent=1) + "\n")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_models()
         write_measurements()

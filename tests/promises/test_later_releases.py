@@ -10,7 +10,7 @@ import cmfjax
 from cmfjax import cmf
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
-from cmfjax.teach.provenance import gate_uses
+from cmfjax.teach.report.provenance import gate_uses
 from tests.promises import test_stored_files as first
 
 ARCHIVES = sorted(Path(__file__).parent.glob("stored-*.tar.xz"))[1:]
@@ -65,3 +65,4 @@ def test_a_logit_dump(cli):
 test_a_trace = first.test_a_trace
 test_a_journal_resumes = first.test_a_journal_resumes
 test_a_checkpoint_of_the_guard = first.test_a_checkpoint_of_the_guard
+test_a_checkpoint_continues = first.test_a_checkpoint_of_version_1_loses_its_nan_and_continues

@@ -1,7 +1,9 @@
 """Files that version 0.1.0 wrote must keep opening. Never rewrite the archive: add another."""
 
 import json
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import jax
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 
 from cmfjax import cmf, gates, replay
 from cmfjax.gates.dumps import index_records, read_logits
@@ -16,7 +19,7 @@ from cmfjax.replay import loop
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
 from cmfjax.teach import replay_training
-from cmfjax.teach.provenance import gate_uses
+from cmfjax.teach.report.provenance import gate_uses
 from cmfjax.training import Guard, ModelAnchors, restore_checkpoint, strict
 from tools.examples import strict_roster
 
@@ -85,7 +88,7 @@ def test_a_logit_dump(cli):
 
 
 def compare_dumps(cli, model, prompts):
-    assert cli("logits-compare", "logits.bin", "logits.bin").code != 2
+    assert cli("logits-compare", "logits.bin", "logits.bin").json["bit_identical"] == prompts
     again = ("--prompts-jsonl", "prompts.jsonl", "--out", "again.bin", "--tokens", 1)
     assert cli("dump-logits", model, *again).code == 0
     stored, fresh = (
@@ -111,6 +114,9 @@ def test_a_journal_resumes():
     [ask] = runner.run(plan, "order-1", {"items": 3}).asks
     runner.respond(ask, {"ok": True})
     assert runner.run(plan, "order-1", {"items": 3}).context["pay"] == 12
+    assert replay.verify(replay.load("orders.sqlite").runs[0]).verified
+    with closing(sqlite3.connect("orders.sqlite")) as journal:
+        assert journal.execute("PRAGMA user_version").fetchall() == [(2,)]
 
 
 def test_imported_runs():
@@ -127,7 +133,10 @@ def test_a_digest_tape():
 def test_a_kept_work_folder():
     verdict = replay_training("parcels.cmf.work")
     # Another processor or JAX may round differently. Of the first state, only this is computed.
-    assert verdict.status == "verified" or verdict.step or verdict.leaves == ("accepted_features",)
+    rounded = (
+        ("accepted_features", "current.", "accepted.") if verdict.step else "accepted_features"
+    )
+    assert [leaf for leaf in verdict.leaves if not leaf.startswith(rounded)] == []
 
 
 def test_a_training_view():
@@ -146,12 +155,21 @@ def test_a_checkpoint_of_the_guard():
     np.testing.assert_allclose(restored["guard"].params, np.eye(3) - 0.01, atol=1e-6)
 
 
-def test_a_checkpoint_of_the_guard_continues_though_it_holds_nan():
+def test_a_checkpoint_of_version_1_loses_its_nan_and_continues():
     guard = Guard(optax.adam(0.01), ModelAnchors(lambda w, x: x @ w, jnp.eye(3), jnp.arange(3)))
     like = jax.eval_shape(lambda: {"guard": guard.init(jnp.eye(3)), "key": jax.random.key(0)})
     state = restore_checkpoint("checkpoint", like)["guard"]
-    assert np.isnan(state.worst).all()
+    np.testing.assert_array_equal(state.worst, guard.init(jnp.eye(3)).worst)
     with jax.debug_nans():
         state, report = jax.jit(guard.update)(state, jnp.ones((3, 3)), 1.0, True)
     assert (state.step, report.verdict.retention) == (2, 0)
     np.testing.assert_allclose(state.accepted.params, np.eye(3) - 0.02, atol=1e-5)
+
+
+@pytest.mark.parametrize("held_as", [np.float32, np.uint32])
+def test_a_guard_that_flax_serialised_keeps_what_it_had_measured(held_as):
+    guard = Guard(optax.sgd(0.1))
+    stored = serialization.to_state_dict(like := guard.init(jnp.ones(2)))
+    stored["worst"] = np.float32([np.nan, np.nan, np.nan, 7]).view(held_as)
+    state = serialization.from_bytes(like, serialization.msgpack_serialize(stored))
+    assert np.isfinite(state.worst).all() and guard.suggest_bounds(state, 2).spike == 14

@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from unittest import mock
 
-from cmfjax.replay.areev_store import import_runs
+from cmfjax.replay.journals.areev_store import import_runs
 
 RECORDED = Path(__file__).with_name("model_runs.json.xz")
 SCHEMA = {

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from cmfjax.replay import Plan, load, shadow, verify
-from cmfjax.replay.values import first_difference
+from cmfjax.replay.values.comparison import first_difference
 from tests.replay.generate import mutate, random_plan, random_result
 from tests.support import peers
 

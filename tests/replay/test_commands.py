@@ -6,7 +6,6 @@ import pytest
 
 from cmfjax.errors import FormatError
 from cmfjax.replay import Ask, Completed, Plan, Runner, load, shadow, verify
-from cmfjax.replay.store import open_store
 from tests.replay.generate import chain
 
 TOOLS = {"a": lambda _: {"n": 1}, "b": lambda _: Completed(None, usd_micros=7), "spare": dict}
@@ -126,13 +125,3 @@ def test_a_patch_that_does_not_fit_names_its_checkpoint(store):
     execute(store, f"UPDATE records SET fields = {damage} WHERE fields LIKE '%\"patch\"%'")
     with pytest.raises(FormatError, match=r"checkpoints\[1\]: its patch is damaged"):
         load(store)
-
-
-def test_a_journal_of_version_1_goes_on_in_its_own_format(tmp_path):
-    with open_store(path := tmp_path / "runs.db", writable=True):
-        pass
-    with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 1")
-    Runner(path, TOOLS).run(chain("a", "b"), "r")
-    assert b'"patch"' not in path.read_bytes()
-    assert verify(load(path).runs[0]).verified

@@ -19,7 +19,7 @@ from cmfjax.replay import (
     verify,
 )
 from cmfjax.replay.sweep import VERDICTS, sweep
-from cmfjax.replay.values import first_difference
+from cmfjax.replay.values.comparison import first_difference
 from cmfjax.routing import Lanes
 from tests.replay import stand_in
 from tests.replay.generate import Crash, chain

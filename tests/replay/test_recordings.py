@@ -5,8 +5,8 @@ import json
 import pytest
 
 from cmfjax.replay import Plan, PlanError, Recording, shadow, verify
-from cmfjax.replay.catalog import Catalog
-from cmfjax.replay.values import first_difference
+from cmfjax.replay.plans.catalog import Catalog
+from cmfjax.replay.values.comparison import first_difference
 
 NAMES = "ask branch budget cancel cycle diamond fanout linear retry subgraph"
 

@@ -201,7 +201,7 @@ def test_no_part_of_any_state_can_be_changed(path, monkeypatch):
         states.extend([arguments[1], state])
         return state, commands
 
-    monkeypatch.setattr("cmfjax.replay.runner.step", watched)
+    monkeypatch.setattr("cmfjax.replay.drivers.runner.step", watched)
     for rng in map(random.Random, range(8, 22)):
         random_recording(path, rng, random_plan(rng, 5), 2, unusual=True, name=str(rng.random()))
     assert any(state.send_tasks for state in states) and any(state.asks for state in states)

@@ -4,8 +4,8 @@ import pytest
 
 from cmfjax.replay import Completed, Env, Executor, Plan, PlanError, State, step
 from cmfjax.replay import messages as m
-from cmfjax.replay.conditions import parse_condition
-from cmfjax.replay.plan import MAX_NODES
+from cmfjax.replay.plans.conditions import parse_condition
+from cmfjax.replay.plans.plan import MAX_NODES
 from tests.replay.generate import chain
 
 

@@ -8,12 +8,12 @@ from cmfjax.routing import Lanes
 from cmfjax.routing.descriptors import skills_hash
 from tests.support import tiny
 
-PARCEL, GENERAL = "PARCEL #0502 >> NORTH NORTH", "who wrote Hamlet"
+PARCEL, GENERAL = tiny.parcel(502), "who wrote Hamlet"
 
 
 def test_each_lane_of_a_mixed_batch_equals_its_cold_run(taught, genome):
     lanes = Lanes(taught.path)
-    prompts = [PARCEL, GENERAL, "PARCEL #0503 >> SOUTH SOUTH", "who wrote Emma"]
+    prompts = [PARCEL, GENERAL, tiny.parcel(503), "who wrote Emma"]
     replies = lanes.run(prompts, 6)
     assert [reply.decision.target for reply in replies] == ["parcels", "backbone"] * 2
     assert replies == [Lanes(taught.path).run([prompt], 6)[0] for prompt in prompts]

@@ -11,9 +11,9 @@ import pytest
 from cmfjax.errors import InputError
 from cmfjax.model import Sampling, generate, generate_padded
 from cmfjax.routing import Lanes, RoutedModel
-from tests.support import tables
+from tests.support import tables, tiny
 
-PROMPTS = ["PARCEL #0003 >> SOUTH SOUTH", "Who wrote Hamlet?", "PARCEL #0010 >> NORTH NORTH", ""]
+PROMPTS = [tiny.parcel(503), "Who wrote Hamlet?", tiny.parcel(510), ""]
 
 
 @pytest.fixture(scope="module")

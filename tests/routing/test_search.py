@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
+from cmfjax._numeric.stats import upper95
 from cmfjax.routing import Router, decide
 from cmfjax.routing.descriptors import Descriptor
 from cmfjax.routing.fitting.classifier import Whitening, left_out_scores, train_machines
 from cmfjax.routing.fitting.search import Fixed, search
 from cmfjax.routing.fitting.separation import Separation
 from cmfjax.routing.fitting.thresholds import Goal, best_handicaps, best_threshold, leads
-from cmfjax.stats import upper95
 
 SPREAD = np.r_[0, 0.01, np.full(46, 0.1)]
 

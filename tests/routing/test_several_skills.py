@@ -9,7 +9,7 @@ from cmfjax.routing import Decision, Lanes
 from cmfjax.teach import teach
 from tests.support import tiny
 
-PROMPTS = ["PARCEL #0502 >> NORTH NORTH", "who wrote Hamlet", "wx@999~---|||"]
+PROMPTS = [tiny.parcel(502), "who wrote Hamlet", tiny.weather(999)]
 
 
 def second_skill(base, lesson, folder):

@@ -13,7 +13,7 @@ from cmfjax.routing.fitting.samples import in_territory
 from cmfjax.routing.fitting.search import Extras, Fixed, search
 from cmfjax.routing.fitting.thresholds import Goal
 from cmfjax.teach import teach
-from cmfjax.teach.overlap import overlapping_topics
+from cmfjax.teach.preflight.topics import overlapping_topics
 from tests.support import tiny
 
 CARD = Row("Why hasn't my replacement card arrived yet?")

@@ -25,7 +25,7 @@ from cmfjax.server.sequences import Order
 from cmfjax.server.served import Served
 from tests.support import edits, tiny
 
-PARCEL, QUESTION = "PARCEL #0502 >> NORTH NORTH", "Who wrote Hamlet?"
+PARCEL, QUESTION = tiny.parcel(502), "Who wrote Hamlet?"
 
 
 @contextmanager

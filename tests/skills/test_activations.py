@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cmfjax.model import load
-from cmfjax.packing import Example
+from cmfjax.model.packing import Example
 from cmfjax.skills import activations
 
 MAPS = Path("/proc/self/maps")

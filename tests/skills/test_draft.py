@@ -11,9 +11,10 @@ from cmfjax.data import Row
 from cmfjax.errors import InputError
 from cmfjax.routing import Lanes
 from cmfjax.skills import Draft
+from tests.support import tiny
 from tools.examples import own_skill
 
-ROWS = [Row("PARCEL #0003 >> SOUTH SOUTH", "s"), Row("Hi", "n")]
+ROWS = [Row(tiny.parcel(503), "s"), Row("Hi", "n")]
 
 
 def nudged(tree):

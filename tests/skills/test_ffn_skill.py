@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from cmfjax.engine.generation import greedy_logits
 from cmfjax.engine.scoring import score_replies
 from cmfjax.model import convert, generate, load
-from cmfjax.packing import Example, pack
+from cmfjax.model.packing import Example, pack
 from cmfjax.skills.ffn.record import append_ffn_skill, as_loaded, initial_params, overlay
 from cmfjax.skills.tuning import training
 from cmfjax.skills.tuning.step import train_step

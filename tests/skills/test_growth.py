@@ -70,7 +70,7 @@ def test_routing_with_shells_matches_float64(grown, growth, mounted):
         forward(
             model.config,
             model.weights,
-            np.array([model.frame.encode_prompt("PARCEL #0502 >> NORTH NORTH")]),
+            np.array([model.frame.encode_prompt(tiny.parcel(502))]),
         )
     x, chosen, output = (values[0] for values in captured.values.values())
     experts = [f"{BANK}.{e}" for e in range(EXPERTS)] + [
@@ -132,7 +132,7 @@ def test_g2_passes_only_on_the_prompts_that_no_grown_expert_touched(grown, lesso
         == 0
     )
     assert cli(*evaluate).json["modes"][0]["hits"] == on["hits"]
-    audited = cli("audit", path, "--base", base, "--general", prompts[1], "--tokens", 3)
+    audited = cli("audit", path, "--base", base, "--general", prompts[1], "--max-tokens", 3)
     assert audited.code == 0
     assert f"{on['hits']} more touched a grown expert" in audited.out
 

@@ -21,7 +21,7 @@ from cmfjax.engine.paths import describe_path
 from cmfjax.engine.scoring import score_replies
 from cmfjax.gates.checks.identity import check_identity
 from cmfjax.model import generate
-from cmfjax.packing import Example
+from cmfjax.model.packing import Example
 from cmfjax.routing import Lanes
 from cmfjax.skills.tuning.step import placed
 from cmfjax.skills.tuning.training import Recipe, train_skill

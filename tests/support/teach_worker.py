@@ -19,7 +19,7 @@ from cmfjax import cli
 from cmfjax.errors import InputError
 from cmfjax.skills.tuning import training
 from cmfjax.teach import pipeline
-from cmfjax.teach.replicas import require_same_outcome
+from cmfjax.teach.work.replicas import require_same_outcome
 
 CHECKPOINT_STEP, LAST_STEP = 28, 32
 

@@ -1,6 +1,7 @@
 """A tiny random Llama with a real tokenizer, and a skill that it can learn in seconds."""
 
 import json
+import random
 from functools import cache
 
 import numpy as np
@@ -33,6 +34,15 @@ CONFIG = {
     "pad_token_id": 2,
 }
 
+_SIGNS = ("NORTH", "SNOW"), ("SOUTH", "SAND")
+_GOODS = (
+    "BARRELS", "BASKETS", "BLANKETS", "BOTTLES", "BUCKETS", "CANDLES", "CARPETS", "CHISELS",
+    "CRAYONS", "CUSHIONS", "FUNNELS", "GOGGLES", "HAMMERS", "HELMETS", "JACKETS", "KETTLES",
+    "LADDERS", "LANTERNS", "MAGNETS", "MIRRORS", "NAPKINS", "PADDLES", "PENCILS", "PILLOWS",
+    "PUZZLES", "RIBBONS", "SADDLES", "SHOVELS", "SPONGES", "TEAPOTS", "TRUMPETS", "VIOLINS",
+    "WALLETS", "WHISTLES", "WRENCHES", "ZIPPERS",
+)  # fmt: skip
+
 
 def short_general_prompts():
     """Short ones, because every new length is another compilation."""
@@ -40,11 +50,14 @@ def short_general_prompts():
 
 
 def parcel_examples(numbers):
-    sides = ("NORTH", "SOUTH")
-    return [
-        {"prompt": f"PARCEL #{n:04} >> {sides[n % 2]} {sides[n % 2]}", "response": "ns"[n % 2]}
-        for n in numbers
-    ]
+    """Each has its own goods. Only a rule, and not the likest example, gives a new one's side."""
+    return [{"prompt": parcel(n), "response": "ns"[n % 2]} for n in numbers]
+
+
+def parcel(number):
+    rng = random.Random(number)
+    goods, signs = rng.sample(_GOODS, 3), rng.choices(_SIGNS[number % 2], k=3)
+    return " ".join(["PARCEL", *goods, ">>", *signs])
 
 
 @cache
@@ -58,7 +71,8 @@ def tokenizer_json(markers=CHATML, bos=None):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    extra = ["user\nassistant\n", "PARCEL # >> NORTH SOUTH"] * 50
+    words = " ".join(["PARCEL >>", *_SIGNS[0], *_SIGNS[1], *_GOODS])
+    extra = ["user\nassistant\n", words] * 50
     tokenizer.train_from_iterator(short_general_prompts() + extra, trainer)
     if bos:
         special = [(bos, tokenizer.token_to_id(bos))]
@@ -129,8 +143,9 @@ def write_lesson(folder):
 
 # A random model's top token flips at the slightest change, so its bounds are wide.
 SETTINGS = {
+    "method": "ffn",
     "steps": 60,
-    "learning_rate": 5e-3,
+    "learning_rate": 1e-2,
     "retention_weight": 0.3,
     "retention_bound": -0.9,
     "drift_bound": 20.0,
@@ -146,4 +161,9 @@ def teach_config(model, lesson, out, **changes):
 
 
 def weather_examples(numbers):
-    return [{"prompt": f"wx@{n:03}~{'+-'[n % 2] * 3}|||", "response": "hc"[n % 2]} for n in numbers]
+    return [{"prompt": weather(n), "response": "hc"[n % 2]} for n in numbers]
+
+
+def weather(number):
+    station = "".join(random.Random(number).choices("qxzjk%$^", k=6))
+    return f"wx@{station}~{'+-'[number % 2] * 3}|||"

@@ -8,7 +8,7 @@ from cmfjax.routing import Lanes
 from cmfjax.teach import teach
 from tests.support import adapters, tiny
 
-PROMPTS = ["PARCEL #0502 >> NORTH NORTH", "who wrote Hamlet", "PARCEL #0503 >> SOUTH SOUTH"]
+PROMPTS = [tiny.parcel(502), "who wrote Hamlet", tiny.parcel(503)]
 
 
 def skill_as_adapter(taught, folder, strength):
@@ -67,7 +67,7 @@ def test_the_examples_that_got_worse_are_listed(failed, taught):
     page = Path(failed["reports"][0]).read_text("utf-8")
     assert f"Examples that got worse: {len(right)}" in page
     assert "parcels routes exactly as before" in page
-    assert b"PARCEL #" not in Path(failed["out"]).read_bytes()
+    assert tiny.parcel(7).encode() not in Path(failed["out"]).read_bytes()
 
 
 def test_each_use_of_a_gate_set_is_counted(failed, taught, lesson, cli):

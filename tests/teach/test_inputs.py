@@ -7,11 +7,15 @@ from cmfjax.replay import Plan
 from cmfjax.routing.evidence import Evidence
 from cmfjax.teach import TeachConfig
 from cmfjax.teach.inputs import read_inputs
-from cmfjax.teach.preflight import repeated_examples
-from cmfjax.teach.workspace import open_workspace
+from cmfjax.teach.preflight.estimate import repeated_examples
+from cmfjax.teach.work.workspace import open_workspace
 from tests.support import tiny
 
 EXAMPLES = tiny.parcel_examples(range(200))
+
+
+def inputs_of(config):
+    return read_inputs(config, config, Evidence({}))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +87,7 @@ def test_missing_sets_are_made_and_built_in_prompts_can_be_excluded(lesson):
     config = TeachConfig(
         model="m", id="p", examples=lesson["examples"], out="o", exclude_general=("money", "Hobbit")
     )
-    inputs = read_inputs(config, Evidence({}))
+    inputs = inputs_of(config)
     digests = [row.digest for rows in inputs.sets.values() for row in rows]
     assert len(digests) == len(set(digests))
     assert len(inputs.train) + len(inputs.calibration) + len(inputs.gate) == 200
@@ -97,8 +101,7 @@ def test_named_columns_leave_the_other_files_as_they_are(lesson, tmp_path):
     table.write_text("Side;Ticket\n" + "".join(f"{r['response']};{r['prompt']}\n" for r in rows))
     named = {"examples": table, "prompt_column": "ticket", "response_column": "side"}
     clean, saved = (
-        read_inputs(tiny.teach_config("m", lesson, "o", **changes), Evidence({})).sets
-        for changes in ({}, named)
+        inputs_of(tiny.teach_config("m", lesson, "o", **changes)).sets for changes in ({}, named)
     )
     for name, expected in clean.items():
         assert [(r.prompt, r.response) for r in saved[name]] == [
@@ -109,7 +112,7 @@ def test_named_columns_leave_the_other_files_as_they_are(lesson, tmp_path):
 def test_repeats_and_conflicts_are_counted_and_kept(tmp_path):
     again = [EXAMPLES[0], EXAMPLES[0], {"prompt": EXAMPLES[4]["prompt"].lower(), "response": "s"}]
     path = tiny.write_jsonl(tmp_path / "e.jsonl", [*EXAMPLES, *again])
-    inputs = read_inputs(TeachConfig(model="m", id="p", examples=path, out="o"), Evidence({}))
+    inputs = inputs_of(TeachConfig(model="m", id="p", examples=path, out="o"))
     assert len(inputs.train) + len(inputs.calibration) + len(inputs.gate) == 203
     assert repeated_examples(inputs.describe()["repeats"]) == (
         "In e.jsonl, rows that repeat another: 2; prompts with conflicting responses: 1 "

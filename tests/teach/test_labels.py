@@ -10,6 +10,7 @@ import pytest
 from scipy.special import softmax
 
 from cmfjax import cmf
+from cmfjax._numeric.stats import lower95
 from cmfjax.data import Row
 from cmfjax.data.variants import Variant
 from cmfjax.errors import FormatError, InputError, UnsupportedError
@@ -19,11 +20,10 @@ from cmfjax.routing.fitting import states as state_cache
 from cmfjax.routing.labels.spelling import spelling_features
 from cmfjax.skills.labels.discriminants import Spread
 from cmfjax.skills.labels.fitting import fit_head
-from cmfjax.stats import lower95
 from cmfjax.teach import teach
 from tests.support import tiny
 
-PARCEL = "PARCEL #0503 >> SOUTH SOUTH"
+PARCEL = tiny.parcel(503)
 
 
 def blobs(count, seed, noise=1.5):
@@ -155,7 +155,7 @@ def test_auto_picks_labels_and_every_answer_has_its_confidence(labelled, cli):
 
 
 def test_the_head_and_not_the_router_learns_near_misses(labelled, genome, lesson, tmp_path):
-    near = [f"PARCEL #{n:04} << LOST {n * 7} LOST" for n in range(60)]
+    near = [tiny.parcel(n).partition(">>")[0] + "<< LOST LOST" for n in range(60)]
     path = tiny.write_jsonl(tmp_path / "near.jsonl", near)
     config = config_for(genome, lesson, tmp_path / "p.cmf", near_miss=path)
     report = teach(config, cache=Path(labelled["out"]).with_name("cache"))

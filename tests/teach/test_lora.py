@@ -10,14 +10,14 @@ from cmfjax import cmf
 from cmfjax.data import Row
 from cmfjax.errors import InputError
 from cmfjax.model import convert, export, forward, load
-from cmfjax.packing import Example
+from cmfjax.model.packing import Example
 from cmfjax.routing import Lanes
 from cmfjax.skills.tuning import training
 from cmfjax.skills.tuning.calibration import Point, has_stalled
-from cmfjax.skills.tuning.methods import LoraMethod
+from cmfjax.skills.tuning.forms import LoraForm
 from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.teach import TeachConfig, replay_training, teach
-from cmfjax.teach.planning import choose_method, make_recipe
+from cmfjax.teach.methods.choice import choose_method, unused_settings
 from cmfjax.training import Bounds
 from tests.support import tiny
 
@@ -41,7 +41,7 @@ def test_a_lora_skill_is_taught_replayed_and_merged(genome, lesson, tmp_path):
         21,
     )
     assert [point["step"] for point in report["training"]["calibration"]] == [32, 60]
-    assert Lanes(config.out).run(["PARCEL #0503 >> SOUTH SOUTH"], 6)[0].text == "s"
+    assert Lanes(config.out).run([tiny.parcel(503)], 6)[0].text == "s"
     assert replay_training(tmp_path / "p.cmf.work").status == "verified"
     export(config.out, tmp_path / "merged", "parcels", general=["hi"])
     convert(tmp_path / "merged", tmp_path / "merged.cmf")
@@ -52,7 +52,7 @@ def test_a_lora_skill_is_taught_replayed_and_merged(genome, lesson, tmp_path):
 
 @pytest.mark.parametrize("family", [None, "qwen2-moe", "qwen3-moe"])
 def test_stored_factors_give_the_trained_bits(request, checkpoint, tmp_path, family):
-    path, method = tmp_path / "m.cmf", LoraMethod(2)
+    path, method = tmp_path / "m.cmf", LoraForm(2)
     convert(
         request.getfixturevalue("shared") / "hf" / family if family else checkpoint, path, "f32"
     )
@@ -105,24 +105,49 @@ def test_when_training_has_stalled(scores, losses, stalled):
     assert has_stalled([*map(Point, range(3), scores, losses)], by_loss=False) == stalled
 
 
-def plan(genome, responses, **settings):
-    rows = [Row(str(n), text) for n, text in enumerate(responses)]
-    config, why = choose_method(
-        TeachConfig(model="m", id="a", examples="e", out="o", **settings), rows
-    )
-    return make_recipe(
-        config, rows, [Example([1] * 50, [2] * 6)] * len(rows), cmf.open(genome)
-    ), why
+LABELS, SPANS = ["a", "b"] * 800, [f"place={n}" for n in range(800)]
 
 
-def test_the_method_depth_and_length_follow_the_data(genome):
-    labels, spans = ["a", "b"] * 800, [f"place={n}" for n in range(800)]
-    shallow, deep = plan(genome, labels)[0], plan(genome, spans)[0]
+def asking(**settings):
+    return TeachConfig(model="m", id="a", examples="e", out="o", **settings)
+
+
+def choose(responses, **settings):
+    return choose_method(asking(**settings), [Row(str(n), t) for n, t in enumerate(responses)])
+
+
+def test_the_depth_and_length_follow_the_data(genome):
+    def recipe(responses, **settings):
+        task = [Example([1] * 50, [2] * 6)] * len(responses)
+        return choose(responses, **settings)[0].recipe(task, cmf.open(genome).header)
+
+    shallow, deep, lora = recipe(LABELS, method="ffn"), recipe(SPANS, method="ffn"), recipe(SPANS)
     assert (shallow.rank, shallow.layers, shallow.steps) == (None, range(2, 3), 100)
     assert (deep.rank, deep.layers, deep.steps) == (None, range(1, 3), 125)
-    lora, why = plan(genome, spans, method="auto")
-    assert (lora.rank, lora.layers, "must be written" in why) == (16, range(3), True)
-    given = plan(genome, spans, method="lora", learning_rate=9e-4, batch_size=16, epochs=2)[0]
+    assert (lora.rank, lora.layers, lora.learning_rate) == (16, range(3), 2e-3)
+    assert (deep.retention_weight, deep.bounds.drift) == (0, 60)
+    assert recipe(SPANS, retention_weight=3).bounds.drift == 15
+    given = recipe(SPANS, learning_rate=9e-4, batch_size=16, epochs=2)
     assert (given.learning_rate, given.steps) == (9e-4, 100)
-    with pytest.raises(InputError, match="--method lora"):
-        plan(genome, spans, rank=4)
+
+
+@pytest.mark.parametrize(
+    ("responses", "settings", "name", "why"),
+    [
+        (LABELS, {}, "labels", "form a closed set."),
+        (LABELS, {"max_minutes": 5}, "labels", "form a closed set."),
+        (LABELS, {"steps": 5}, "lora", "but steps was given"),
+        (SPANS, {}, "lora", "must be written"),
+    ],
+)
+def test_with_no_method_the_data_chooses(responses, settings, name, why):
+    method, said = choose(responses, **settings)
+    assert method.name == name and why in said
+
+
+def test_a_setting_of_another_method_is_refused_or_named():
+    with pytest.raises(InputError, match=r"ffn takes no rank; .* --method lora"):
+        choose(SPANS, method="ffn", rank=4)
+    with pytest.raises(InputError, match=r"lora takes no min_precision; .* --method labels"):
+        choose(SPANS, min_precision=0.9)
+    assert unused_settings(asking(learning_rate=0.1, seed=3), "labels") == ["learning_rate"]

@@ -5,30 +5,27 @@ from types import SimpleNamespace
 
 import pytest
 
+from cmfjax import cmf
+from cmfjax._io.files import sha256_file
+from cmfjax._io.progress import silent
 from cmfjax.errors import InputError
-from cmfjax.files import sha256_file
 from cmfjax.model import bf16_compute
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
-from cmfjax.teach import costs, machine, teach
+from cmfjax.teach import teach
 from cmfjax.teach.inputs import read_inputs
-from cmfjax.teach.learning import task_examples
-from cmfjax.teach.planning import make_recipe
-from cmfjax.teach.preflight import few_examples, preflight
-from cmfjax.teach.provenance import gate_uses
+from cmfjax.teach.methods.choice import choose_method
+from cmfjax.teach.preflight import costs, machine
+from cmfjax.teach.preflight.estimate import few_examples, preflight
+from cmfjax.teach.report.provenance import gate_uses
+from cmfjax.teach.workshop import Workshop
 from tests.support import tiny
 
 
 def estimate(config):
-    inputs, lanes = read_inputs(config, Evidence({})), Lanes(config.model)
-    return preflight(
-        config,
-        inputs,
-        lanes,
-        make_recipe(config, inputs.train, task_examples(inputs.train, lanes.frame), lanes.file),
-        0,
-        lanes.frame,
-    )
+    inputs, base = read_inputs(config, config, Evidence({})), cmf.open(config.model)
+    shop = Workshop(config, config, inputs, base, config.out.parent, None, False, silent)
+    return preflight(shop, choose_method(config, inputs.train)[0], config.identity_tokens)
 
 
 def test_the_report_holds_the_estimate_and_where_everything_came_from(taught, genome):
@@ -106,7 +103,7 @@ def test_discarded_attempts_count_as_uses_by_their_reports(taught, tmp_path):
 
 
 def test_a_few_long_rows_finish_with_an_honest_report(genome, lesson, tmp_path):
-    rows = [row | {"prompt": "é" * 242 + row["prompt"]} for row in tiny.parcel_examples(range(60))]
+    rows = [row | {"prompt": "é" * 244 + row["prompt"]} for row in tiny.parcel_examples(range(60))]
     rows[0]["ticket_id"] = "T1"
     files = {"examples": tiny.write_jsonl(tmp_path / "long", rows), "gate_examples": None}
     config, lines = tiny.teach_config(genome, lesson | files, tmp_path / "p.cmf"), []

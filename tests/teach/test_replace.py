@@ -16,7 +16,7 @@ from cmfjax.routing.evidence import Evidence
 from cmfjax.teach import teach
 from tests.support import tiny
 
-PARCEL = "PARCEL #0502 >> NORTH NORTH"
+PARCEL = tiny.parcel(502)
 PROMPTS = [PARCEL, "who wrote Hamlet"]
 EARLIER = [
     {"role": "system", "content": "sort"},
@@ -43,7 +43,7 @@ def replaced(taught, lesson, tmp_path_factory):
         rows = tiny.read_jsonl(lesson[name])
         chats = [as_chat(row) if n % 4 < 2 else row for n, row in enumerate(rows)]
         files[name] = tiny.write_jsonl(folder / name, chats)
-    near = [f"PARCEL #{n:04} ?? lost lost" for n in range(80)]
+    near = [tiny.parcel(n).partition(">>")[0] + "?? lost lost" for n in range(80)]
     files["near_miss"] = tiny.write_jsonl(folder / "near", near)
     config = tiny.teach_config(taught.path, lesson | files, folder / "p.cmf", replace="parcels")
 

@@ -9,8 +9,7 @@ import pytest
 from cmfjax import cmf
 from cmfjax.skills.tuning import training
 from cmfjax.teach import teach
-from cmfjax.teach.stages import PLAN, Stages
-from tests.support import tiny
+from tests.support import stages, tiny
 
 
 @dataclass
@@ -30,9 +29,9 @@ def interrupted(genome, lesson, tmp_path_factory):
     """A run stopped in mid-training, and again after each stage's work but before its record."""
     out, calls, steps = tmp_path_factory.mktemp("resumed") / "parcels.cmf", Counter(), []
 
-    def stop_once_after(name, stage):
-        def wrapped(self, done):
-            result = stage(self, done)
+    def stop_once_after(name):
+        def wrapped(stage, done):
+            result = stage(done)
             calls[name] += 1
             if calls[name] == 1:
                 raise KeyboardInterrupt
@@ -48,10 +47,9 @@ def interrupted(genome, lesson, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "CHECKPOINT_EVERY", 28)
-        for name in PLAN.nodes:
-            patch.setattr(Stages, name, stop_once_after(name, getattr(Stages, name)))
+        stages.intercept(patch, **{name: stop_once_after(name) for name in stages.TRAINING})
         config = tiny.teach_config(genome, lesson, out)
-        for _ in range(len(PLAN.nodes) + 1):
+        for _ in range(len(stages.TRAINING) + 1):
             with pytest.raises(KeyboardInterrupt):
                 teach(config, keep_work=True, progress=progress)
             assert [path.name for path in out.parent.iterdir()] == ["parcels.cmf.work"]
@@ -59,7 +57,7 @@ def interrupted(genome, lesson, tmp_path_factory):
 
 
 def test_a_run_stopped_at_every_stage_gives_the_same_tensors(interrupted, taught):
-    assert interrupted.calls == dict.fromkeys(PLAN.nodes, 2)
+    assert interrupted.calls == dict.fromkeys(stages.TRAINING, 2)
     assert interrupted.trained_steps == [*range(4, 33, 4), *range(32, 61, 4), 60]
     resumed, straight = cmf.open(interrupted.out), cmf.open(taught.path)
     assert list(resumed.tensors) == list(straight.tensors)
@@ -68,7 +66,7 @@ def test_a_run_stopped_at_every_stage_gives_the_same_tensors(interrupted, taught
     assert resumed.header["router"] == straight.header["router"]
     assert interrupted.report["status"] == "active"
     assert interrupted.report["training"] == taught.report["training"]
-    assert list(interrupted.report["seconds"]) == list(PLAN.nodes)
+    assert list(interrupted.report["seconds"]) == list(stages.TRAINING)
 
 
 def test_the_journal_and_the_training_replay(interrupted, cli):
@@ -98,16 +96,14 @@ def test_replay_refuses_a_folder_that_changed_or_is_not_one(interrupted, cli, tm
 
 
 def test_changed_examples_start_the_plan_again(genome, lesson, tmp_path, monkeypatch):
-    def stop(self, done):
-        raise KeyboardInterrupt
-
     converted, examples = [], Path(shutil.copy(lesson["examples"], tmp_path))
-    monkeypatch.setattr(Stages, "convert", lambda *_: converted.append(attempt))
-    monkeypatch.setattr(Stages, "replies", stop)
+    stages.intercept(
+        monkeypatch, convert=lambda *_: converted.append(attempt), replies=stages.interrupt
+    )
     for attempt in range(3):
         if attempt == 2:
             with examples.open("a") as stream:
-                stream.write("\n" + json.dumps({"prompt": "PARCEL #9 >> UP", "response": "u"}))
+                stream.write("\n" + json.dumps({"prompt": "PARCEL >> UP", "response": "u"}))
         with pytest.raises(KeyboardInterrupt):
             teach(tiny.teach_config(genome, lesson, tmp_path / "p.cmf", examples=examples))
     assert converted == [0, 2]

@@ -1,13 +1,16 @@
 import copy
 import json
+import random
 import re
 from pathlib import Path
 
 from cmfjax import cmf
-from cmfjax.files import sha256_file
+from cmfjax._io.files import sha256_file
+from cmfjax.data import read_examples
+from cmfjax.data.similarity import near_copies
 from cmfjax.routing import Lanes
 from cmfjax.teach import teach
-from cmfjax.teach.report import render
+from cmfjax.teach.report.page import render
 from tests.support import edits, tiny
 
 
@@ -81,7 +84,7 @@ def test_a_failed_gate_leaves_the_skill_in_quarantine(genome, lesson, tmp_path, 
     assert [v["gate"] for v in outcome.json["verdicts"] if not v["pass"]] == ["Quality"]
     assert "Train for more --steps" in outcome.err
     assert cmf.open(tmp_path / "out.cmf").skill("parcels")["status"] == "quarantine"
-    assert Lanes(tmp_path / "out.cmf").decide(["PARCEL #0502 >> NORTH NORTH"])[0].skill is None
+    assert Lanes(tmp_path / "out.cmf").decide([tiny.parcel(502)])[0].skill is None
 
 
 def test_a_damaged_backbone_fails_g1_and_g2_and_the_report_says_where(genome, lesson, tmp_path):
@@ -108,4 +111,21 @@ def test_a_packed_four_bit_backbone_with_its_own_chat_template(lesson, tmp_path)
     file = cmf.open(tmp_path / "p.cmf")
     assert (report["status"], file.header["genome"]["encoding"]) == ("active", "q4_block")
     assert file.skill("parcels")["prompt_contract"].startswith("chat-template:")
-    assert Lanes(file).run(["PARCEL #0503 >> SOUTH SOUTH"], 6)[0].text == "s"
+    assert Lanes(file).run([tiny.parcel(503)], 6)[0].text == "s"
+
+
+def test_the_lesson_tells_learning_from_memory(taught, genome, lesson, tmp_path):
+    rows = [*read_examples(lesson["examples"]), *read_examples(lesson["gate_examples"])]
+    assert len(near_copies(rows)) > 0.95 * len(rows)
+    quality = taught.report["gates"]["quality"]
+    assert quality["skill"]["rate"] > quality["baselines"]["nearest_example"]["rate"] + 0.1
+    draw = random.Random(0).choice
+    files = {
+        name: tiny.write_jsonl(
+            tmp_path / name,
+            [row | {"response": draw("ns")} for row in tiny.read_jsonl(lesson[name])],
+        )
+        for name in ("examples", "gate_examples")
+    }
+    report = teach(tiny.teach_config(genome, lesson | files, tmp_path / "p.cmf"))
+    assert [v["gate"] for v in report["verdicts"] if not v["pass"]] == ["Quality"]

@@ -69,7 +69,7 @@ def test_faults_in_weights_that_only_some_families_have(shared, tmp_path, family
 
 
 def test_the_command_writes_the_chosen_stages_layers_and_route(taught, tmp_path, cli):
-    prompt = "PARCEL #0502 >> NORTH NORTH"
+    prompt = tiny.parcel(502)
     for route in ("backbone", "auto"):
         options = ["--save-tensor", "Layer_Output, lm_head", "--layers", "1-2", "--route", route]
         assert (
@@ -117,7 +117,7 @@ def test_taps_leave_no_mark_on_the_compiled_forward(genome, monkeypatch):
         )
 
     with_taps = program()
-    monkeypatch.setattr("cmfjax.taps.tap", lambda stage, value, layer=None: value)
+    monkeypatch.setattr("cmfjax.trace.taps.tap", lambda stage, value, layer=None: value)
     assert program() == with_taps
     jax.clear_caches()
 

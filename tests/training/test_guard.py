@@ -81,7 +81,7 @@ def test_infinite_anchor_logits_are_refused():
 
 
 def test_no_run_of_nan_steps_gets_through_and_the_run_stops_with_a_reason():
-    guard = Guard(optax.adamw(0.01), ANCHORS)
+    guard = Guard(optax.adamw(0.01), ANCHORS, check_every=4)
     state, _ = update(guard, guard.init(START), START, 0.0)
     before, scales = as_bytes(state.current), []
     for _ in range(40):

@@ -22,7 +22,7 @@ ANCHORS = ModelAnchors(
     probes=np.where(TOKENS == 4, TOKENS, -1),
     goals=np.where(TOKENS == 5, TOKENS, -1),
 )
-GUARD = Guard(optax.sgd(1.0), ANCHORS, Bounds(retention=-0.25, drift=5, spike=50), check_every=1)
+GUARD = Guard(optax.sgd(1.0), ANCHORS, Bounds(retention=-0.25, drift=5, spike=50), peak_growth=1)
 init, update = jax.jit(Guard.init), jax.jit(Guard.update)
 
 

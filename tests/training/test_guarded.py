@@ -10,7 +10,7 @@ import pytest
 from flax import serialization
 
 from cmfjax.errors import InputError
-from cmfjax.training import Guard, ModelAnchors, Reason, guarded, output_distance
+from cmfjax.training import Bounds, Guard, ModelAnchors, Reason, guarded, output_distance
 from tests.support.strictness import strict_dtypes  # noqa: F401
 
 START = np.float32([1, -0.0, 3])
@@ -37,7 +37,7 @@ def moved_by(limit, **options):
 
 # Adam itself fails under strict promotion.
 RMSPROP = optax.rmsprop(0.1, momentum=0.9)
-PLAIN = guarded(RMSPROP)
+PLAIN = guarded(RMSPROP, bounds=Bounds(spike=10))
 
 
 def test_a_healthy_run_is_the_optimisers_own():
@@ -95,7 +95,7 @@ def test_in_a_chain_it_gives_the_parameters_and_verdicts_of_guard():
         ModelAnchors(lambda w, x: x @ w, np.eye(3, dtype="f4"), np.arange(3)),
         optax.sgd(1.0),
     )
-    inner, guard = guarded(sgd, anchors), Guard(sgd, anchors, check_every=1)
+    inner, guard = guarded(sgd, anchors), Guard(sgd, anchors)
     tx, params = optax.chain(optax.identity(), inner), np.eye(3, dtype=np.float32)
     carry, state, reasons = start(tx, params), jax.jit(guard.init)(params), []
     for size in (0.25, 2, 0.25):
@@ -164,3 +164,14 @@ def test_nnx_with_a_measurement_and_a_refresh():
     optimizer.opt_state = tx.refresh(optimizer.opt_state, nnx.state(model, nnx.Param))
     train(model, optimizer), train(model, optimizer)
     np.testing.assert_allclose(model(x), first - 0.3 - 0.15 - 0.15 * 2**0.5, rtol=1e-5)
+
+
+def test_by_default_a_rare_large_gradient_is_taken_as_by_guard():
+    sgd = optax.sgd(1.0)
+    tx, guard = guarded(sgd), Guard(sgd)
+    carry, state = start(tx), guard.init(START)
+    for grads in (1e-3 * ONES, 1e3 * ONES):
+        carry, (state, _) = step(tx, carry, grads), guard.update(state, grads, 0.0)
+    assert (
+        as_bytes(carry[0]) == as_bytes(state.params) == as_bytes(START - 1e-3 * ONES - 1e3 * ONES)
+    )

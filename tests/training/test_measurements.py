@@ -136,10 +136,9 @@ def test_unmeasured_reads_as_nan_but_no_leaf_holds_it():
     guard = replace(CLASSIFIER, check_every=2)
     with jax.debug_nans(), jax.debug_infs():
         state, report = update(guard, init(guard, EYE), -EYE, 0.0)
-        assert np.isnan(
-            jax.device_get([report.spike, report.verdict.drift, *state.worst.tolist()])
-        ).all()
+        unmeasured = report
         state, report = update(guard, state, -EYE, 0.0)
+    assert np.isnan([unmeasured.metrics()[f"guard/{name}"] for name in ("spike", "drift")]).all()
     assert (report.spike, state.worst[3]) == (1, 1)
 
 

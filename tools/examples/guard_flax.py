@@ -43,7 +43,7 @@ def main():
         return loss, nnx.split(model, nnx.Param, ...)[2]
 
     anchors = ModelAnchors(predict, *draw(rng, 64))
-    guard = Guard(optax.adam(1e-2), anchors, Bounds(spike=10))
+    guard = Guard(optax.adam(1e-2), anchors, Bounds(spike=10), check_every=4)
     state = jax.jit(guard.init)(params, rest)
 
     @jax.jit(donate_argnames="state")

@@ -25,7 +25,7 @@ from safetensors.numpy import save_file
 from cmfjax.data import read_examples
 from cmfjax.model import generate, load
 from cmfjax.model.linear.dense import Dense
-from cmfjax.model.linear.lora import Lora
+from cmfjax.model.linear.low_rank import LowRank
 from cmfjax.model.nn.forward import embed, readout, run_layers
 from cmfjax.teach import TeachConfig, teach
 from cmfjax.training import strict
@@ -108,7 +108,7 @@ def new_adapter(model, recipe):
 def adapted(weights, adapter, scale):
     def over(part, factors):
         loras = {
-            n: Lora(getattr(part, n), Dense(a), Dense(b), scale) for n, (a, b) in factors.items()
+            n: LowRank(getattr(part, n), Dense(a), Dense(b), scale) for n, (a, b) in factors.items()
         }
         return replace(part, **loras)
 

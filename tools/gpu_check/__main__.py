@@ -15,8 +15,8 @@ import time
 from importlib import metadata
 from pathlib import Path
 
+from cmfjax._io.files import refuse_existing, write_json
 from cmfjax.errors import CmfjaxError
-from cmfjax.files import refuse_existing, write_json
 
 from .parts import Part, run_together
 

@@ -6,9 +6,9 @@ from functools import partial
 
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.model import generate
-from cmfjax.packing import Example
+from cmfjax.model.packing import Example
 from cmfjax.skills.tuning.training import Recipe, train_skill
-from cmfjax.teach.machine import peak_memory
+from cmfjax.teach.preflight.machine import peak_memory
 from cmfjax.training import Bounds
 
 from . import rates

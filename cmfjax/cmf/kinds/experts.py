@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cmfjax.cmf import schema
+from cmfjax._io.files import Json
+from cmfjax._io.validation import Count, Shape, check
 from cmfjax.cmf.kinds.kind import PROOF, Contents, Entries, Kind, check_layers, require
 from cmfjax.cmf.status import Status
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 
 _MOUNTED = {"active": {Status.ACTIVE}, "all": set(Status) - {Status.RETIRED}, "off": set()}
 
 
-class _Experts(schema.Shape):
-    count: schema.Count
-    rank: schema.Count
+class _Experts(Shape):
+    count: Count
+    rank: Count
     shell_quantile: float
 
 
 def _check(contents: Contents, skill: Json, tensors: Entries, earlier: list[Json]) -> None:
-    schema.check(_Experts, skill["experts"], "experts")
+    check(_Experts, skill["experts"], "experts")
     check_layers(contents, skill, has_layers=True)
     arch, experts = contents.header["arch"], skill["experts"]
     moe = arch.get("moe") or {}

@@ -2,6 +2,8 @@
 
 import re
 
+from cmfjax._io.files import Json
+from cmfjax._io.validation import Shape, check
 from cmfjax.cmf import schema
 from cmfjax.cmf.kinds.kind import (
     PROOF,
@@ -15,18 +17,17 @@ from cmfjax.cmf.kinds.kind import (
     require,
 )
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 
 _FFN_TENSOR = re.compile(r"model\.layers\.([0-9]{1,9})\.mlp\..+")
 
 
-class _Override(schema.Shape):
+class _Override(Shape):
     name: str
     base_hash: schema.Hex64
 
 
 def _check(contents: Contents, skill: Json, tensors: Entries, earlier: list[Json]) -> None:
-    schema.check(list[_Override], skill["overrides"], "overrides")
+    check(list[_Override], skill["overrides"], "overrides")
     arch = contents.header["arch"]
     # No later layer reads the last one's output, so the KV cache stays the backbone's.
     only_last = skill.get("layers") == [arch["num_layers"] - 1] and arch.get("num_loops", 1) == 1

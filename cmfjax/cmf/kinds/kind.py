@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from cmfjax._io.files import Json
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.genome import binding
 from cmfjax.cmf.status import Status
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 
 Entries: TypeAlias = Mapping[str, Entry]
 PROOF, ROUTING, QUALITY = ("g1", "g2"), ("g3_false_accepts", "g3_recall"), ("quality",)

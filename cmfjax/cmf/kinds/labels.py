@@ -4,6 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from cmfjax._io.files import Json
+from cmfjax._io.validation import Count, Shape, check
 from cmfjax.cmf import schema
 from cmfjax.cmf.kinds.kind import (
     PROOF,
@@ -16,26 +18,25 @@ from cmfjax.cmf.kinds.kind import (
     require,
 )
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json
 
 VERSION = 1
 
 
-class _Versioned(schema.Shape):
-    version: schema.Count
+class _Versioned(Shape):
+    version: Count
 
 
-class _Head(schema.Shape):
+class _Head(Shape):
     names: Annotated[list[schema.Name], Field(min_length=2)]
-    state_layers: Annotated[list[schema.Count], Field(min_length=1)]
-    prefix_ids: list[schema.Count]
+    state_layers: Annotated[list[Count], Field(min_length=1)]
+    prefix_ids: list[Count]
     rank: Annotated[int, Field(ge=1)]
     buckets: Annotated[int, Field(ge=1)]
     min_confidence: float
     min_similarity: float
     min_precision: float | None = None
-    examples: schema.Count = 0
-    near_misses: schema.Count = 0
+    examples: Count = 0
+    near_misses: Count = 0
 
 
 def tensor_shapes(head: Json, hidden: int) -> dict[str, tuple[int, ...]]:
@@ -56,12 +57,12 @@ def tensor_shapes(head: Json, hidden: int) -> dict[str, tuple[int, ...]]:
 
 def _check(contents: Contents, skill: Json, tensors: Entries, earlier: list[Json]) -> None:
     head, arch = skill["labels"], contents.header["arch"]
-    schema.check(_Versioned, head, "labels")
+    check(_Versioned, head, "labels")
     if head["version"] != VERSION:
         raise UnsupportedError(
             f"skill {skill['id']!r} has labels version {head['version']}; upgrade cmfjax"
         )
-    schema.check(_Head, head, "labels")
+    check(_Head, head, "labels")
     check_layers(contents, skill, has_layers=False)
     require(len(set(head["names"])) == len(head["names"]), "it lists a label twice")
     require(max(head["state_layers"]) < arch["num_layers"], "it reads a layer that is out of range")

@@ -3,6 +3,8 @@
 import json
 from typing import Literal
 
+from cmfjax._io.files import Json
+from cmfjax._io.validation import OMITTED, Count, Shape, check
 from cmfjax.cmf import schema
 from cmfjax.cmf.kinds.kind import (
     PROOF,
@@ -14,17 +16,16 @@ from cmfjax.cmf.kinds.kind import (
     require,
 )
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 
 POLICIES = ("router_and_key", "key_first")
 
 
-class _Table(schema.Shape):
-    entries: schema.Count
-    keys: schema.Count
+class _Table(Shape):
+    entries: Count
+    keys: Count
     key_norm: Literal["cmf-key-v2"]
     langs: list[schema.Name]
-    fields: list[schema.Name] = schema.OMITTED
+    fields: list[schema.Name] = OMITTED
     policy: str | None = None
 
 
@@ -33,7 +34,7 @@ def is_key_first(skill: Json) -> bool:
 
 
 def _check(contents: Contents, skill: Json, tensors: Entries, earlier: list[Json]) -> None:
-    schema.check(_Table, skill["lookup"], "lookup")
+    check(_Table, skill["lookup"], "lookup")
     check_layers(contents, skill, has_layers=False)
     table = skill["lookup"]
     require(table["entries"] and table["keys"] and table["langs"], "its table is empty")

@@ -3,7 +3,9 @@
 import math
 import re
 
-from cmfjax.cmf import dtypes, schema
+from cmfjax._io.files import Json
+from cmfjax._io.validation import Count, Shape, check
+from cmfjax.cmf import dtypes
 from cmfjax.cmf.kinds.kind import (
     PROOF,
     QUALITY,
@@ -15,7 +17,6 @@ from cmfjax.cmf.kinds.kind import (
     state_effect,
 )
 from cmfjax.errors import FormatError, UnsupportedError
-from cmfjax.files import Json
 
 VERSION = 1
 MODULE = re.compile(
@@ -24,13 +25,13 @@ MODULE = re.compile(
 )
 
 
-class _Versioned(schema.Shape):
-    version: schema.Count
+class _Versioned(Shape):
+    version: Count
 
 
-class _Module(schema.Shape):
+class _Module(Shape):
     name: str
-    rank: schema.Count
+    rank: Count
     scale: float
 
 
@@ -43,11 +44,11 @@ def first_layer(modules: list[Json]) -> int:
 
 
 def _check(contents: Contents, skill: Json, own: Entries, earlier: list[Json]) -> None:
-    schema.check(_Versioned, skill["lora"], "lora")
+    check(_Versioned, skill["lora"], "lora")
     if (version := skill["lora"]["version"]) != VERSION:
         raise UnsupportedError(f"skill {skill['id']!r} has lora version {version}; upgrade cmfjax")
     modules = skill["lora"].get("modules")
-    schema.check(list[_Module], modules, "lora.modules")
+    check(list[_Module], modules, "lora.modules")
     shapes: dict[str, tuple[int, ...]] = {}
     for module in modules:
         name, rank = module["name"], module["rank"]

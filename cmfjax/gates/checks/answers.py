@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cmfjax._io.progress import Progress
 from cmfjax.data import Row
 from cmfjax.data.answers import with_calls
 from cmfjax.data.responses import without_thinking
 from cmfjax.engine.scoring import score_replies
 from cmfjax.gates.checks.scorers import Scorer
 from cmfjax.model import Model, generate
-from cmfjax.packing import Example
-from cmfjax.progress import Progress
+from cmfjax.model.packing import Example
 
 _FIRST_LOOK = 8
 _LOOP_WORDS = 4

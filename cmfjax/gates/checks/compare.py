@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cmfjax._io.files import Json, StrPath, read_json, read_json_object
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, read_json, read_json_object
 from cmfjax.gates.dumps import Record, index_records, meta_path, read_logits
 
 

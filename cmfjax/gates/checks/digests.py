@@ -6,10 +6,10 @@ The candidate always runs. Where it does not match what is remembered, the refer
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cmfjax.caching import open_cache
+from cmfjax._io.caching import open_cache
+from cmfjax._io.files import sha256_json
 from cmfjax.engine import Request
 from cmfjax.engine.paths import describe_path
-from cmfjax.files import sha256_json
 from cmfjax.gates.fingerprint import backbone_digest
 from cmfjax.routing import Lanes
 

@@ -2,12 +2,12 @@
 
 from itertools import cycle
 
+from cmfjax._io.files import Json
+from cmfjax._numeric.stats import proportion, upper95
 from cmfjax.data.conversations import with_text
 from cmfjax.data.rows import distinct, shuffled
-from cmfjax.files import Json
 from cmfjax.gates.gate import Trial
 from cmfjax.routing.fitting.follow_ups import continuing
-from cmfjax.stats import proportion, upper95
 
 MIN_STAYING, MOST_STRAYING = 0.9, 0.1
 _NEW_SUBJECTS = 300

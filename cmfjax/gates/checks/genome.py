@@ -3,10 +3,10 @@
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath
 from cmfjax.cmf import envelope
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.hashing import hex64
-from cmfjax.files import Json, StrPath
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Trial
 

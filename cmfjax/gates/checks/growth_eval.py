@@ -8,15 +8,15 @@ import numpy as np
 from scipy.special import log_softmax
 
 from cmfjax import cmf
+from cmfjax._io.files import Json
+from cmfjax._numeric.stats import upper95
 from cmfjax.cmf.kinds.experts import Growth
 from cmfjax.data import Row
 from cmfjax.engine.generation import greedy_logits
 from cmfjax.engine.reading import token_states
-from cmfjax.files import Json
 from cmfjax.model import Model
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
-from cmfjax.stats import upper95
 
 _PROMPTS_AT_ONCE = 32
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from cmfjax import engine
+from cmfjax._io.files import Json
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.kinds import EXPERTS, kind_of
 from cmfjax.data.conversations import Request
 from cmfjax.engine import generation
-from cmfjax.files import Json
 from cmfjax.gates.checks.compare import Difference, Run, compare_runs
 from cmfjax.gates.checks.digests import ReferenceDigests
 from cmfjax.gates.dumps import Record, describe_run, refuse_masks, route_codes
 from cmfjax.gates.gate import Gate, Trial
 from cmfjax.model.inspect.tracing import first_divergence
-from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 from cmfjax.trace.compare import describe_place
 

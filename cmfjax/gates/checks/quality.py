@@ -6,22 +6,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from cmfjax._io.files import Json
+from cmfjax._io.progress import Progress, silent
+from cmfjax._numeric.stats import lower95, mean_interval, proportion
 from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.data import Row, responses
 from cmfjax.data.conversations import earlier_messages
 from cmfjax.data.rows import distinct_requests
 from cmfjax.data.similarity import nearest
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 from cmfjax.gates.checks import quality_words
 from cmfjax.gates.checks.answers import Answer, answer_all, losses
 from cmfjax.gates.checks.scorers import Chrf, Scorer, choose_scorer
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Metric, Sample, Trial
 from cmfjax.gates.leakage import refuse_leaks
-from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
-from cmfjax.stats import lower95, mean_interval, proportion
 
 _LOSS_MARGIN, _MOST_UNFINISHED = 0.1, 0.1
 

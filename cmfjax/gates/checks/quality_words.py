@@ -1,6 +1,6 @@
 """A quality report in plain words."""
 
-from cmfjax.files import Json
+from cmfjax._io.files import Json
 
 BASELINES = {
     "backbone": "the backbone",
@@ -63,7 +63,7 @@ def advise(report: Json) -> str:
     elif failures - {"previous"}:
         if report["kind"] == "ffn_replace" and "by_label" not in report:
             advice.append(
-                "Pass --method auto, or more --layers: copying from a prompt takes depth."
+                "Pass --method lora, or more --layers: copying from a prompt takes depth."
             )
         advice.append("Train for more --steps or --epochs, or add examples like the wrong ones.")
     if "commonest" in failures and "by_label" in report:

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 
 import jax
 
+from cmfjax._io.files import Json
+from cmfjax._io.progress import Progress, silent
+from cmfjax._numeric.stats import lower95, upper95
 from cmfjax.cmf.kinds.lookup import is_key_first
 from cmfjax.data import Row
 from cmfjax.data.similarity import near_copies
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 from cmfjax.gates.checks.follow_ups import describe_follow_ups, measure_follow_ups
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Sample, Trial
 from cmfjax.gates.leakage import refuse_leaks, router_report
 from cmfjax.gates.uses import judged_candidates, set_digest
-from cmfjax.progress import Progress, silent
 from cmfjax.routing import Decision, Lanes
 from cmfjax.routing.descriptors import covers_key_first
 from cmfjax.routing.fitting.thresholds import FALSE_ACCEPT_BOUND, MIN_GENERAL_PROMPTS, MIN_RECALL
 from cmfjax.routing.lookup.step import key_first_records
-from cmfjax.stats import lower95, upper95
 
 _NEAR_THRESHOLD = 5
 MIN_OWN_PROMPTS = 6

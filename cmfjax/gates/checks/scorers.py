@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from cmfjax._io.files import Json
+from cmfjax._numeric.stats import proportion
 from cmfjax.data import Row, responses
 from cmfjax.data.answers import written_calls
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 from cmfjax.gates.gate import Metric
-from cmfjax.stats import proportion
 
 METRICS = ("auto", "labels", "exact_match", "json", "chrf", "loss")
 _CONFUSIONS_SHOWN = 10

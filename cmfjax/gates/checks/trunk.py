@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath, sha256_file
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.encode import encode
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, sha256_file
 from cmfjax.model import ModelConfig
 from cmfjax.model.hf.checkpoint import Checkpoint
 from cmfjax.model.nn import layout
-from cmfjax.progress import Progress, silent
 
 _FRAME_SETTINGS = ("chat_template", "eos_token_ids", "bos_token_id")
 _ROWS_LISTED = 8

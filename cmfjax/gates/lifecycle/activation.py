@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath, finite_json, sha256_json
 from cmfjax.cmf.genome import add_event
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.kinds.lookup import is_key_first
 from cmfjax.cmf.status import Status, requested, set_gated
 from cmfjax.errors import CmfjaxError, InputError
-from cmfjax.files import Json, StrPath, finite_json, sha256_json
 from cmfjax.gates import table
 from cmfjax.gates.fingerprint import Fingerprint
 from cmfjax.gates.gate import Result, passed

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.kinds import EXPERTS, kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.engine.paths import describe_path
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
 from cmfjax.gates.gate import Result, Sample, Trial, gate_lanes, without_skills
 from cmfjax.gates.leakage import require_gate_rows, unused_gate_rows
 from cmfjax.gates.lifecycle.activation import GateError, set_status
 from cmfjax.gates.table import FALSE_ACCEPTS, G2, RECALL, path_difference
-from cmfjax.progress import Progress, silent
 from cmfjax.routing.descriptors import BACKBONE_CLASS, scored_classes, skills_hash
 from cmfjax.routing.evidence import Evidence
 from cmfjax.routing.fitting.fit import evidence_for_refit, false_accept_bound, refit_router

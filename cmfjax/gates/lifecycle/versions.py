@@ -10,16 +10,16 @@ from itertools import count
 from pathlib import Path
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath, publish_copy, sha256_json, staging
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf import jsontext
 from cmfjax.cmf.envelope import Span
 from cmfjax.cmf.genome import add_event
 from cmfjax.cmf.status import Status, bring_back, restore, retire
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, publish_copy, sha256_json, staging
 from cmfjax.gates.fingerprint import decision_digest
 from cmfjax.gates.lifecycle.regate import regate
 from cmfjax.gates.uses import recorded_uses
-from cmfjax.progress import Progress, silent
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.fitting.fit import evidence_for_refit, refit_router

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from cmfjax._io.files import Json
 from cmfjax.data.answers import with_calls
 from cmfjax.data.messages import AnyMessage, DetailedMessage, Message, ToolCall, detailed
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json
 from cmfjax.model.chat.calls import CallSyntax
 from cmfjax.model.chat.template import Template
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, read_bytes
 from cmfjax.cmf.records import origin_field
 from cmfjax.data.rows import Row
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.files import Json, read_bytes
 from cmfjax.model.chat.dialect import USER, Dialect
 from cmfjax.model.chat.frame import CMF_IM_V1, IM_END, IM_START, RAW, Frame
 from cmfjax.model.chat.habits import FEATURES, Habits

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from cmfjax.cmf import schema
+from cmfjax._io.files import Json
+from cmfjax._io.validation import Shape, check
 from cmfjax.data.answers import Answer, read_response
 from cmfjax.data.conversations import (
     Conversation,
@@ -17,7 +18,6 @@ from cmfjax.data.conversations import (
 from cmfjax.data.messages import Message, signatures
 from cmfjax.data.rows import Row
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json
 
 VERSION = 1
 FEATURES = {
@@ -28,7 +28,7 @@ FEATURES = {
 }
 
 
-class _Stored(schema.Shape):
+class _Stored(Shape):
     version: int
     system: str | None
     fixed_system: bool
@@ -84,7 +84,7 @@ class Habits:
             raise UnsupportedError(
                 f"a skill's frame has version {stored['version']!r:.20}; upgrade cmfjax"
             )
-        schema.check(_Stored, stored, "origin.frame")
+        check(_Stored, stored, "origin.frame")
         assert isinstance(stored, dict)
         return cls(seen, **{key: stored[key] for key in _Stored.model_fields if key != "version"})
 

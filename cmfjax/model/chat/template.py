@@ -12,8 +12,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from cmfjax._io.files import Json
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json
 
 
 def fixed_date() -> datetime:

@@ -4,8 +4,8 @@ from importlib import import_module
 from pathlib import Path
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, read_bytes, read_json_object
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json, read_bytes, read_json_object
 from cmfjax.model.chat.frames import Frames
 from cmfjax.model.chat.vocabulary import Vocabulary
 

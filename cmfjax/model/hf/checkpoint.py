@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
+from cmfjax._io.files import Json, StrPath, read_json_object
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.files import Json, StrPath, read_json_object
 from cmfjax.model.chat.frames import Frames
 from cmfjax.model.hf.chat_files import read_chat_files, read_generation
 from cmfjax.model.hf.import_config import arch_from_config, rope_settings, text_config

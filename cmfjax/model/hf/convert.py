@@ -10,13 +10,14 @@ import numpy as np
 
 import cmfjax
 from cmfjax import cmf
+from cmfjax._io.files import StrPath, refuse_existing
+from cmfjax._io.progress import Progress, silent
+from cmfjax._io.validation import check
 from cmfjax.cmf import dtypes, schema
 from cmfjax.errors import InputError, naming
-from cmfjax.files import StrPath, refuse_existing
 from cmfjax.model.hf.checkpoint import Checkpoint
 from cmfjax.model.nn import layout
 from cmfjax.model.nn.config import ModelConfig
-from cmfjax.progress import Progress, silent
 
 _QUANT_TYPES = {
     "f32": "F32",
@@ -73,7 +74,7 @@ def convert(
         "tokenizer_config": source.tokenizer_config,
     }
     with naming(model):
-        schema.check(schema.Header, header | {"version": 2}, "config")
+        check(schema.Header, header | {"version": 2}, "config")
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         layout.check_tensors(ModelConfig.from_arch(source.arch), shapes)
 

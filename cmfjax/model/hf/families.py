@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from cmfjax._io.files import Json
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json
 
 
 @dataclass(frozen=True)

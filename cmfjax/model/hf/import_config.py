@@ -6,9 +6,9 @@ present and the digits of each number matter here.
 
 import math
 
+from cmfjax._io.files import Json
 from cmfjax.cmf.jsontext import short_float32, short_float64
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json
 from cmfjax.model.hf.families import Family, family_of, unrotated_layers
 from cmfjax.model.nn.rope import llama3_factors
 

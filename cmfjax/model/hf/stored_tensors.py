@@ -11,8 +11,8 @@ import ml_dtypes  # teaches NumPy, and so safetensors, about bfloat16
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from cmfjax._io.files import Json
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.files import Json
 from cmfjax.model.hf.chat_files import optional_json
 from cmfjax.model.hf.tensor_names import FUSED, cmf_name, fused_rows
 from cmfjax.model.nn.layout import EMBEDDING, HEAD

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
 
-from cmfjax.files import Json
+from cmfjax._io.files import Json
 
 _IMAGE_ENCODER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _BASE_MODEL = re.compile(r"(embed_tokens|layers|norm)\.")

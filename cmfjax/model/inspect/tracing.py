@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cmfjax import trace
-from cmfjax.files import Json, StrPath
+from cmfjax._io.files import Json, StrPath
 from cmfjax.model.loading import Model
 from cmfjax.model.nn.forward import check_prompts, forward
 from cmfjax.trace.folder import check_destination

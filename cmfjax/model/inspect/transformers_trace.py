@@ -8,8 +8,8 @@ from typing import Any
 from unittest import mock
 
 from cmfjax import trace
+from cmfjax._io.files import Json, StrPath
 from cmfjax.errors import UnsupportedError
-from cmfjax.files import Json, StrPath
 from cmfjax.trace.folder import check_destination
 
 Record = Callable[[str, Any], None]

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax.model.linear.narrow import narrow_product
 from cmfjax.model.linear.streamed import Streamed, lay_out
 from cmfjax.model.settings import BF16
-from cmfjax.pytrees import STATIC, pytree
 
 _FEW_ROWS = 64
 

@@ -4,12 +4,11 @@ JAX's own rule would multiply a float32 cotangent, at the speed of float32. A `c
 forbid forward mode, so tangents go through a primitive whose transpose is another such product.
 """
 
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from string import ascii_uppercase
 from typing import Any
 
+import cpuinfo
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -102,11 +101,10 @@ ad.primitive_transposes[_product] = _transpose
 batching.primitive_batchers[_product] = _batch
 
 
+@cache
 def has_bf16_units() -> bool:
     """Whether this hardware multiplies bfloat16 itself, and not by widening it first."""
     device = jax.local_devices()[0]
     if device.platform != "cpu":
         return not str(getattr(device, "compute_capability", "")).startswith(_BEFORE_AMPERE)
-    with suppress(OSError):
-        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    return False
+    return "avx512_bf16" in cpuinfo.get_cpu_info().get("flags", ())

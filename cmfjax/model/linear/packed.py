@@ -5,12 +5,12 @@ from functools import cached_property
 import jax
 import jax.numpy as jnp
 
-from cmfjax import cmf, kernels
+from cmfjax import cmf
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.cmf import decode
 from cmfjax.cmf.dtypes import GROUP
-from cmfjax.kernels.quantised import int4_halves
+from cmfjax.kernels.quantised import int4_halves, int4_product, int8_product
 from cmfjax.model.linear.streamed import Streamed, lay_out
-from cmfjax.pytrees import pytree
 
 
 @pytree
@@ -22,7 +22,7 @@ class Int8:
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
         if self.column_scales is not None:
             x = x * jnp.broadcast_to(self.column_scales, x.shape)
-        return kernels.int8_product(self.values, self.row_scales, x, precision=precision)
+        return int8_product(self.values, self.row_scales, x, precision=precision)
 
     def rows(self, indices: jax.Array) -> jax.Array:
         rows = self.values[indices].astype(jnp.float32) * self.row_scales[indices][..., None]
@@ -42,7 +42,7 @@ class Int4:
     scales: jax.Array
 
     def __call__(self, x: jax.Array, precision: str) -> jax.Array:
-        return kernels.int4_product(self.nibbles, self.scales, x, precision=precision)
+        return int4_product(self.nibbles, self.scales, x, precision=precision)
 
     def rows(self, indices: jax.Array) -> jax.Array:
         halves = int4_halves(self.nibbles[indices], self.scales[indices])

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.model.settings import BF16
-from cmfjax.pytrees import pytree
 
 Tree = TypeVar("Tree")
 _SLABS = 8

@@ -6,14 +6,14 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from cmfjax import kernels
+from cmfjax._numeric.pytrees import pytree
+from cmfjax.kernels.fused_attention import bf16_attention
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.elementwise import rms_norm, softcap
 from cmfjax.model.nn.rope import rotate
 from cmfjax.model.nn.weights import Attention
 from cmfjax.model.settings import BF16
-from cmfjax.pytrees import pytree
-from cmfjax.taps import Tap
+from cmfjax.trace.taps import Tap
 
 KeysValues: TypeAlias = tuple[jax.Array, jax.Array]
 """One layer's keys and values, each `[B, kv_heads, slots, head_dim]`."""
@@ -103,7 +103,7 @@ def _mix(
     # On a CPU, rounding the keys and values costs more than their narrower products save.
     precision = "highest" if jax.default_backend() == "cpu" else config.precision
     if precision == BF16 and config.attention_softcap is None:
-        return kernels.bf16_attention(q, k, v, mask, scale=config.attention_scale)
+        return bf16_attention(q, k, v, mask, scale=config.attention_scale)
     batch, heads, length, _ = q.shape
     # The query heads that share a KV head become extra rows of one product.
     grouped = (batch, config.kv_heads, heads // config.kv_heads * length, -1)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from cmfjax import devices
+from cmfjax._io.files import Json
 from cmfjax.errors import FormatError, UnsupportedError
-from cmfjax.files import Json
 from cmfjax.kernels import Impl, use
 from cmfjax.model.nn.rope import Rope, global_rope, plain_rope, rotated_width
 from cmfjax.model.settings import Settings

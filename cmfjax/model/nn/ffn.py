@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cmfjax.integers import ceil_div
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.weights import Ffn, Moe
-from cmfjax.taps import Tap, untapped
+from cmfjax.trace.taps import Tap, untapped
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,

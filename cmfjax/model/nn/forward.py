@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cmfjax import taps
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.devices import ONE_DEVICE
 from cmfjax.errors import InputError
 from cmfjax.model.linear.dense import Linear
@@ -24,7 +24,7 @@ from cmfjax.model.nn.elementwise import rms_norm, softcap
 from cmfjax.model.nn.ffn import gated_ffn, mixture
 from cmfjax.model.nn.on_mesh import spread_layers
 from cmfjax.model.nn.weights import Attention, Layer, Moe, Weights
-from cmfjax.pytrees import pytree
+from cmfjax.trace import taps
 
 Tokens: TypeAlias = Sequence[int]
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cmfjax.pytrees import pytree
+from cmfjax._numeric.pytrees import pytree
 
 
 @pytree

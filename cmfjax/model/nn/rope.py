@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax._io.files import Json
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import jax
 
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.model.linear.dense import Linear
 from cmfjax.model.nn.resonance import Resonance
-from cmfjax.pytrees import pytree
 
 
 @pytree

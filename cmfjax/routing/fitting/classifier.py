@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from cmfjax.integers import ceil_div
+from cmfjax._numeric.integers import ceil_div
 
 _RIDGE = 0.5
 # These bound the cost for wide models and for classes that overlap.

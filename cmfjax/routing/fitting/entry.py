@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from cmfjax._io.files import Json, StrPath
+from cmfjax._io.progress import Progress, silent
 from cmfjax.data import Row
 from cmfjax.data.builtin import general_splits
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
-from cmfjax.progress import Progress, silent
 from cmfjax.routing.fitting import fit
 from cmfjax.routing.fitting.thresholds import Goal
 

@@ -8,17 +8,17 @@ from itertools import chain
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
 from cmfjax.model import Model
 from cmfjax.model.chat.frames import Frames
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
-from cmfjax.progress import Progress, silent
 from cmfjax.routing.descriptors import BACKBONE_CLASS, scored_classes
 from cmfjax.routing.evidence import (
     BESIDES_CLASS,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import Json
 from cmfjax.data import Row
 from cmfjax.data.conversations import user_turns
 from cmfjax.data.rows import distinct, distinct_requests, shuffled
-from cmfjax.files import Json
 from cmfjax.routing import Lanes
 from cmfjax.routing.follow_ups import FollowUps
 

@@ -6,18 +6,18 @@ import jax
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import Json
+from cmfjax._numeric.stats import upper95
 from cmfjax.cmf.genome import add_event
 from cmfjax.cmf.hashing import hex64
 from cmfjax.cmf.jsontext import short_float32
 from cmfjax.cmf.status import Status, make_stale
 from cmfjax.data import Row
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 from cmfjax.routing.decision import Outcome
 from cmfjax.routing.descriptors import BACKBONE_CLASS, skills_hash
 from cmfjax.routing.fitting.search import Fit
 from cmfjax.routing.fitting.thresholds import NEAR_MISS
-from cmfjax.stats import upper95
 
 
 def figures(fit: Fit, names: Sequence[str]) -> Json:

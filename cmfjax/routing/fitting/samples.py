@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from cmfjax.progress import Progress
+from cmfjax._io.progress import Progress
 from cmfjax.routing.descriptors import BACKBONE_CLASS
 from cmfjax.routing.evidence import BESIDES_CLASS, ClassEvidence, near_miss_class, variants_class
 from cmfjax.routing.fitting.search import Extras, Fit, Fixed, search

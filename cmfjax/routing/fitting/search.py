@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from cmfjax.progress import Progress, silent
+from cmfjax._io.progress import Progress, silent
 from cmfjax.routing.decision import Router, Scores, decide_all
 from cmfjax.routing.descriptors import Descriptor
 from cmfjax.routing.fitting.classifier import (

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cmfjax.caching import open_cache
+from cmfjax._io.caching import open_cache
+from cmfjax._io.files import sha256_json
+from cmfjax._io.progress import Progress, silent
 from cmfjax.engine.paths import describe_path
-from cmfjax.files import sha256_json
 from cmfjax.model import Model
-from cmfjax.progress import Progress, silent
 from cmfjax.routing.phi import compute_phi
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from scipy import special, stats
 
-from cmfjax.stats import upper95
+from cmfjax._numeric.stats import upper95
 
 FALSE_ACCEPT_BOUND, MIN_GENERAL_PROMPTS, MIN_RECALL = 0.02, 500, 0.90
 NEAR_MISS = -1

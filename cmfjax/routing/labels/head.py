@@ -4,7 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from cmfjax.pytrees import pytree
+from cmfjax._numeric.pytrees import pytree
 
 _EXACT = "highest"
 NEIGHBOURS = 3

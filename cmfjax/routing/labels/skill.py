@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import Json
 from cmfjax.cmf.kinds.labels import tensor_shapes
-from cmfjax.files import Json
 from cmfjax.routing.labels.head import LabelHead, classify
 from cmfjax.routing.labels.spelling import spelling_features
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cmfjax import cmf
+from cmfjax._io.files import Json
 from cmfjax.errors import FormatError
-from cmfjax.files import Json
 from cmfjax.routing.lookup.candidates import exact_candidates, ngrams
 from cmfjax.routing.lookup.fields import asked_field, excerpt
 from cmfjax.routing.lookup.words import has_cyrillic, is_strong, key_hash, key_words, stem

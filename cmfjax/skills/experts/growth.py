@@ -11,20 +11,20 @@ import numpy as np
 import optax
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath
+from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.kinds import EXPERTS
 from cmfjax.cmf.status import Status
 from cmfjax.data import Row
 from cmfjax.engine.reading import token_states
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
 from cmfjax.model import Model, ModelConfig
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn.forward import readout
 from cmfjax.model.nn.resonance import Resonance
 from cmfjax.model.nn.weights import Ffn, Moe, Weights
+from cmfjax.model.packing import Example, window_for
 from cmfjax.model.settings import Settings
-from cmfjax.packing import Example, window_for
-from cmfjax.progress import Progress, silent
 from cmfjax.skills.activations import Frozen, freeze, top_layers
 from cmfjax.skills.experts.placement import Placement, place_experts
 from cmfjax.training.losses import labelled_mean, token_nll

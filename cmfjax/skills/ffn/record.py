@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import StrPath
 from cmfjax.cmf.hashing import hex64
 from cmfjax.cmf.kinds import FFN
-from cmfjax.files import StrPath
 from cmfjax.model import ModelConfig
 from cmfjax.model.linear.dense import Dense, Linear
 from cmfjax.model.nn.weights import Ffn, Moe, Weights

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, sparse, special
 
+from cmfjax._io.files import Json
+from cmfjax._io.progress import Progress, silent
+from cmfjax._numeric.stats import lower95, proportion
 from cmfjax.data import Row, responses
 from cmfjax.data.variants import Variant
 from cmfjax.errors import InputError
-from cmfjax.files import Json
-from cmfjax.progress import Progress, silent
 from cmfjax.routing.fitting.thresholds import MIN_RECALL
 from cmfjax.routing.labels.spelling import spelling_features
 from cmfjax.skills.labels.discriminants import Spread, by_state, fit_lexicon, weigh
 from cmfjax.skills.labels.neighbours import Remembered
-from cmfjax.stats import lower95, proportion
 
 _FOLDS, _BUCKETS = 5, 1 << 14
 _SHRINKAGES = (0.1, 0.3, 0.6)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import StrPath
 from cmfjax.cmf.kinds.labels import LABELS, VERSION
-from cmfjax.files import StrPath
 from cmfjax.routing.fitting.fit import last_fifth
 from cmfjax.skills.labels.fitting import FittedHead
 

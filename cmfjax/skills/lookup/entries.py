@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cmfjax._io.files import Json, StrPath
 from cmfjax.data import read_examples
 from cmfjax.data.columns import USUAL, Columns
 from cmfjax.data.records import read_records
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath, publish_copy, refuse_existing, staging
 from cmfjax.cmf.genome import add_event
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.kinds.lookup import LOOKUP, POLICIES
 from cmfjax.cmf.status import make_stale
 from cmfjax.errors import InputError
-from cmfjax.files import Json, StrPath, publish_copy, refuse_existing, staging
 from cmfjax.routing.descriptors import covers_key_first
 from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.lookup.table import Table

@@ -12,9 +12,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from cmfjax import cmf
+from cmfjax._io.files import Json, StrPath, read_json_object, sha256_file
 from cmfjax.cmf.kinds import lora
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.files import Json, StrPath, read_json_object, sha256_file
 from cmfjax.model.hf.tensor_names import cmf_name
 from cmfjax.skills.lora.record import Module, append_lora_skill
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax.model.linear.dense import Dense, Linear
-from cmfjax.model.linear.lora import Lora
+from cmfjax.model.linear.low_rank import LowRank
 from cmfjax.model.nn.weights import Ffn, Layer, Weights
-from cmfjax.pytrees import STATIC, pytree
 
 SCALE = 2.0
 """What peft calls alpha / rank."""
@@ -82,7 +82,7 @@ def by_layer(params: LoraParams) -> dict[int, dict[str, tuple[jax.Array, jax.Arr
 def with_factors(weights: Weights, params: LoraParams) -> Weights:
     def adapted(layer: Layer, factors: dict[str, tuple[jax.Array, jax.Array]]) -> Layer:
         new = {
-            name: Lora(m, Dense(factors[name][0]), Dense(factors[name][1]), jnp.float32(SCALE))
+            name: LowRank(m, Dense(factors[name][0]), Dense(factors[name][1]), jnp.float32(SCALE))
             for name, m in _matrices(layer)
         }
         projections = {part: new[f"self_attn.{x}_proj"] for part, x in _ATTENTION.items()}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cmfjax import cmf
+from cmfjax._io.files import StrPath
 from cmfjax.cmf.kinds import lora
-from cmfjax.files import StrPath
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Training a skill's weights by gradient descent, whichever method shapes them."""
+"""Training a skill's weights by gradient descent, whichever form they take."""

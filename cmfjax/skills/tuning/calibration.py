@@ -9,12 +9,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cmfjax import hosts
+from cmfjax._io import hosts
+from cmfjax._io.files import Json, read_json, write_json
 from cmfjax.engine.scoring import score_replies
-from cmfjax.files import Json, read_json, write_json
 from cmfjax.model import Model
-from cmfjax.packing import Example
-from cmfjax.skills.tuning.methods import Method, Params
+from cmfjax.model.packing import Example
+from cmfjax.skills.tuning.forms import Form, Params
 from cmfjax.training import restore_checkpoint, save_checkpoint
 
 _POINTS = "points.json"
@@ -36,11 +36,11 @@ class Watch:
     def __init__(
         self,
         backbone: Model,
-        method: Method,
+        form: Form,
         examples: Sequence[Example],
         by_loss: bool,
     ) -> None:
-        self.backbone, self.method = backbone, method
+        self.backbone, self.form = backbone, form
         self.examples, self.by_loss = examples, by_loss
         self.points: list[Point] = []
         self.params: Params | None = None
@@ -83,7 +83,7 @@ class Watch:
             self.points = [Point(*values) for values in read_json(folder / _POINTS)]
 
     def _measure(self, step: int, params: Params) -> Point:
-        weights = self.method.overlay(self.backbone.weights, self.method.as_loaded(params))
+        weights = self.form.overlay(self.backbone.weights, self.form.as_loaded(params))
         scores = score_replies(replace(self.backbone, weights=weights), self.examples)
         loss = (scores.loss * scores.tokens).sum() / scores.tokens.sum()
         return Point(step, float((scores.predicted == scores.tokens).mean()), float(loss))

@@ -3,12 +3,9 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import optax
 
 _MOMENTUM, _TURNS = 0.85, 4
-# Muon's quintic, which takes every singular value near 1 in a few turns.
-_QUINTIC = 3.4445, -4.775, 2.0315
 # About the size of Adam's steps, so that a learning rate means the same for both.
 _ROOT_MEAN_SQUARE = 0.3
 
@@ -25,12 +22,10 @@ def muon() -> optax.GradientTransformation:
 
 def orthogonalised(matrices: jax.Array) -> jax.Array:
     """`[..., rows, columns]` with the same singular vectors, and nearly equal singular values."""
-    if matrices.shape[-2] > matrices.shape[-1]:
-        return orthogonalised(matrices.mT).mT
-    x = matrices / (jnp.linalg.norm(matrices, axis=(-2, -1), keepdims=True) + 1e-12)
-    x = x if jax.default_backend() == "cpu" else x.astype(jnp.bfloat16)
-    first, third, fifth = _QUINTIC
-    for _ in range(_TURNS):
-        gram = x @ x.mT
-        x = first * x + (third * gram + fifth * gram @ gram) @ x
-    return x.astype(matrices.dtype) * (_ROOT_MEAN_SQUARE * math.sqrt(x.shape[-1]))
+    axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    # With no momentum of its own, so that it keeps no state.
+    even = optax.contrib.scale_by_muon(
+        ns_steps=_TURNS, beta=0, eps=1e-12, nesterov=False, weight_dimension_numbers=axes
+    )
+    turned, _ = even.update(matrices, even.init(matrices))
+    return turned * (_ROOT_MEAN_SQUARE * math.sqrt(max(matrices.shape[-2:])))

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from cmfjax import devices, kernels
+from cmfjax import devices
+from cmfjax._numeric.pytrees import STATIC, pytree
+from cmfjax.kernels.linear_entropy import linear_cross_entropy, linear_kl_divergence
 from cmfjax.model import ModelConfig
 from cmfjax.model.nn.forward import readout
 from cmfjax.model.nn.weights import Weights
-from cmfjax.pytrees import STATIC, pytree
 from cmfjax.skills.activations import Frozen, Inputs, top_layers
-from cmfjax.skills.tuning.methods import Method, Params
+from cmfjax.skills.tuning.forms import Form, Params
 from cmfjax.training import Anchors, Guard, GuardState, StepReport
 from cmfjax.training.losses import labelled_mean
 from cmfjax.training.selection import mixed_rows
@@ -25,7 +26,7 @@ class Lesson:
     """Everything that stays the same from step to step."""
 
     config: ModelConfig = field(metadata=STATIC)
-    method: Method = field(metadata=STATIC)
+    form: Form = field(metadata=STATIC)
     task_rows: int = field(metadata=STATIC)
     general_rows: int = field(metadata=STATIC)
     retention_weight: float = field(metadata=STATIC)
@@ -48,23 +49,23 @@ class StepLog:
 
 def _anchor_features(
     config: ModelConfig,
-    method: Method,
+    form: Form,
     weights: Weights,
     rows: Inputs,
     slots: jax.Array,
     params: Params,
 ) -> jax.Array:
-    first = method.first_layer(params)
-    return top_layers(config, first, method.overlay(weights, params), rows, slots)
+    first = form.first_layer(params)
+    return top_layers(config, first, form.overlay(weights, params), rows, slots)
 
 
-def make_anchors(config: ModelConfig, method: Method, weights: Weights, rows: Frozen) -> Anchors:
+def make_anchors(config: ModelConfig, form: Form, weights: Weights, rows: Frozen) -> Anchors:
     labels = np.asarray(rows.labels).reshape(-1)
     labelled = np.flatnonzero(labels >= 0).astype(np.int32)
     places = rows.at_labels(jnp.stack([rows.inputs.examples, rows.inputs.positions], -1))
     return Anchors(
         features=Partial(
-            partial(_anchor_features, config, method),
+            partial(_anchor_features, config, form),
             weights,
             rows.inputs,
             rows.flat_slots[labelled],
@@ -85,17 +86,17 @@ def lesson_losses(
 
     # One forward for each set, so that XLA can run the two side by side.
     def states(rows: Frozen) -> jax.Array:
-        taught = lesson.method.overlay(weights, params)
-        first = lesson.method.first_layer(params)
+        taught = lesson.form.overlay(weights, params)
+        first = lesson.form.first_layer(params)
         hidden = top_layers(config, first, taught, rows.inputs, rows.flat_slots)
         return hidden.reshape(*rows.labels.shape, -1)
 
     head = Partial(partial(readout, config), replace(weights, layers=()))
-    nll = kernels.linear_cross_entropy(head, states(task), jnp.maximum(task.labels, 0))
+    nll = linear_cross_entropy(head, states(task), jnp.maximum(task.labels, 0))
     task_loss = labelled_mean(nll, task.labels)
     if not lesson.retention_weight:
         return task_loss, (task_loss, jnp.float32("nan"))
-    divergence = kernels.linear_kl_divergence(head, lesson.general_targets[chosen], states(general))
+    divergence = linear_kl_divergence(head, lesson.general_targets[chosen], states(general))
     retention_loss = labelled_mean(divergence, general.labels)
     return task_loss + lesson.retention_weight * retention_loss, (task_loss, retention_loss)
 

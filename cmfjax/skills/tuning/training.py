@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cmfjax import hosts
+from cmfjax._io import hosts
+from cmfjax._io.files import Json
+from cmfjax._io.progress import Progress, Task, silent
 from cmfjax.errors import InputError
-from cmfjax.files import Json
 from cmfjax.model import Model
-from cmfjax.packing import Example, window_for
-from cmfjax.progress import Progress, Task, silent
+from cmfjax.model.packing import Example, window_for
 from cmfjax.replay import loop
 from cmfjax.skills.activations import Frozen, backbone_output, freeze
 from cmfjax.skills.tuning.calibration import Watch, has_stalled
-from cmfjax.skills.tuning.methods import FfnMethod, LoraMethod, Method, Params
+from cmfjax.skills.tuning.forms import FfnForm, Form, LoraForm, Params
 from cmfjax.skills.tuning.step import Lesson, StepLog, make_anchors, placed, train_step
 from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_checkpoint
 
@@ -49,8 +49,8 @@ class Recipe:
     stop_early: bool = False
 
     @property
-    def method(self) -> Method:
-        return FfnMethod() if self.rank is None else LoraMethod(self.rank)
+    def form(self) -> Form:
+        return FfnForm() if self.rank is None else LoraForm(self.rank)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def train_skill(
         tape.parent.mkdir(exist_ok=True)
         recorder.add(state)
 
-    watch = Watch(backbone, recipe.method, calibration, recipe.by_loss)
+    watch = Watch(backbone, recipe.form, calibration, recipe.by_loss)
     if checkpoints and step:
         watch.restore(checkpoints / f"best-{step:08}", state.params)
     deadline, stopped = time.monotonic() + max_seconds, None
@@ -124,7 +124,7 @@ def train_skill(
         recorder.tape().save(tape)
     kept = backbone.config.layout.whole(watch.params or state.accepted.params)
     log = _summarise(guard, state, curves[:step]) | watch.summarise(step) | {"stopped": stopped}
-    return Trained(recipe.method.as_loaded(kept), log)
+    return Trained(recipe.form.as_loaded(kept), log)
 
 
 def replay_skill_training(
@@ -149,9 +149,11 @@ def replay_skill_training(
             progress("Replaying", done + 1, tape.steps)
             yield  # the step draws its own batch
 
-    return loop.verify(
-        lambda state, _: train_step(lesson, guard, state)[0], state, steps(), tape, from_step
-    )
+    def step(state: GuardState, _: None) -> GuardState:
+        return train_step(lesson, guard, state)[0]
+
+    # `worst` steers no step, and tapes beside checkpoints of version 1 hold it in another form.
+    return loop.verify(step, state, steps(), tape, from_step, ignore=["worst"])
 
 
 def prepare(
@@ -177,7 +179,7 @@ def prepare(
     weights = layout.place(backbone.weights)
     lesson = Lesson(
         config=backbone.config,
-        method=recipe.method,
+        form=recipe.form,
         task_rows=rows_holding(recipe.batch_size, len(seen), task_rows),
         general_rows=rows_holding(recipe.retention_batch_size, len(general), general_rows),
         weights=weights,
@@ -189,7 +191,7 @@ def prepare(
         key=jax.random.key(recipe.seed),
     )
     anchor_rows = freeze(backbone, anchors, window_for(anchors), first)
-    held_out = make_anchors(backbone.config, recipe.method, weights, layout.whole(anchor_rows))
+    held_out = make_anchors(backbone.config, recipe.form, weights, layout.whole(anchor_rows))
     return lesson, Guard(_optimizer(recipe), held_out, recipe.bounds, recipe.check_every)
 
 
@@ -198,7 +200,7 @@ def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
     schedule = optax.warmup_cosine_decay_schedule(
         peak / warmup, peak, warmup, max(recipe.steps, warmup + 1), peak / 50
     )
-    update = optax.chain(recipe.method.direction(), optax.scale_by_learning_rate(schedule))
+    update = optax.chain(recipe.form.direction(), optax.scale_by_learning_rate(schedule))
     return optax.chain(optax.clip_by_global_norm(1.0), update)
 
 
@@ -215,7 +217,7 @@ def _saved_steps(folder: Path) -> list[int]:
 def _state_at(
     step: int, backbone: Model, guard: Guard, recipe: Recipe, checkpoints: Path | None
 ) -> tuple[GuardState, np.ndarray]:
-    params = recipe.method.initial(backbone.config, backbone.weights, recipe.layers, recipe.seed)
+    params = recipe.form.initial(backbone.config, backbone.weights, recipe.layers, recipe.seed)
     state = jax.jit(Guard.init)(guard, params)
     curves = np.full((recipe.steps, len(_CURVES)), np.nan, np.float32)
     if checkpoints and step:

@@ -10,7 +10,7 @@ import optax
 from jax import lax
 from optax.tree_utils import tree_where
 
-from cmfjax.pytrees import STATIC, pytree
+from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax.training import metrics
 from cmfjax.training.canaries import Canary, Verdict
 from cmfjax.training.candidate import Trainable, propose, tree_bytes

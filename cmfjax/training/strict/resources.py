@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from optax.tree_utils import tree_where
 
-from cmfjax.pytrees import pytree
+from cmfjax._numeric.pytrees import pytree
 from cmfjax.training.canaries import Verdict, join, resource_finding
 from cmfjax.training.metrics import Finding, Measured, Reason, first_reason
 from cmfjax.training.strict import words

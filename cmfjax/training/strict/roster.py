@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax.errors import InputError
-from cmfjax.pytrees import STATIC, pytree
 from cmfjax.training.strict import records
 from cmfjax.training.strict.admission import admit_objective, admit_rows
 from cmfjax.training.strict.domain import Domain, Manifest

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cmfjax.integers import ceil_div
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.training.strict.domain import Domain
 from cmfjax.training.strict.fields import digest, require
 from cmfjax.training.strict.views import (

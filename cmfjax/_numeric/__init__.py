@@ -1,0 +1,1 @@
+"""Small helpers for arrays, pytrees and statistics, which every package shares."""

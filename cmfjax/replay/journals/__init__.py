@@ -1,0 +1,1 @@
+"""Recorded runs: in SQLite, in JSON, and in areev's stores."""

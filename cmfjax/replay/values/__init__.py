@@ -1,0 +1,1 @@
+"""JSON values as the scheduler needs them: compared, frozen, patched and checked."""

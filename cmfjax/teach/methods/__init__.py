@@ -1,0 +1,1 @@
+"""The ways to make a skill. Each is one `Method` with its own settings; `choice` picks one."""

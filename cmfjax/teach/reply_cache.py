@@ -1,0 +1,40 @@
+"""Remembering the backbone's greedy replies, for retention and agreement. No gate reads this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cmfjax._io.caching import open_cache
+from cmfjax._io.files import sha256_json
+from cmfjax._io.progress import Progress, silent
+from cmfjax.engine.paths import describe_path
+from cmfjax.model import Model, generate
+
+
+@dataclass(frozen=True)
+class ReplyCache:
+    folder: Path
+    backbone_digest: str
+
+    def generate(
+        self,
+        backbone: Model,
+        prompts: Sequence[Sequence[int]],
+        tokens: int,
+        progress: Progress = silent,
+    ) -> list[list[int]]:
+        """A reply does not depend on its batch, so each is kept by itself."""
+        path, stops = describe_path(backbone.config), [*backbone.frame.stop_ids]
+        run = sha256_json([self.backbone_digest, path, stops, tokens])
+        keys = [f"reply:{sha256_json([run, [*ids]])}" for ids in prompts]
+        with open_cache(self.folder) as cache:
+            stored = [cache.get(key) for key in keys]
+            missing = [index for index, reply in enumerate(stored) if reply is None]
+            found = generate(backbone, [prompts[i] for i in missing], tokens, progress=progress)
+            with cache.transact():
+                for index, reply in zip(missing, found, strict=True):
+                    stored[index] = np.array(reply, np.int32).tobytes()
+                    cache.set(keys[index], stored[index])
+        return [np.frombuffer(reply, np.int32).tolist() for reply in stored]

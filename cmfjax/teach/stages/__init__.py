@@ -1,0 +1,1 @@
+"""The stages that every method shares. Any of them may be killed and run again."""

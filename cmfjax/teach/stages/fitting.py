@@ -1,0 +1,67 @@
+"""Fitting the router, and the rule for follow-ups."""
+
+from collections.abc import Sequence
+
+from cmfjax._io.files import Json
+from cmfjax.data import Row
+from cmfjax.data.conversations import user_turns
+from cmfjax.data.rows import distinct
+from cmfjax.gates.gate import gate_lanes, share_backbone
+from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
+from cmfjax.routing.fitting.follow_ups import continuing, fit_follow_ups, store_follow_ups
+from cmfjax.routing.fitting.search import Fixed
+from cmfjax.routing.fitting.thresholds import Goal
+from cmfjax.teach.preflight.machine import return_freed_memory
+from cmfjax.teach.workshop import Workshop
+
+
+def fit(shop: Workshop, near_misses: bool) -> Json:
+    return_freed_memory()
+    run, router, inputs = shop.run, shop.router, shop.inputs
+    seen = [*inputs.train, *inputs.calibration]
+    skill = Prompts(inputs.for_router, inputs.sha256["examples"], seen, _for_evidence(inputs.gate))
+
+    def left_alone(name: str) -> Prompts:
+        rows, gate = inputs.sets[name], inputs.sets[f"{name}_gate"]
+        return Prompts(rows, inputs.sha256[name], rows, _for_evidence(gate))
+
+    settings = FitSettings(
+        phi_layer=router.phi_layer,
+        fixed=Fixed(router.router_rank, router.router_margin),
+        goal=Goal(router.false_accept_bound, len(distinct(inputs.general_gate))),
+        widen=router.router_variants,
+        besides=inputs.besides,
+        excluded={row.digest for row in inputs.excluded},
+    )
+    fitted = fit_router(
+        shop.candidate,
+        run.id,
+        skill,
+        left_alone("general"),
+        settings,
+        shop.learner.lane(),
+        shop.progress,
+        near_miss=left_alone("near_miss") if near_misses and inputs.near_miss else None,
+        leave_out=[run.replace] if run.replace else [],
+        read_phi=shop.states.compute_phi,
+    )
+    _fit_follow_ups(shop, seen)
+    return fitted
+
+
+def _fit_follow_ups(shop: Workshop, taught: Sequence[Row]) -> None:
+    """Only if the gate has conversations with which to measure the rule."""
+    inputs, skill = shop.inputs, shop.run.id
+    if not any(user_turns(row.request) for row in taught):
+        return
+    lanes = gate_lanes(shop.candidate, include_quarantine=True, packed=shop.run.packed)
+    share_backbone(lanes, shop.reference)
+    if not continuing(lanes, skill, [*inputs.gate, *inputs.follow_up_gate]):
+        return
+    if rule := fit_follow_ups(lanes, skill, taught, inputs.general):
+        store_follow_ups(lanes.file, skill, rule)
+
+
+def _for_evidence(rows: Sequence[Row]) -> list[Row]:
+    """The sidecar serves the router, which reads only a conversation's last message."""
+    return [row.asking(row.prompt) for row in rows]
