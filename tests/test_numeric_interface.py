@@ -17,7 +17,7 @@ from cmfjax import dueling, kernels, routing, training
 from cmfjax.errors import InputError
 from cmfjax.model import forward, load
 from cmfjax.replay import loop
-from tests.promises import interface
+from tests.support import manuals
 
 # Keys are checked by jax.random, and these bounds when the guard uses them.
 CHECKED_ELSEWHERE = {"key", "rise", "limit"}
@@ -27,12 +27,17 @@ ELEMENTWISE = {"cmfjax.dueling.decode_actions"}
 CARRIERS = {f"cmfjax.training.strict.{n}" for n in ("advance", "StrictGuard.init", "refusal_of")}
 
 
+def public_values():
+    for module in map(pkgutil.resolve_name, manuals.reference_modules()):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", (value := getattr(module, name))
+            for member in vars(value) if inspect.isclass(value) else ():
+                if not member.startswith("_"):
+                    yield f"{module.__name__}.{name}.{member}", getattr(value, member, None)
+
+
 def public_functions():
-    for name in interface.describe():
-        owner, _, member = name.rpartition(".")
-        if " " in name or not owner:
-            continue
-        value = getattr(pkgutil.resolve_name(owner), member, None)
+    for name, value in public_values():
         value = vars(value).get("__call__") if inspect.isclass(value) else value
         if inspect.isfunction(inspect.unwrap(getattr(value, "__func__", value))):
             yield name, value

@@ -90,10 +90,9 @@ def _teach(
         method, why = choose_method(config, inputs.train)
     if metric:  # so that a faulty one fails now, and not after training
         Custom(metric).score(inputs.train[0].response or "", inputs.train[0])
-    if why:
-        notify(why)
+    remarks = [why] if why else []
     if unused := unused_settings(config, method.name):
-        notify(f"Unused settings, which belong to other methods: {', '.join(unused)}.")
+        remarks.append(f"Unused settings, which belong to other methods: {', '.join(unused)}.")
     run, router = part(config, RunSettings), part(config, RouterSettings)
     chosen = vars(config) | method.describe() | {"method": method.name}
     settings = {key: str(v) if isinstance(v, Path) else v for key, v in chosen.items()}
@@ -105,7 +104,8 @@ def _teach(
     folder = config.out.with_name(config.out.name + ".work")
     with open_replica(folder, identity, keep_work) as work, ExitStack() as publishing:
         shop = Workshop(run, router, inputs, base, work.folder, cache, keep_work, progress)
-        done = work.run(*plan_stages(shop, method, part(config, GateSettings), metric, notify))
+        gates = part(config, GateSettings)
+        done = work.run(*plan_stages(shop, method, gates, metric, notify, remarks))
         require_same_outcome(done)
         publishing.enter_context(hosts.together())
         if not hosts.is_leader():

@@ -11,7 +11,7 @@ import pytest
 
 from cmfjax.data import Columns, read_examples, read_prompts
 from cmfjax.errors import InputError
-from tests.promises.interface import describe
+from tests.support import manuals
 
 pytestmark = pytest.mark.filterwarnings("error")
 PAIRS = [('Größe, "XL"; bitte?\u2028你好', "1.50"), ("two\nlines", "true"), ("מה השעה", "007")]
@@ -282,8 +282,9 @@ def test_another_encoding_is_named_and_never_guessed(save):
 
 
 def test_every_command_that_reads_columns_takes_an_encoding(save, genome, cli):
-    reading = [flags for flags in describe().values() if "*--prompt-column=" in flags]
-    assert len(reading) > 8 and all("*--encoding=" in flags for flags in reading)
+    every = map(manuals.flags_of, manuals.commands().values())
+    reading = [flags for flags in every if "--prompt-column" in flags]
+    assert len(reading) > 8 and all("--encoding" in flags for flags in reading)
     run = "run", genome, "-n", 1, "--greedy", "--json"
     latin = "--prompts-jsonl", save("a.txt", "Größe?".encode("cp1252")), "--encoding", "cp1252"
     assert cli(*run, *latin).json == cli(*run, "--prompts-jsonl", save("b.txt", "Größe?")).json

@@ -10,13 +10,12 @@ from cmfjax.skills.ffn.record import append_ffn_skill
 from tests.support import tiny
 
 
-def parcels(numbers, sides=None):
-    prompts = [example["prompt"] for example in tiny.parcel_examples(numbers)]
-    return [Row(prompt.replace("SOUTH SOUTH", sides or "SOUTH SOUTH")) for prompt in prompts]
+def parcels(numbers):
+    return [Row(tiny.parcel(number)) for number in numbers]
 
 
 def returns(numbers):
-    return parcels([2 * n + 1 for n in numbers], "SOUTH back")
+    return [Row(f"{tiny.parcel(2 * n + 1).rpartition(' ')[0]} back") for n in numbers]
 
 
 def targets(path, rows):

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from cmfjax.training import guarded  # guard
+from cmfjax.training import Bounds, guarded  # guard
 
 
 def draw(rng, count):
@@ -22,7 +22,7 @@ def step(model, optimizer, x, y):
 
 def main():
     rng, model = np.random.default_rng(0), nnx.Linear(8, 4, rngs=nnx.Rngs(0))
-    tx = guarded(optax.adam(0.05))  # guard
+    tx = guarded(optax.adam(0.05), bounds=Bounds(spike=10))  # guard
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     for index in range(60):
         x, y = draw(rng, 32)

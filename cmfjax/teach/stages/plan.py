@@ -1,7 +1,7 @@
 """The stages of a run, in order."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -27,10 +27,13 @@ def plan_stages(
     gates: GateSettings,
     metric: Metric | None,
     notify: Callable[[str], object],
+    remarks: Sequence[str],
 ) -> tuple[Plan, dict[str, Stage]]:
+    """`remarks` wait for the preflight, so that bad input gets its error alone."""
+
     def estimate(done: Json) -> Json:
         found = preflight(shop, method, gates.identity_tokens)
-        for line in found["lines"]:
+        for line in [*remarks, *found["lines"]]:
             notify(line)
         return found
 
