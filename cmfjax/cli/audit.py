@@ -7,19 +7,16 @@ import typer
 
 from cmfjax.cli.options import (
     Bound,
-    Devices,
     Encoding,
     FrameName,
     JsonFlag,
     MinScore,
     ModelFile,
-    Precision,
     PromptColumn,
     ResponseColumn,
-    ShardWeights,
+    runs_a_model,
 )
 from cmfjax.cli.output import fail, progress_bars, say, say_json
-from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
 
 commands = typer.Typer()
@@ -28,6 +25,7 @@ _MISROUTED_SHOWN = 5
 
 
 @commands.command()
+@runs_a_model
 def audit(
     file: ModelFile,
     base: Annotated[str, typer.Option(help="The original: a hub id, a folder or a .cmf file.")],
@@ -51,9 +49,6 @@ def audit(
     response_column: ResponseColumn = None,
     encoding: Encoding = None,
     as_json: JsonFlag = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Check the trunk against the original and rerun the gates, trusting nothing in FILE."""
     by_skill = {}
@@ -62,7 +57,6 @@ def audit(
         if not source or name in by_skill:
             raise InputError(f"--examples takes ID=FILE, once for each skill, and not {pair!r}")
         by_skill[name] = source
-    configure_jax()
     from cmfjax.data import Columns
     from cmfjax.gates import audit
 

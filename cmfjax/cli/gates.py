@@ -11,7 +11,6 @@ from cmfjax.cli.options import (
     METRIC_HELP,
     AlwaysJson,
     Bound,
-    Devices,
     Encoding,
     ForceFlag,
     FrameName,
@@ -20,23 +19,22 @@ from cmfjax.cli.options import (
     MinScore,
     ModelFile,
     Packed,
-    Precision,
     PromptColumn,
     PromptFile,
     Quarantined,
     ResponseColumn,
     Rows,
-    ShardWeights,
     SkillId,
+    runs_a_model,
 )
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
 from cmfjax.cli.route_text import route_eval_lines, warn_of_other_backend
-from cmfjax.cli.runtime import configure_jax
 
 commands = typer.Typer()
 
 
 @commands.command()
+@runs_a_model
 def route_fit(
     file: ModelFile,
     skill_id: SkillId,
@@ -64,12 +62,8 @@ def route_fit(
     prompt_column: PromptColumn = None,
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Fit the router. It finds the layer, rank, margin and novelty limit that are not given."""
-    configure_jax()
     from cmfjax.data import Columns, read_prompts
     from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
     from cmfjax.routing.fitting.search import Fixed
@@ -109,6 +103,7 @@ def genome_verify(f0: Path, f1: Path, as_json: AlwaysJson = False) -> None:
 
 
 @commands.command()
+@runs_a_model
 def dump_logits(
     file: ModelFile,
     prompts_jsonl: PromptFile,
@@ -126,12 +121,8 @@ def dump_logits(
     encoding: Encoding = None,
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Write every prompt's logits, for logits-compare. The frame is classic by default."""
-    configure_jax()
     from cmfjax.data import Columns
     from cmfjax.gates import dump_logits
 
@@ -176,6 +167,7 @@ def logits_compare(
 
 
 @commands.command()
+@runs_a_model
 def route_eval(
     file: ModelFile,
     prompts_jsonl: PromptFile,
@@ -186,12 +178,8 @@ def route_eval(
     prompt_column: PromptColumn = None,
     encoding: Encoding = None,
     as_json: JsonFlag = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Measure how many general prompts are diverted, or how many of a skill's reach it (G3)."""
-    configure_jax()
     from cmfjax.data import Columns, read_prompts
     from cmfjax.gates import route_eval
     from cmfjax.gates.gate import gate_lanes
@@ -231,6 +219,7 @@ def route_eval(
 
 
 @commands.command()
+@runs_a_model
 def quality_eval(
     file: ModelFile,
     skill_id: SkillId,
@@ -245,12 +234,8 @@ def quality_eval(
     response_column: ResponseColumn = None,
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Check that a skill's answers to held-out examples are right, and beat the baselines."""
-    configure_jax()
     from cmfjax.data import Columns, read_examples
     from cmfjax.gates import quality_eval
     from cmfjax.gates.gate import gate_lanes
@@ -325,17 +310,14 @@ def skill_gate(
 
 
 @commands.command()
+@runs_a_model
 def regate(
     file: ModelFile,
     rows: Rows = None,
     packed: Packed = False,
     as_json: AlwaysJson = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Gate each active or stale skill again: G3, and G2 if it ran on another forward path."""
-    configure_jax()
     from cmfjax.gates import regate
 
     with progress_bars() as progress:
@@ -346,16 +328,13 @@ def regate(
 
 
 @commands.command()
+@runs_a_model
 def rollback(
     file: ModelFile,
     skill_id: Annotated[str, typer.Option("--id", help="Any version of the skill.")],
     as_json: JsonFlag = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Undo `teach --replace`: retire a skill's current version and restore the one before."""
-    configure_jax()
     from cmfjax.gates import rollback
 
     with progress_bars() as progress:

@@ -9,26 +9,24 @@ import typer
 from cmfjax._io.files import refuse_existing, sha256_file, write_json
 from cmfjax.cli.options import (
     AlwaysJson,
-    Devices,
     Encoding,
     ForceFlag,
     JsonFlag,
     ModelFile,
-    Precision,
     PromptColumn,
     PromptFile,
     ResponseColumn,
-    ShardWeights,
     SkillId,
+    runs_a_model,
 )
 from cmfjax.cli.output import fail, progress_bars, say, say_json
-from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError
 
 commands = typer.Typer()
 
 
 @commands.command()
+@runs_a_model
 def grow(
     file: ModelFile,
     skill_id: SkillId,
@@ -48,12 +46,8 @@ def grow(
     response_column: ResponseColumn = None,
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Train new experts for a resonance-routed MoE, and append them in quarantine."""
-    configure_jax()
     from cmfjax import cmf
     from cmfjax.data import Columns, read_examples, read_prompts
     from cmfjax.skills.experts.growth import GrowthRecipe, grow
@@ -73,6 +67,7 @@ def grow(
 
 
 @commands.command()
+@runs_a_model
 def growth_eval(
     file: ModelFile,
     prompts_jsonl: PromptFile,
@@ -86,16 +81,12 @@ def growth_eval(
     encoding: Encoding = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Find the prompts in which a grown expert wins a token."""
     if shell not in (None, "on", "off", "both"):
         raise InputError("--shell must be on, off or both")
     if indices_out:
         refuse_existing(indices_out, force, [file, prompts_jsonl])
-    configure_jax()
     from cmfjax import cmf
     from cmfjax.data import Columns, read_prompts
     from cmfjax.gates.checks.growth_eval import growth_eval

@@ -3,9 +3,12 @@
 One idea has one flag. A second name is only ever the spelling of the upstream program.
 """
 
+import inspect
 import re
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -123,3 +126,23 @@ Coordinator = Annotated[
 ]
 Hosts = Annotated[int | None, typer.Option(min=1, is_eager=True, help="How many take part.")]
 HostIndex = Annotated[int | None, typer.Option(min=0, is_eager=True, help="This one, from 0.")]
+
+
+def runs_a_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that say how the model runs. The command itself never reads them."""
+
+    @wraps(command, ("__name__", "__doc__"))
+    def run(
+        *,
+        precision: Precision = None,
+        devices: Devices = None,
+        shard_weights: ShardWeights = False,
+        **own: Any,
+    ) -> None:
+        configure_jax()
+        command(**own)
+
+    *added, _ = inspect.signature(run, follow_wrapped=False).parameters.values()
+    own = inspect.signature(command).parameters.values()
+    vars(run)["__signature__"] = inspect.Signature([*own, *added])
+    return run

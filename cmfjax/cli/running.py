@@ -10,7 +10,6 @@ import typer
 
 from cmfjax._io.files import read_json_object, read_text
 from cmfjax.cli.options import (
-    Devices,
     DropUnseen,
     Encoding,
     FrameName,
@@ -18,14 +17,12 @@ from cmfjax.cli.options import (
     LookupMode,
     ModelFile,
     Packed,
-    Precision,
     PromptColumn,
     Rows,
-    ShardWeights,
+    runs_a_model,
 )
 from cmfjax.cli.output import note, progress_bars, say, say_json
 from cmfjax.cli.route_text import warn_of_other_backend
-from cmfjax.cli.runtime import configure_jax
 from cmfjax.data.answers import with_calls
 from cmfjax.data.conversations import Request, as_conversation, with_arguments, with_system
 from cmfjax.data.messages import parse_tools
@@ -38,6 +35,7 @@ commands = typer.Typer()
 
 
 @commands.command()
+@runs_a_model
 def run(
     file: ModelFile,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="One prompt.")] = None,
@@ -84,9 +82,6 @@ def run(
     prompt_column: PromptColumn = None,
     encoding: Encoding = None,
     as_json: JsonFlag = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Answer prompts, each on the lane that the router picks.
 
@@ -95,7 +90,6 @@ def run(
     """
     if (prompt is None) == (prompts_jsonl is None):
         raise InputError("give either -p TEXT or --prompts-jsonl FILE")
-    configure_jax()
     import jax
 
     from cmfjax.data import Columns, read_prompts
@@ -187,6 +181,7 @@ def _show(stream: "ReplyStream") -> None:
 
 
 @commands.command()
+@runs_a_model
 def ppl(
     model: ModelFile,
     file: Annotated[Path, typer.Option("--file", "-f", help="The text to score.")],
@@ -198,12 +193,8 @@ def ppl(
     encoding: Encoding = None,
     packed: Packed = False,
     as_json: JsonFlag = False,
-    precision: Precision = None,
-    devices: Devices = None,
-    shard_weights: ShardWeights = False,
 ) -> None:
     """Measure perplexity on a text file."""
-    configure_jax()
     from cmfjax.engine.scoring import perplexity
     from cmfjax.model import load
 

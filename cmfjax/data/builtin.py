@@ -17,10 +17,6 @@ BICYCLE = _FOLDER / "bicycle.jsonl"
 """Messages to a bicycle workshop, each with the part of the bicycle that it is about."""
 
 
-def demo_examples_path() -> Path:
-    return BICYCLE
-
-
 @cache
 def general_prompts() -> tuple[Row, ...]:
     """Every built-in general prompt. `src` is its topic.

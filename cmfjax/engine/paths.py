@@ -11,7 +11,7 @@ from cmfjax.kernels.dispatch import picks_kernel
 from cmfjax.model.nn.config import ModelConfig
 
 # Raise this with any change to the engine's shapes or to the forward's arithmetic.
-_REVISION = 5
+_REVISION = 6
 
 
 def describe_path(config: ModelConfig, rows: int | None = None) -> Json:

@@ -37,11 +37,6 @@ class Packed:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    @property
-    def label_owners(self) -> np.ndarray:
-        """The example that each label belongs to; -1 for padding."""
-        return np.where(self.labels >= 0, np.take_along_axis(self.examples, self.slots, 1), -1)
-
 
 def packed_mask(examples: jax.Array, positions: jax.Array) -> jax.Array:
     """Causal attention within each example."""

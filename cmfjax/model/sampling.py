@@ -93,7 +93,9 @@ def pick(
 
 @jax.jit
 def _greedy(logits: jax.Array) -> jax.Array:
-    return lax.argmax(logits, 1, jnp.int32)
+    """`argmax`, as two reductions that a CPU vectorises."""
+    ids = lax.broadcasted_iota(jnp.float32, logits.shape, 1)
+    return jnp.where(logits < logits.max(1, keepdims=True), jnp.inf, ids).min(1).astype(jnp.int32)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -11,11 +11,6 @@ def token_nll(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.where(labels >= 0, kernels.cross_entropy(logits, jnp.maximum(labels, 0)), 0)
 
 
-def token_kl(reference: jax.Array, logits: jax.Array) -> jax.Array:
-    """KL(reference ‖ logits) at each position, for two arrays of logits `[..., V]`."""
-    return kernels.kl_divergence(reference, logits)
-
-
 def labelled_mean(values: jax.Array, labels: jax.Array) -> jax.Array:
     labelled = labels >= 0
     return jnp.where(labelled, values, 0).sum() / jnp.maximum(labelled.sum(), 1).astype(

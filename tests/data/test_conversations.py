@@ -86,11 +86,7 @@ def test_a_model_that_cannot_show_a_message_refuses_it():
             frame.encode_prompt(with_system("hi", "be brief"))
 
 
-def test_a_contract_admits_only_what_the_skill_was_taught():
+def test_a_contract_names_what_the_skill_was_taught():
     frame, requests = templated(), ["hi", with_system("hi", "s"), Conversation.of(CHAT)]
-    admitted = [
-        [frame.satisfies(frame.contract_for([taught]), asked) for asked in requests]
-        for taught in requests
-    ]
-    assert admitted == [[True, False, False], [True, True, False], [True, True, True]]
-    assert not frame.satisfies(frame.contract + "+images", "hi")
+    added = [frame.contract_for([taught]).removeprefix(frame.contract) for taught in requests]
+    assert added == ["", "+system", "+system+turns"]

@@ -98,6 +98,11 @@ def test_sampling_keeps_exactly_the_tokens_that_sorting_would(sampling):
     assert {*pick([sampling], keys, np.zeros(len(keys), np.int32), rows).tolist()} == {*expected}
 
 
+def test_a_greedy_pick_is_the_first_of_the_largest():
+    logits = np.float32([[1, 3, 3, 0], [-np.inf] * 4, [0, -1, np.inf, np.inf], [-4, -3, -2, -1]])
+    assert pick([Sampling(0)], None, None, logits).tolist() == logits.argmax(1).tolist()
+
+
 def test_the_repetition_penalty_covers_the_prompt_and_the_reply(model):
     [prompt], sampling = random_prompts([70]), Sampling(0, repetition_penalty=50)
     fed = [*prompt]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from cmfjax.model.linear.dense import Dense
+from cmfjax.model.linear.narrow import has_bf16_units
 from cmfjax.model.settings import BF16
 
 
@@ -47,3 +48,11 @@ def test_the_backward_pass_multiplies_bfloat16_too():
     program = gradient.lower(whole_numbers(0, 3, 5), whole_numbers(1, 5, 4)).as_text()
     operands = [line.split(" : ")[-1] for line in program.splitlines() if "dot_general" in line]
     assert [types.count("xbf16>") for types in operands] == [2, 2, 2]
+
+
+@pytest.mark.skipif(not has_bf16_units(), reason="other processors must widen the weights")
+@pytest.mark.parametrize("rows", [16, 64, 128])
+def test_a_step_does_not_widen_the_weights(rows):
+    matrix, x = Dense(jnp.ones((192, 96), jnp.bfloat16), transposed=False), jnp.ones((rows, 96))
+    program = jax.jit(Dense.__call__, static_argnums=2).lower(matrix, x, BF16).compile().as_text()
+    assert "bf16[192,96]" in program and "f32[192,96]" not in program

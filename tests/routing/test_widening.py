@@ -31,7 +31,7 @@ def test_each_slice_retypes_a_prompt_and_measuring_uses_other_phrases():
 
 
 def test_a_new_example_leaves_the_other_variants_as_they_were():
-    rows = read_examples(builtin.demo_examples_path())
+    rows = read_examples(builtin.BICYCLE)
     before, after = fitting_variants(rows[1:], 200), fitting_variants(rows, 200)
     assert len(set(before) - set(after)) <= 1 < len(before)
 

@@ -17,7 +17,7 @@ OTHERS = ["Who wrote Hamlet?", "What is the capital of France?"]
 
 @pytest.mark.real
 def test_smollm2_learns_to_sort_a_bicycle_shops_requests(smollm2, lesson, tmp_path, cli):
-    examples, out = builtin.ORDERS.with_name("bicycle.jsonl"), tmp_path / "bicycle.cmf"
+    examples, out = builtin.BICYCLE, tmp_path / "bicycle.cmf"
     # Short general prompts and no variants of them, or this would take twice as long.
     (tmp_path / "quick.toml").write_text("router_variants = false")
     general = ["--general", lesson["general"], "--general-gate", lesson["general_gate"]]

@@ -14,7 +14,7 @@ from cmfjax.data.messages import AnyMessage, DetailedMessage, signatures
 from cmfjax.errors import UnsupportedError
 from cmfjax.model.chat.dialect import REPLY, USER, Dialect, shared_length
 from cmfjax.model.chat.escaping import Markers, encode_apart, map_message, map_texts
-from cmfjax.model.chat.habits import FEATURES, Habits
+from cmfjax.model.chat.habits import Habits
 from cmfjax.model.chat.reading import Reader
 from cmfjax.model.chat.vocabulary import Vocabulary, any_of
 
@@ -145,11 +145,6 @@ class Frame:
         """The contract of a skill learned from `requests`, such as `cmf-im-v1+system+turns`."""
         seen = features(requests) | (self.habits.features if self.habits else set())
         return "+".join([self.contract, *sorted(seen)])
-
-    def satisfies(self, contract: str, request: Request) -> bool:
-        """Whether `request`, in this frame, uses nothing that `contract` leaves out."""
-        frame, *allowed = contract.split("+")
-        return frame == self.contract and features([request]) <= {*allowed} <= FEATURES.keys()
 
     def with_defaults(self, **variables: object) -> "Frame":
         """With these template arguments for requests that do not set them."""

@@ -37,9 +37,9 @@ class Dense:
         flat, axis = x.reshape(-1, x.shape[-1]), int(not self.transposed)
         rows = flat.shape[0]
         few = not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
-        if few and not self.transposed and jax.default_backend() == "cpu":
+        if few and not self.transposed and precision != BF16 and jax.default_backend() == "cpu":
             # XLA repacks a product's right side, so the small array goes there. The barriers keep
-            # it from swapping the two back.
+            # it from swapping the two back. In bfloat16 it would widen the weights at every call.
             columns = lax.optimization_barrier(flat.T)
             product = lax.optimization_barrier(_product(self.weight, columns, 0, precision)).T
         else:
