@@ -16,6 +16,12 @@ def test_splits_are_stable_as_data_grows_and_keep_spellings_together():
     assert split(respelled, {"gate": 0.2}, "train")["train"] == []
 
 
+def test_each_part_gets_its_own_share():
+    parts = split([Row(f"question {n}") for n in range(4000)], {"a": 0.1, "b": 0.15}, "rest")
+    shares = {name: len(rows) / 4000 for name, rows in parts.items()}
+    assert shares == pytest.approx({"a": 0.1, "b": 0.15, "rest": 0.75}, abs=0.02)
+
+
 @pytest.mark.parametrize(("a", "b"), [("2-2", "2*2"), ("1.5", "15"), ("???", "!!!")])
 def test_punctuation_that_carries_meaning_is_kept(a, b):
     assert normalise(a) != normalise(b)

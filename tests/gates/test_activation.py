@@ -4,6 +4,7 @@ import json
 import pytest
 
 from cmfjax import cmf
+from cmfjax.errors import InputError
 from cmfjax.gates import GateError, genome_verify, skill_gate
 from tests.support import edits, tiny
 
@@ -39,6 +40,36 @@ def test_every_gate_is_needed_and_must_pass(ungated, reports, name):
     assert_refused(ungated, {k: v for k, v in reports.items() if k != name}, f"{name} is missing")
     reports[name].get("gate", reports[name])["g2_pass" if name == "g2" else "pass"] = False
     assert_refused(ungated, reports, f"{name} failed")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_passing_report_never_hides_a_failing_one(ungated, reports, order):
+    failing = reports["g3_recall"] | {"gate": reports["g3_recall"]["gate"] | {"pass": False}}
+    both = [*(reports | {"again": failing}).items()]
+    assert_refused(ungated, dict(both[::order]), "g3_recall failed")
+
+
+def test_another_tools_failing_report_counts(ungated, reports):
+    assert_refused(ungated, reports | {"other": {"gate": {"pass": False}}}, "a gate failed")
+
+
+def test_a_file_that_changes_during_the_check_is_not_activated(ungated, reports, monkeypatch):
+    update = cmf.update_header
+
+    def after_another_writer(path, edit):
+        update(path, lambda header: header["routing"].update(novelty_theta=0.99))
+        return update(path, edit)
+
+    monkeypatch.setattr(cmf, "update_header", after_another_writer)
+    with pytest.raises(InputError, match="changed while its gates were checked"):
+        skill_gate(ungated, "parcels", list(reports.values()), "active")
+    assert cmf.open(ungated).skill("parcels")["status"] == "quarantine"
+
+
+def test_reports_do_not_survive_a_changed_system_prompt(ungated, reports):
+    frame = {"system": "Answer in French."}
+    cmf.update_header(ungated, lambda header: header["skills"][0]["origin"].update(frame=frame))
+    assert_refused(ungated, reports, "this version")
 
 
 def test_reports_do_not_survive_a_changed_threshold(ungated, reports):

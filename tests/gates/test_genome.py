@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 from cmfjax import cmf
 from cmfjax.model import convert
@@ -23,6 +24,15 @@ def test_swapped_rows_fool_hash64_and_fail_g1(genome, genome_copy, cli):
         outcome.json["prefix_first_diff"]
         == file.parts[0].envelope.data.offset + file.tensors[edits.UP].offset
     )
+
+
+def test_a_change_to_an_earlier_skill_fails_g1(genome_copy, tmp_path, cli):
+    cmf.append_skill(genome_copy, *edits.ffn_skill(genome_copy))
+    later = Path(shutil.copy(genome_copy, tmp_path / "later.cmf"))
+    [tensor] = (name for name in cmf.open(later).tensors if name.startswith("skill."))
+    edits.swap_rows(later, tensor)
+    report = cli("genome-verify", genome_copy, later).json
+    assert report["trunk_sha256_equal"] and report["all_entries_equal"] and not report["pass"]
 
 
 def test_another_trunk_fails(genome, checkpoint, tmp_path, cli):

@@ -82,7 +82,7 @@ def judge(taught, monkeypatch):
     """The gate's verdict on planted answers. The backbone's are all wrong."""
     lanes = Lanes(taught.path)
 
-    def run(expected, answers, previous=None, missed=0, stopped=True, **settings):
+    def run(expected, answers, previous=None, missed=0, taker=None, stopped=True, **settings):
         def planted(model, *_, give_up):
             texts = ["?"] * len(expected) if give_up else remaining.pop(0)
             return [Answer(text, stopped) for text in texts]
@@ -90,7 +90,7 @@ def judge(taught, monkeypatch):
         remaining = [answers, previous]
         monkeypatch.setattr(quality, "answer_all", planted)
         own = Sample(lanes, [Row(f"row {n}", text) for n, text in enumerate(expected)])
-        picks = [None] * missed + ["parcels"] * (len(expected) - missed)
+        picks = [taker] * missed + ["parcels"] * (len(expected) - missed)
         vars(own)["decisions"] = [Decision(pick, "planted") for pick in picks]
         trial = Trial(own, own, "parcels", lanes, previous=previous and "parcels", **settings)
         return QUALITY.run(trial)
@@ -113,8 +113,9 @@ def test_calls_that_are_mostly_wrong_fail_unless_the_user_accepts_that(judge):
     assert (allowed.passed, QUALITY.overrides(allowed.report)) == (True, {"min_score": 0.3})
 
 
-def test_the_router_s_misses_count_against_the_score(judge):
-    report = judge(CALLS, CALLS, missed=46).report
+@pytest.mark.parametrize("taker", [None, "another skill"])
+def test_the_router_s_misses_count_against_the_score(judge, taker):
+    report = judge(CALLS, CALLS, missed=46, taker=taker).report
     assert (report["skill"]["rate"], report["failures"]) == (1, ["min_score"])
 
 

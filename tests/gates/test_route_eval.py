@@ -61,6 +61,12 @@ def test_repeating_a_prompt_does_not_reach_the_minimum():
     assert (report["n"], report["duplicates"], report["gate"]["pass"]) == (1, 499, False)
 
 
+@pytest.mark.parametrize("targets", [(None, "herbs"), ("herbs", None)])
+def test_of_two_spellings_the_wrong_one_counts(targets):
+    report = summarise("backbone", [Row("hi"), Row("HI")], [Decision(t, "") for t in targets])
+    assert (report["n"], report["errors"]) == (1, 1)
+
+
 def evaluate(cli, model, prompts, *flags):
     return cli("route-eval", model, "--prompts-jsonl", prompts, "--expect", "backbone", *flags)
 

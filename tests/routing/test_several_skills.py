@@ -1,4 +1,6 @@
+import copy
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from cmfjax import cmf
 from cmfjax.errors import InputError
 from cmfjax.routing import Decision, Lanes
 from cmfjax.teach import teach
+from cmfjax.teach.stages.activation import activate
 from tests.support import tiny
 
 PROMPTS = [tiny.parcel(502), "who wrote Hamlet", tiny.weather(999)]
@@ -46,6 +49,14 @@ def test_a_second_skill_regates_the_first_and_changes_none_of_its_bits(taught, t
         for p in (taught.path, path)
     )
     np.testing.assert_equal(before, after)
+
+
+def test_a_skill_that_costs_an_earlier_one_its_recall_is_not_activated(two, tmp_path):
+    path, measured = shutil.copy(two[0], tmp_path), copy.deepcopy(two[1])
+    measured["earlier_skills"]["parcels"]["gate"]["pass"] = False
+    run = SimpleNamespace(id="weather", replace=None)
+    outcome = activate(SimpleNamespace(candidate=path, finished=path, run=run), measured)
+    assert outcome["status"] == outcome["skills"]["weather"] == "quarantine"
 
 
 def test_an_unused_skill_is_never_read(two, monkeypatch):
