@@ -68,7 +68,7 @@ def test_bf16_holds_half_the_bytes_and_multiplies_bfloat16(genome):
     program = (
         jax.jit(forward, static_argnums=0).lower(model.config, model.weights, TOKENS).as_text()
     )
-    head = f"(tensor<{tiny.VOCAB}x64xbf16>, tensor<64x12xbf16>) -> tensor<{tiny.VOCAB}x12xf32>"
+    head = f"(tensor<12x64xbf16>, tensor<{tiny.VOCAB}x64xbf16>) -> tensor<12x{tiny.VOCAB}xf32>"
     assert head in program
 
 
