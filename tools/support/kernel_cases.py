@@ -1,5 +1,6 @@
 """Operands for each kernel, and the float64 formulas that its results must match."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,8 +16,7 @@ from cmfjax.kernels import fused_attention, moments, quantised, selection
 from cmfjax.kernels.linear_entropy import linear_cross_entropy, linear_kl_divergence
 from cmfjax.kernels.paged import Walk, paged_attention
 
-_HOMES = kernels, fused_attention, moments, quantised, selection
-_KERNELS = {name: value for home in _HOMES for name, value in vars(home).items()}
+_KERNELS = ChainMap(*map(vars, (kernels, fused_attention, moments, quantised, selection)))
 
 
 @dataclass(frozen=True)

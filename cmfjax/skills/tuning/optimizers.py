@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import optax
 
 _MOMENTUM, _TURNS = 0.85, 4
@@ -27,5 +28,7 @@ def orthogonalised(matrices: jax.Array) -> jax.Array:
     even = optax.contrib.scale_by_muon(
         ns_steps=_TURNS, beta=0, eps=1e-12, nesterov=False, weight_dimension_numbers=axes
     )
-    turned, _ = even.update(matrices, even.init(matrices))
+    # The turns need little precision, and a GPU's products are far faster in bfloat16.
+    x = matrices if jax.default_backend() == "cpu" else matrices.astype(jnp.bfloat16)
+    turned = even.update(x, even.init(x))[0].astype(matrices.dtype)
     return turned * (_ROOT_MEAN_SQUARE * math.sqrt(max(matrices.shape[-2:])))
