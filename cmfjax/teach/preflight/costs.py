@@ -31,7 +31,7 @@ from cmfjax.teach.settings import RunSettings
 CALIBRATION_ROWS, AGREEMENT_PROMPTS = 128, 96
 
 # The share of the measured product rate that each kind of work reaches.
-PREFILL_EFFICIENCY, DECODE_EFFICIENCY, TRAINING_EFFICIENCY = 0.8, 0.35, 0.7
+PREFILL_EFFICIENCY, DECODE_EFFICIENCY, TRAINING_EFFICIENCY = 0.6, 0.2, 0.7
 # Adam and the guard's snapshot are bound by memory: operations that take as long, per parameter.
 UPDATE_OPERATIONS = 400
 # The router's search, per value of φ.
