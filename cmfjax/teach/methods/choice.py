@@ -26,8 +26,9 @@ def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[Method, st
     name, why = Adoption.name if config.adapter else config.method, None
     if name == "auto":
         name, why = _by_the_data(config, train)
-    for setting in _DECISIVE if name != Adoption.name else ():
-        if setting in unused_settings(config, name):
+    unused = [] if name == Adoption.name else unused_settings(config, name)
+    for setting in _DECISIVE:
+        if setting in unused:
             owner = next(other for other in METHODS if setting in _settings_of(other))
             raise InputError(
                 f"the method {name} takes no {setting}; remove it, or pass --method {owner}"

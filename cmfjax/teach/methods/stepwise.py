@@ -64,6 +64,8 @@ class Pace(NamedTuple):
 class Stepwise(Method):
     settings: StepSettings
     rank: int | None = None
+    _task: list[Example] | None = None
+    """The training rows as token ids, which the preflight and the stages all need."""
 
     def __init__(self, settings: StepSettings, train: Sequence[Row]) -> None:
         self.settings, self._train_rows = settings, train
@@ -131,11 +133,10 @@ class Stepwise(Method):
         return max(math.ceil(min(examples, _MAX_EXAMPLES) / self.pace.batch_size), _MIN_STEPS)
 
     def _lesson(self, shop: Workshop) -> tuple[list[Example], Recipe]:
-        task, header = (
-            task_examples(shop.inputs.train, self.frame(shop)),
-            shop.reference.file.header,
-        )
-        return task, self.recipe(task, header, shop.run.seed, shop.router.phi_layer)
+        if self._task is None:
+            self._task = task_examples(shop.inputs.train, self.frame(shop))
+        header = shop.reference.file.header
+        return self._task, self.recipe(self._task, header, shop.run.seed, shop.router.phi_layer)
 
     def _replies(self, shop: Workshop, done: Json) -> Json:
         """The backbone's greedy replies to general prompts: some to train on, others as anchors."""
