@@ -41,6 +41,7 @@ def info(
 ) -> None:
     """Describe a model file, its skills and its lineage."""
     from cmfjax import cmf
+    from cmfjax.cmf.encoder import describe_layer
     from cmfjax.cmf.summary import summarise
 
     summary = summarise(cmf.open(file), tensors)
@@ -58,8 +59,10 @@ def info(
         f"trunk    {summary['trunk_hash']}"
         + (f", {genome['status']} as {genome['id']}" if genome else "")
     )
+    if summary["encoder"]:
+        say(f"encoder  {summary['encoder']['name']}")
     if router:
-        say(f"router   layer {router['phi_layer']}, margin {router['margin']}")
+        say(f"router   reads {describe_layer(router['phi_layer'])}, margin {router['margin']}")
     for mask in summary["masks"]:
         say(f"mask     {mask}")
     for skill in summary["skills"]:

@@ -49,6 +49,9 @@ def route_fit(
     near_miss: Annotated[
         Path | None, typer.Option(help="Prompts close to its topic that it should leave alone.")
     ] = None,
+    encoder: Annotated[
+        str | None, typer.Option(help="To store and read. Default: the file's, or the backbone.")
+    ] = None,
     phi_layer: Annotated[int | None, typer.Option(min=0)] = None,
     rank: Annotated[int | None, typer.Option("--router-rank", "--rank", min=1)] = None,
     margin: Annotated[float | None, typer.Option(min=0)] = None,
@@ -65,6 +68,7 @@ def route_fit(
 ) -> None:
     """Fit the router. It finds the layer, rank, margin and novelty limit that are not given."""
     from cmfjax.data import Columns, read_prompts
+    from cmfjax.routing.fitting.entry import add_encoder
     from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
     from cmfjax.routing.fitting.search import Fixed
     from cmfjax.routing.fitting.thresholds import Goal
@@ -78,12 +82,15 @@ def route_fit(
     settings = FitSettings(
         phi_layer, max_prompts, Fixed(rank, margin, target_fpr), Goal(false_accept_bound)
     )
+    own, general = prompts(skill_prompts), prompts(general_prompts)
+    if encoder:
+        add_encoder(file, encoder)
     with progress_bars() as progress:
         report = fit_router(
             file,
             skill_id,
-            prompts(skill_prompts),
-            prompts(general_prompts),
+            own,
+            general,
             settings,
             progress=progress,
             near_miss=prompts(near_miss) if near_miss else None,
@@ -228,7 +235,7 @@ def quality_eval(
     min_score: MinScore = None,
     frame: FrameName = None,
     train_examples: Annotated[
-        Path | None, typer.Option(help="For the baseline that copies the nearest example.")
+        Path | None, typer.Option(help="For two baselines: the nearest example, and TF-IDF.")
     ] = None,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,

@@ -53,6 +53,9 @@ DropUnseen = Annotated[
         help="Leave out the context that a skill never saw, or let it turn the skill off.",
     ),
 ]
+Otherwise = Annotated[
+    str | None, typer.Option(help="The reply to what no skill takes, in place of the backbone's.")
+]
 Rows = Annotated[
     int | None,
     typer.Option(

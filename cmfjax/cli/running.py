@@ -16,6 +16,7 @@ from cmfjax.cli.options import (
     JsonFlag,
     LookupMode,
     ModelFile,
+    Otherwise,
     Packed,
     PromptColumn,
     Rows,
@@ -57,6 +58,7 @@ def run(
     ] = None,
     frame: FrameName = None,
     drop_unseen: DropUnseen = False,
+    otherwise: Otherwise = None,
     max_tokens: Annotated[
         int | None, typer.Option("--max-tokens", "-n", min=1, help="[default: 128, if it fits]")
     ] = None,
@@ -116,6 +118,7 @@ def run(
         packed=packed,
         frame=frame,
         drop_unseen=drop_unseen,
+        otherwise=otherwise,
     )
     if route == "auto":
         warn_of_other_backend(lanes.file)

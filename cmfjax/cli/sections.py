@@ -6,7 +6,7 @@ from typer.core import TyperGroup
 
 _SECTIONS = {
     "Teach a skill": ("teach", "demo"),
-    "Use it": ("run", "chat", "serve", "export"),
+    "Use it": ("run", "classify", "chat", "serve", "export"),
     "Check it, and keep it current": ("info", "audit", "quality-eval", "regate", "rollback"),
     "Find a difference": ("trace", "trace-transformers", "diff", "replay"),
     "cortiq's commands: files": ("convert", "verify", "dequant", "ppl"),

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cmfjax.cli.options import DropUnseen, FrameName, ModelFile, Packed, Precision, Rows
+from cmfjax.cli.options import DropUnseen, FrameName, ModelFile, Otherwise, Packed, Precision, Rows
 from cmfjax.cli.output import note, say
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.errors import InputError, UnsupportedError
@@ -24,6 +24,7 @@ def serve(
     api_key: Annotated[str | None, typer.Option(envvar="CMFJAX_API_KEY")] = None,
     rows: Rows = None,
     drop_unseen: DropUnseen = True,
+    otherwise: Otherwise = None,
     max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
     max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
     max_body_bytes: Annotated[int, typer.Option(min=1)] = 1 << 20,
@@ -70,6 +71,7 @@ def serve(
         shadow,
         frame,
         cache_mib,
+        otherwise,
     )
     note(f"Loading {file}")
     with prepared(config) as (run, _, bound), suppress(KeyboardInterrupt):
@@ -81,6 +83,7 @@ def serve(
 def chat(
     file: ModelFile,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    otherwise: Otherwise = None,
     max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", min=1)] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
     rows: Rows = None,
@@ -97,8 +100,8 @@ def chat(
     from cmfjax.gates.table import other_path_warning
     from cmfjax.routing import Lanes
 
-    lanes, key = Lanes(file, packed=packed, frame=frame, drop_unseen=True), jax.random.key(seed)
-    rows = rows or ONE_USER_ROWS
+    lanes = Lanes(file, packed=packed, frame=frame, drop_unseen=True, otherwise=otherwise)
+    rows, key = rows or ONE_USER_ROWS, jax.random.key(seed)
     if warning := other_path_warning(lanes, rows):
         note(f"warning: {warning}")
     start = [{"role": "system", "content": system}] if system else []

@@ -82,6 +82,18 @@ def teach(
     method: Annotated[
         str | None, typer.Option(help="auto (the default), labels, lora, or ffn for cortiq.")
     ] = None,
+    encoder: Annotated[
+        str | None,
+        typer.Option(
+            help="For labels and the router: a hub id, a folder, or none for the backbone."
+        ),
+    ] = None,
+    tune_encoder: Annotated[
+        bool, typer.Option("--tune-encoder", help="For this label skill alone. Takes minutes.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what it would read, score and cost, and stop.")
+    ] = False,
     steps: Annotated[int | None, typer.Option(help="Train for exactly this many.")] = None,
     epochs: Annotated[
         float | None, typer.Option(help="At most this many. Default: by the data.")
@@ -122,9 +134,24 @@ def teach(
     from cmfjax.teach import TeachConfig
 
     given = context.params | {"id": skill_id, "exclude_general": exclude_general or None}
-    given["allow_worse"] = allow_worse or None
+    given |= {"allow_worse": allow_worse or None, "tune_encoder": tune_encoder or None}
     flags = {field.name: given.get(field.name) for field in fields(TeachConfig)}
-    teach_and_show(TeachConfig.load(config, flags), force, as_json, keep_work)
+    if dry_run:
+        _show_dry_run(TeachConfig.load(config, flags, id="new-skill", out="new.cmf"), as_json)
+    else:
+        teach_and_show(TeachConfig.load(config, flags), force, as_json, keep_work)
+
+
+def _show_dry_run(config: "TeachConfig", as_json: bool) -> None:
+    configure_jax()
+    from cmfjax.teach import dry_run
+
+    with progress_bars() as progress:
+        found = dry_run(config, cache=cache_folder("states"), progress=progress)
+    for line in found["lines"]:
+        (note if as_json else say)(line)
+    if as_json:
+        say_json(found)
 
 
 def teach_and_show(

@@ -48,13 +48,10 @@ def append_skill(
             raise InputError(f"{path} already has a skill {skill_id!r}; choose another id")
         if record.get("base_dir_hash") is not None:
             raise InputError("a standalone skill record (base_dir_hash) cannot be appended")
-        added: list[tuple[Entry, np.ndarray]] = []
-        end = max(len(old.content) - data.offset, data.length)
         for tensor in tensors:
             if not tensor.name.startswith(f"skill.{skill_id}."):
                 raise InputError(f"tensor {tensor.name} does not belong to skill {skill_id!r}")
-            added.append(tensor.encode_after(end))
-            end = added[-1][0].offset + added[-1][0].nbytes
+        added, end = _placed(old, tensors)
         extent = [added[0][0].offset, end] if added else [data.length, data.length]
         header.setdefault("skills", []).append(record)
         if not header.setdefault("segments", []):
@@ -70,12 +67,31 @@ def append_skill(
         return _commit(descriptor, old, header, added)
 
 
+def append_encoder(path: StrPath, settings: Json, tensors: Sequence[Tensor]) -> Appended:
+    with _locked(Path(path)) as (descriptor, old):
+        if "encoder" in old.header:
+            raise InputError(f"{path} already holds an encoder")
+        header = copy.deepcopy(old.header) | {"encoder": settings}
+        genome.add_event(header, "encoder_added", {"name": settings["name"]})
+        return _commit(descriptor, old, header, _placed(old, tensors)[0])
+
+
+def _placed(old: Part, tensors: Sequence[Tensor]) -> tuple[list[tuple[Entry, np.ndarray]], int]:
+    """Each tensor's entry and payload, after the file's end; and where the last one ends."""
+    data, added = old.envelope.data, []
+    end = max(len(old.content) - data.offset, data.length)
+    for tensor in tensors:
+        added.append(tensor.encode_after(end))
+        end = added[-1][0].offset + added[-1][0].nbytes
+    return added, end
+
+
 def update_header(path: StrPath, edit: Callable[[Json], object]) -> Appended:
     """Append a new header: a copy of the current one, changed in place by `edit` under the lock."""
     with _locked(Path(path)) as (descriptor, old):
         header = copy.deepcopy(old.header)
         edit(header)
-        for key in ("section_hashes", "segments"):
+        for key in ("section_hashes", "segments", "encoder"):
             if header.get(key) != old.header.get(key):
                 raise InputError(f"a header update cannot change {key}")
         return _commit(descriptor, old, header, None)

@@ -15,6 +15,7 @@ from cmfjax._io.validation import check
 from cmfjax.cmf import directory, envelope, genome, jsontext, schema
 from cmfjax.cmf.decode import decode
 from cmfjax.cmf.directory import Entry
+from cmfjax.cmf.encoder import PREFIX
 from cmfjax.cmf.envelope import Envelope, Span
 from cmfjax.cmf.hashing import Bytes
 from cmfjax.cmf.kinds.kind import Contents
@@ -109,6 +110,11 @@ class CmfFile:
         settings = [self.header["arch"], self.header.get("tokenizer_config")]
         context: list[Bytes] = [jsontext.canonical(settings), *self.parts[0].sections.values()]
         return self._digest(filter(directory.is_trunk, self.tensors), context)
+
+    @cached_property
+    def encoder_sha256(self) -> str:
+        settings = jsontext.canonical(self.header["encoder"])
+        return self._digest((n for n in self.tensors if n.startswith(PREFIX)), [settings])
 
     def skill_sha256(self, skill_id: str) -> str:
         """Digest of a skill's tensors."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from cmfjax._io.files import Json
 from cmfjax.cmf.directory import Entry
+from cmfjax.cmf.encoder import ENCODER, check_encoder, router_layer
 from cmfjax.cmf.kinds import KINDS
 from cmfjax.cmf.kinds.kind import Contents, require
 from cmfjax.errors import FormatError
@@ -15,6 +16,7 @@ _V2_FIELDS = ("bound", "state_effect", "status", "gate", "origin", "prompt_contr
 
 def check_records(contents: Contents) -> None:
     header = contents.header
+    check_encoder(header, contents.entries)
     skills = header.get("skills", [])
     owned: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, entry in contents.entries.items():
@@ -75,6 +77,9 @@ def _check_router(header: Json) -> None:
             (descriptor["metric"], descriptor["phi_layer"]) == ("mse_unit", layer),
             f"the descriptor of {owner} must use mse_unit at the router's layer {layer}",
         )
+    if router_layer(header) == ENCODER:
+        require(header.get("encoder"), "its router reads an encoder, which it does not hold")
+        return
     for skill in scored:
         require(
             all(layer < touched for touched in skill.get("layers", [])),

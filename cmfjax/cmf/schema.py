@@ -137,7 +137,7 @@ class _Genome(Shape):
 
 class _Phi(Shape):
     layer: Count
-    pool: Literal["span_mean"]
+    pool: Literal["span_mean", "encoder"]
     norm: Literal["unit"]
     prefix_ids: list[Count] = OMITTED
     suffix_ids: list[Count] = OMITTED

@@ -5,6 +5,7 @@ from collections import Counter
 
 from cmfjax._io.files import Json
 from cmfjax.cmf.directory import is_trunk
+from cmfjax.cmf.encoder import router_layer
 from cmfjax.cmf.hashing import hex64
 from cmfjax.cmf.reader import CmfFile
 
@@ -33,7 +34,8 @@ def summarise(file: CmfFile, tensor_prefix: str | None = None) -> Json:
             | {"overrides": _overrides(header, skill["id"])}
             for skill in file.skills.values()
         ],
-        "router": router and {"phi_layer": router["phi"]["layer"], "margin": router["margin"]},
+        "router": router and {"phi_layer": router_layer(header), "margin": router["margin"]},
+        "encoder": header.get("encoder"),
         "lineage": header.get("lineage", []),
     }
     if tensor_prefix is not None:

@@ -51,5 +51,19 @@ def is_excluded(row: Row, terms: Sequence[str]) -> bool:
 
 def chit_chat() -> list[Row]:
     """Greetings, thanks and noise, which no skill should take. They only ever fit a router."""
-    lines = enumerate((_FOLDER / "chit-chat.txt").read_text("utf-8").splitlines(), 1)
-    return [Row(line, None, "?", "chit-chat", "built-in chit-chat.txt", n) for n, line in lines]
+    return _lines("chit-chat")
+
+
+def courtesies() -> list[Row]:
+    """What stands around the request in an e-mail."""
+    return _lines("courtesies")
+
+
+def instructions() -> list[Row]:
+    """Requests to do something with a text, which then is no request of its own."""
+    return _lines("instructions")
+
+
+def _lines(name: str) -> list[Row]:
+    lines = enumerate((_FOLDER / f"{name}.txt").read_text("utf-8").splitlines(), 1)
+    return [Row(line, None, "?", name, f"built-in {name}.txt", n) for n, line in lines]

@@ -61,6 +61,22 @@ def read_delimited(
     return by_heading(path, header, ((record.line, record.cells) for record in records), columns)
 
 
+def read_cells(
+    path: Path, text: str, columns: Columns
+) -> tuple[list[tuple[int, list[str]]], int, str]:
+    """A table that `read_delimited` takes: every row with its line, the header's line, and the
+    delimiter.
+    """
+    found = find_header(text, columns)
+    assert found is not None
+    header, delimiter = found
+    records = _parse(
+        path, text, len(header.above), delimiter if len(header.names) > 1 else _NO_DELIMITER
+    )
+    titles = [(line, [*cells]) for line, cells in enumerate(header.above, 1)]
+    return titles + [(r.line, r.cells) for r in records], len(titles) + 1, delimiter
+
+
 def _parse(path: Path, text: str, skip: int, delimiter: str, quoted: bool = True) -> list[_Record]:
     lines = io.StringIO(text).readlines()[skip:]
     reader = csv.reader(

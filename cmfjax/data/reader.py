@@ -10,7 +10,7 @@ from cmfjax.data.columns import USUAL, Columns, column_name, response_names
 from cmfjax.data.conversations import as_conversation
 from cmfjax.data.records import read_records
 from cmfjax.data.rows import Row
-from cmfjax.data.shapes import to_row
+from cmfjax.data.shapes import BlankError, to_row
 from cmfjax.data.values import is_blank
 from cmfjax.errors import InputError
 
@@ -41,7 +41,8 @@ def read_examples(path: StrPath, columns: Columns = USUAL) -> list[Row]:
     return read(path, columns, answered=True).rows
 
 
-def read(path: StrPath, columns: Columns, answered: bool) -> Reading:
+def read(path: StrPath, columns: Columns, answered: bool, keep_blank: bool = False) -> Reading:
+    """With `keep_blank`, a row whose prompt is empty is no error."""
     expected = set() if answered else {*response_names(columns), "rejected"}
     columns = columns if answered else replace(columns, response=None)
     rows: list[Row] = []
@@ -52,7 +53,9 @@ def read(path: StrPath, columns: Columns, answered: bool) -> Reading:
         try:
             row, left, giveaway = to_row(record, columns, answered)
         except InputError as error:
-            raise InputError(f"{path} line {line}: {error}") from None
+            if not (keep_blank and isinstance(error, BlankError)):
+                raise InputError(f"{path} line {line}: {error}") from None
+            row, left, giveaway = Row(""), {}, None
         except RecursionError:
             raise InputError(f"{path} line {line}: nested too deeply") from None
         rows.append(replace(row, file=str(path), line=line))

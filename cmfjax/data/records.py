@@ -15,7 +15,7 @@ from cmfjax.data.parquet import read_parquet
 from cmfjax.data.values import Number
 from cmfjax.errors import InputError
 
-_MAX_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 _OTHER_TABLES = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather")
 _OTHER_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z")
 _JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -26,42 +26,52 @@ _BETWEEN_VALUES = re.compile(r"[\s\ufeff,]*")
 def read_records(path: StrPath, columns: Columns) -> Iterator[tuple[int, Any]]:
     """Each row of a file, with the line that it starts on."""
     path = Path(path)
+    kind, content = open_records(path, columns)
+    if isinstance(content, bytes):
+        if kind == "parquet":
+            return read_parquet(path, content, MAX_BYTES)
+        from cmfjax.data.workbooks import read_workbook  # openpyxl is slow to import
+
+        return read_workbook(path, content, columns, MAX_BYTES)
+    if kind == "delimited":
+        return read_delimited(path, content, columns)
+    if kind == "json":
+        return _read_json(path, content)
+    # Not splitlines, which also cuts at separators that a prompt may hold.
+    return ((n, line.strip()) for n, line in enumerate(content.split("\n"), 1) if line.strip())
+
+
+def open_records(path: Path, columns: Columns) -> tuple[str, bytes | str]:
+    """`workbook` or `parquet` with its bytes; or `delimited`, `json` or `lines` with its text."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _OTHER_TABLES:
         raise InputError(f"{path}: {suffix} files are not read; save it as CSV, .xlsx or JSONL")
     if suffix in _OTHER_ARCHIVES:
         raise InputError(f"{path}: {suffix} files are not read; unpack it first")
-    if suffix in (".xlsx", ".xlsm"):
-        from cmfjax.data.workbooks import read_workbook  # openpyxl is slow to import
-
-        return read_workbook(path, _contents(path), columns, _MAX_BYTES)
-    if suffix == ".parquet":
-        return read_parquet(path, _contents(path), _MAX_BYTES)
+    if suffix in (".xlsx", ".xlsm", ".parquet"):
+        return "parquet" if suffix == ".parquet" else "workbook", _contents(path)
     text = decode_text(_contents(path), path, columns.encoding)
     if not text.strip():
-        return iter(())
+        return "lines", text
     if suffix in (".csv", ".tsv"):
-        return read_delimited(path, text, columns)
+        return "delimited", text
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_OBJECTS.match(text):
-        return _read_json(path, text)
-    if _is_table(text, columns):
-        return read_delimited(path, text, columns)
-    # Not splitlines, which also cuts at separators that a prompt may hold.
-    return ((n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+        return "json", text
+    return "delimited" if _is_table(text, columns) else "lines", text
 
 
 def _contents(path: Path) -> bytes:
     with explain_os_errors("read", path):
-        if (size := path.stat().st_size) > _MAX_BYTES:
+        if (size := path.stat().st_size) > MAX_BYTES:
             raise InputError(f"{path} has {size / (1 << 30):.1f} GiB, and the limit is 1 GiB")
         if path.suffix.lower() != ".gz":
             return path.read_bytes()
         try:
             with gzip.open(path) as stream:
-                data = stream.read(_MAX_BYTES + 1)
+                data = stream.read(MAX_BYTES + 1)
         except (EOFError, zlib.error) as error:
             raise InputError(f"{path} is damaged: {error}") from None
-    if len(data) > _MAX_BYTES:
+    if len(data) > MAX_BYTES:
         raise InputError(f"{path} unpacks to over 1 GiB, which is the limit")
     return data
 

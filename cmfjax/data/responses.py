@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from cmfjax.data.answers import END_THINK, split_thinking, written_calls
@@ -30,8 +30,11 @@ def has_calls(rows: Sequence[Row]) -> bool:
 
 
 def is_closed_set(rows: Sequence[Row]) -> bool:
-    counts = Counter(answers(rows))
-    return sum(count == 1 for count in counts.values()) <= _MOST_UNSEEN * len(rows)
+    return few_are_unique(answers(rows), len(rows))
+
+
+def few_are_unique(texts: Iterable[str], rows: int) -> bool:
+    return sum(count == 1 for count in Counter(texts).values()) <= _MOST_UNSEEN * rows
 
 
 def repeats_often(rows: Sequence[Row]) -> bool:

@@ -49,6 +49,10 @@ _MESSAGE_KEYS = {
 _END_MARKERS = re.compile(r"(\s*<[^<>]{1,30}>){0,3}\s*")
 
 
+class BlankError(InputError):
+    """A row has the column, and nothing in it."""
+
+
 class Shaped(NamedTuple):
     row: Row
     left: Json
@@ -81,7 +85,7 @@ class _Fields:
 
     def lacks(self, role: str, column: str | None) -> InputError:
         if column:
-            return InputError(f'no "{role}": "{column}" is empty; fill it in or remove the row')
+            return BlankError(f'no "{role}": "{column}" is empty; fill it in or remove the row')
         has = f"{[*self.written.values()]!s:.100}"
         return InputError(f'no "{role}"; the row has {has}. Name its column with --{role}-column')
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from cmfjax.errors import InputError
 
-_MAX_CHARACTERS = 131_072
+MAX_CHARACTERS = 131_072
 
 
 class Number(str):
@@ -31,8 +31,8 @@ def as_text(value: Any, name: str) -> str:
 
 
 def check_text(text: str, name: str) -> None:
-    if len(text) > _MAX_CHARACTERS:
-        raise InputError(f'"{name}" has {len(text)} characters, and the limit is {_MAX_CHARACTERS}')
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f'"{name}" has {len(text)} characters, and the limit is {MAX_CHARACTERS}')
     try:
         text.encode()
     except UnicodeEncodeError:

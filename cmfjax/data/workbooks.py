@@ -14,7 +14,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from cmfjax.data.columns import Columns
-from cmfjax.data.tables import by_heading, headers, no_header
+from cmfjax.data.tables import Header, by_heading, headers, no_header
 from cmfjax.errors import InputError
 
 _DIGITS_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
@@ -25,17 +25,33 @@ def read_workbook(
 ) -> Iterator[tuple[int, dict[str, str | None]]]:
     """The first sheet that has a header. A row's line is its number in the sheet."""
     sheets = _sheets(path, data, max_bytes)
+    if not sheets:
+        return iter(())
+    title, header = _first_table(path, sheets, columns)
+    if others := [other for other in sheets if other != title]:
+        warnings.warn(f"{path}: only the sheet {title!r} is read, not {others}", stacklevel=2)
+    return by_heading(
+        path, header, [*enumerate(sheets[title], 1)][len(header.above) + 1 :], columns
+    )
+
+
+def read_sheet(
+    path: Path, data: bytes, columns: Columns, max_bytes: int
+) -> tuple[list[tuple[int, list[str]]], int, str]:
+    """What `read_workbook` reads: every row with its line, the header's line, and the title."""
+    sheets = _sheets(path, data, max_bytes)
+    title, header = _first_table(path, sheets, columns)
+    return [*enumerate(sheets[title], 1)], len(header.above) + 1, title
+
+
+def _first_table(
+    path: Path, sheets: dict[str, list[list[str]]], columns: Columns
+) -> tuple[str, Header]:
     for title, rows in sheets.items():
         header = max(headers(rows, columns), key=lambda found: found.rank, default=None)
-        if header is None or header.is_doubtful:
-            continue
-        if others := [other for other in sheets if other != title]:
-            warnings.warn(f"{path}: only the sheet {title!r} is read, not {others}", stacklevel=2)
-        below = [*enumerate(rows, 1)][len(header.above) + 1 :]
-        return by_heading(path, header, below, columns)
-    for rows in sheets.values():
-        raise no_header(path, ",".join(next(filter(any, rows))), columns)
-    return iter(())
+        if header is not None and not header.is_doubtful:
+            return title, header
+    raise no_header(path, ",".join(next(filter(any, next(iter(sheets.values()))))), columns)
 
 
 def _sheets(path: Path, data: bytes, max_bytes: int) -> dict[str, list[list[str]]]:

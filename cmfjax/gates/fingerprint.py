@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from cmfjax._io.files import Json, sha256_json
 from cmfjax.cmf import CmfFile
+from cmfjax.cmf.encoder import ENCODER, router_layer
 from cmfjax.cmf.kinds import EXPERTS, kind_of
+from cmfjax.cmf.kinds.labels import reads_encoder
 from cmfjax.cmf.records import origin_field
 from cmfjax.routing.descriptors import scored_classes, stored_descriptors
 
@@ -19,7 +21,10 @@ class Fingerprint:
     @classmethod
     def of(cls, file: CmfFile) -> "Fingerprint":
         skills = {name: _skill_digest(file, name) for name in file.skills}
-        return cls(file.trunk_sha256, skills, decision_digest(file.header))
+        decision = decision_digest(file.header)
+        if router_layer(file.header) == ENCODER:
+            decision = sha256_json([decision, file.encoder_sha256])
+        return cls(file.trunk_sha256, skills, decision)
 
     @classmethod
     def from_json(cls, stored: object) -> "Fingerprint | None":
@@ -46,6 +51,7 @@ def _skill_digest(file: CmfFile, skill_id: str) -> str:
     tensors, record = file.skill_sha256(skill_id), file.skill(skill_id)
     kind = kind_of(record)
     digest = sha256_json([tensors, record[kind.field]]) if kind.field_is_weights else tensors
+    digest = sha256_json([digest, file.encoder_sha256]) if reads_encoder(record) else digest
     # A stored system prompt changes a skill's answers as surely as its weights do.
     frame = origin_field(record, "frame")
     return digest if frame is None else sha256_json([digest, frame])

@@ -2,6 +2,7 @@
 
 from cmfjax.routing.decision import Router, decide
 from cmfjax.routing.fitting.entry import fit_router
+from cmfjax.routing.labelling import label_file
 from cmfjax.routing.labels.head import LabelHead, classify
 from cmfjax.routing.lanes import Lanes
 from cmfjax.routing.policy import Decision
@@ -19,4 +20,5 @@ __all__ = [
     "classify",
     "decide",
     "fit_router",
+    "label_file",
 ]

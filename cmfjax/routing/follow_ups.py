@@ -2,25 +2,27 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from cmfjax._io.files import Json
 from cmfjax._io.validation import Count, Shape, check
 from cmfjax.cmf import CmfFile
+from cmfjax.cmf.encoder import ENCODER, phi_width
 from cmfjax.cmf.records import origin_field
 from cmfjax.data.conversations import Request, last_text, user_turns
 from cmfjax.errors import FormatError, UnsupportedError, naming
+from cmfjax.routing.features import ReadPhi
 from cmfjax.routing.policy import Decision
 
 VERSION = 1
 _TURNS_BACK = 8
-ReadPhi = Callable[[Sequence[str], Sequence[int], Sequence[int]], Mapping[int, np.ndarray]]
-"""From texts, layers and prefix ids to φ at each layer."""
 
 
 class _Stored(Shape):
-    layer: Count
+    layer: Annotated[int, Field(ge=ENCODER)]
     prefix_ids: list[Count]
     direction: list[float]
     threshold: float
@@ -57,7 +59,10 @@ def stored_rules(file: CmfFile, skills: Collection[str]) -> dict[str, FollowUps]
                 raise UnsupportedError("its rule for follow-ups is of a later kind; upgrade cmfjax")
             check(_Stored, stored, "origin.follow_ups")
             rule = rules[skill] = FollowUps(**{key: stored[key] for key in _Stored.model_fields})
-            if len(rule.direction) != arch["hidden_size"] or rule.layer >= arch["num_layers"]:
+            readable = rule.layer < arch["num_layers"] and (
+                rule.layer >= 0 or "encoder" in file.header
+            )
+            if not readable or len(rule.direction) != phi_width(file.header, rule.layer):
                 raise FormatError("its rule for follow-ups does not fit this model")
     return rules
 

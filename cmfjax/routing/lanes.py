@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from cmfjax import cmf, engine
 from cmfjax._io.files import Json, StrPath
 from cmfjax._io.progress import Progress, silent
+from cmfjax.cmf.encoder import router_layer
 from cmfjax.data.conversations import (
     Conversation,
     Request,
@@ -27,12 +28,12 @@ from cmfjax.model.loading import Loader
 from cmfjax.model.nn.forward import check_prompts
 from cmfjax.model.sampling import GREEDY, Sampling, check_request
 from cmfjax.model.settings import Settings
+from cmfjax.routing.features import Features, Readings
 from cmfjax.routing.follow_ups import follow, stored_rules
 from cmfjax.routing.labels.skill import LabelSkill
-from cmfjax.routing.labels.step import LabelStep, Phi
+from cmfjax.routing.labels.step import LabelStep
 from cmfjax.routing.legacy import decide_legacy
 from cmfjax.routing.lookup.step import LookupStep, generation_text, key_first_records, stored_answer
-from cmfjax.routing.phi import compute_phi
 from cmfjax.routing.policy import Decision, Policy
 from cmfjax.routing.replies import Job, Reply, ReplyStream
 
@@ -52,6 +53,7 @@ class Lanes:
 
     A request that holds a system prompt, earlier turns or tools that its skill never saw goes to
     the backbone. With `drop_unseen` it stays with the skill, whose lane leaves those out.
+    `otherwise` is the reply to whatever no skill takes, in place of the backbone's.
     """
 
     def __init__(
@@ -65,18 +67,20 @@ class Lanes:
         growth: str | None = None,
         frame: str | None = None,
         drop_unseen: bool = False,
+        otherwise: str | None = None,
     ) -> None:
         if not isinstance(file, Loader):
             file = Loader(file, Settings.resolve(packed, growth, lookup_mode), task, frame)
         self._loader, self.file, self.settings = file, file.file, file.settings
         self.config, self.frame, self.growth = file.config, file.frame, file.settings.growth
-        self.frames = file.frames
+        self.frames, self.otherwise = file.frames, otherwise
         self._lanes: dict[str | None, Model] = {}
         self.include_quarantine, self.drop_unseen = include_quarantine, drop_unseen
         self.policy = Policy.of(self.file, include_quarantine)
         self.follow_ups = stored_rules(self.file, self.policy.candidates)
         self.lookup = LookupStep(self.file, self.settings.lookup_mode)
-        self._labels = LabelStep(self.file)
+        self.features = Features.of(self.file, partial(_lane, self._lanes, file, None))
+        self._labels = LabelStep(self.file, self.features)
 
     @cached_property
     def with_quarantine(self) -> "Lanes":
@@ -92,24 +96,24 @@ class Lanes:
     def lane(self, skill: str | None = None) -> Model:
         """The model that runs `skill`, or the backbone."""
         skill = None if self.lookup.is_table(skill) or skill in self._labels.settings else skill
-        if skill not in self._lanes:
-            self._lanes[skill] = self._loader.load(skill)
-        return self._lanes[skill]
+        return _lane(self._lanes, self._loader, skill)
 
     def in_service(self) -> dict[str | None, Model]:
         """The backbone, and every skill that the router can choose and that has a lane."""
         models = {name: self.lane(name) for name in self.policy.candidates}
         return {None: self.lane()} | {n: own for n, own in models.items() if own is not self.lane()}
 
+    @property
+    def phi_source(self) -> tuple[int, list[int]]:
+        """The layer that the router reads, which is -1 for the encoder; and its prefix ids."""
+        if (layer := router_layer(self.file.header)) is None:
+            raise InputError(f"{self.file.path} has no router")
+        return layer, self.file.header["router"]["phi"].get("prefix_ids", [])
+
     def phi(self, prompts: Sequence[Request], progress: Progress = silent) -> np.ndarray:
         """The router's input `[len(prompts), H]`, for `decide(lanes.policy.router, phi)`."""
-        if not self.file.header.get("router"):
-            raise InputError(f"{self.file.path} has no router")
-        spec, prompts = self.file.header["router"]["phi"], _listed(prompts)
-        layer, prefix = spec["layer"], spec.get("prefix_ids", [])
-        return compute_phi(self.lane(), [*map(last_text, prompts)], [layer], prefix, progress)[
-            layer
-        ]
+        (layer, prefix), texts = self.phi_source, [*map(last_text, _listed(prompts))]
+        return self.features.read(texts, [layer], prefix, progress)[layer]
 
     def decide(
         self,
@@ -129,16 +133,24 @@ class Lanes:
         """
         prompts, may_take = _listed(prompts), []
         texts = [*map(last_text, prompts)]
-        phi: Phi = {}
+        layer, prefix = self.phi_source if self.policy.router else (0, [])
+        also = self._labels.layers(self.policy.candidates, prefix)
+        read = Readings(self.features, progress, also, prefix)
+
+        def pick(texts: Sequence[str]) -> list[Decision]:
+            phi = read(texts, [layer], prefix)[layer]
+            with self.config.applied():
+                return self.policy.decide(phi)
+
         if route != "auto":
             skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
-            decisions = [Decision(skill, f"forced: --route {route}")] * len(prompts)
+            decisions = [Decision(skill, f"forced: --route {route}", pinned=True)] * len(prompts)
+            decisions = self._labels.apply(decisions, texts, read, pick, ())
         elif self.policy.router is not None and prompts:
-            picks, phi = self._pick(texts, progress)
+            picks = pick(texts)
             if self.follow_ups:
-                picks = follow(
-                    self.follow_ups, self._read_phi, lambda t: self._pick(t)[0], prompts, picks
-                )
+                picks = follow(self.follow_ups, read, pick, prompts, picks)
+            picks = self._labels.apply(picks, texts, read, pick, self.policy.candidates)
             decisions = [*map(self._enforce_contract, picks, prompts)]
             tables = key_first_records(self.file) if key_first else []
             may_take = [table for table in tables if table in self.policy.candidates]
@@ -147,7 +159,6 @@ class Lanes:
             decisions = decide_legacy(self.file.header, self.lane(), texts, limit)
         else:
             decisions = [Decision(None, str(self.policy.obstacle))] * len(prompts)
-        decisions = self._labels.apply(decisions, texts, phi, self._read_phi)
         requests = zip(decisions, history or map(user_turns, prompts), prompts, strict=True)
         return [
             self.lookup.apply(
@@ -168,6 +179,8 @@ class Lanes:
         answer = (
             decision.choice.label if decision.skill and decision.choice else stored_answer(decision)
         )
+        if decision.skill is None and not decision.pinned:
+            answer = self.otherwise
         ids = frame.encode_prompt(request) if answer is None else []
         return Job(decision, lane, frame, request, ids, answer)
 
@@ -259,7 +272,8 @@ class Lanes:
         if job.stored_answer is not None:
             if schema is not None:
                 target = job.decision.target
-                raise InputError(f"{target} gives stored answers, which cannot follow a schema")
+                giver = target if job.decision.skill else "--otherwise"
+                raise InputError(f"{giver} gives stored answers, which cannot follow a schema")
             return None
         usual = max(min(_USUAL_TOKENS, context - len(job.ids)), 1)
         return engine.Request(
@@ -290,26 +304,6 @@ class Lanes:
                 found[index] = request
         return found
 
-    def _read_phi(
-        self,
-        texts: Sequence[str],
-        layers: Sequence[int],
-        prefix: Sequence[int],
-        progress: Progress = silent,
-    ) -> Phi:
-        return compute_phi(self.lane(), texts, layers, prefix, progress)
-
-    def _pick(
-        self, texts: Sequence[str], progress: Progress = silent
-    ) -> tuple[list[Decision], Phi]:
-        """The router's choices, and φ at every layer that it or a label head reads."""
-        spec = self.file.header["router"]["phi"]
-        prefix = spec.get("prefix_ids", [])
-        layers = sorted({spec["layer"], *self._labels.layers(self.policy.candidates, prefix)})
-        phi = self._read_phi(texts, layers, prefix, progress)
-        with self.config.applied():
-            return self.policy.decide(phi[spec["layer"]]), phi
-
     def _objection(self, skill: str, request: Request) -> str | None:
         """Why `skill` cannot take `request`, and what to do about it."""
         contract = self.file.skill(skill).get("prompt_contract")
@@ -326,8 +320,15 @@ class Lanes:
 
     def _enforce_contract(self, decision: Decision, request: Request) -> Decision:
         if decision.skill and (objection := self._objection(decision.skill, request)):
-            return replace(decision, skill=None, reason=objection)
+            return replace(decision, skill=None, reason=objection, choice=None)
         return decision
+
+
+def _lane(loaded: dict[str | None, Model], loader: Loader, skill: str | None) -> Model:
+    """No method, or the features would hold their lanes in a cycle, and weights be freed late."""
+    if skill not in loaded:
+        loaded[skill] = loader.load(skill)
+    return loaded[skill]
 
 
 def _listed(prompts: Sequence[Request] | Conversation) -> Sequence[Request]:

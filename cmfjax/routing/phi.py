@@ -24,6 +24,9 @@ def phi_spec(frame: Frame, layer: int) -> Json:
     }
 
 
+ENCODER_SPEC: Json = {"layer": 0, "pool": "encoder", "norm": "unit", "prefix_ids": []}
+
+
 def span_mean(states: jax.Array, start: jax.Array | int, ends: jax.Array) -> jax.Array:
     """The mean of `states` `[B, T, H]` from `start` up to each row's end; zero if that is empty."""
     index = jnp.arange(states.shape[1], dtype=ends.dtype)[None]

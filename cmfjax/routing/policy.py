@@ -7,6 +7,7 @@ import numpy as np
 
 from cmfjax._io.files import Json, finite_json
 from cmfjax.cmf import CmfFile
+from cmfjax.cmf.encoder import phi_width, router_layer
 from cmfjax.errors import FormatError
 from cmfjax.routing.decision import Outcome, Router, decide_all
 from cmfjax.routing.descriptors import (
@@ -65,6 +66,8 @@ class Decision:
     lookup: Consultation | None = None
     choice: Choice | None = None
     """A label skill's finding. If the skill declined, `skill` is None and this says why."""
+    pinned: bool = False
+    """Whether the caller chose the lane."""
 
     @property
     def picked(self) -> str | None:
@@ -150,10 +153,10 @@ def _usable_descriptors(header: Json) -> list[Descriptor]:
         raise FormatError("skills_hash mismatch: the skills changed since the router was fitted")
     if not header.get("routing"):
         raise FormatError("router not calibrated")
-    descriptors = []
+    descriptors, width = [], phi_width(header, router_layer(header))
     for name, stored in stored_descriptors(header).items():
         try:
-            descriptors.append(Descriptor.from_json(stored, header["arch"]["hidden_size"]))
+            descriptors.append(Descriptor.from_json(stored, width))
         except FormatError as error:
             # Leaving the class out, as cortiq does, would hand its prompts to a neighbour.
             raise FormatError(f"malformed descriptor of {name}: {error}") from None

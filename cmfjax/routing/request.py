@@ -1,7 +1,7 @@
 """The whole request as a pure function: from token ids to φ, the decision and its lane's output."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -13,10 +13,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from cmfjax._numeric.pytrees import STATIC, pytree
+from cmfjax._numeric.shapes import expect_shape
+from cmfjax.cmf.encoder import ENCODER
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.errors import InputError
 from cmfjax.model import Model
 from cmfjax.model.chat.frame import Frame
+from cmfjax.model.encoder.network import Encoder, embed
 from cmfjax.model.padded import (
     Generated,
     Padded,
@@ -32,6 +35,7 @@ from cmfjax.routing.phi import span_mean
 
 # Two texts with no token in common, so that what their prompts share is the frame.
 _PROBES = ("Qq", "77")
+_NO_TOKEN = -1
 
 
 class Routed(NamedTuple):
@@ -85,7 +89,8 @@ class RoutedModel:
     """A file's router and lanes as one pytree. Pass it to a jitted function as an argument.
 
     Its methods take `tokens` `[B, T]`, the ids of one user message in each row with no chat frame,
-    and a `mask` that is true at the real ones. Each lane puts its own frame around them.
+    and a `mask` that is true at the real ones. Each lane puts its own frame around them. If the
+    router reads an encoder, `tokens` are `[B, 2, T]`: those ids, and then the encoder's.
     """
 
     router: Router
@@ -94,6 +99,8 @@ class RoutedModel:
     """`backbone`, then the skill of each of the router's rows."""
     _phi_layer: int = field(metadata=STATIC)
     _phi_prefix: tuple[int, ...] = field(metadata=STATIC)
+    _encoder: Encoder | None = None
+    _tokenise: Callable[[str], list[int]] | None = field(default=None, metadata=STATIC)
 
     @classmethod
     def of(cls, lanes: Lanes) -> "RoutedModel":
@@ -111,9 +118,12 @@ class RoutedModel:
             has_lane = kind_of(lanes.file.skill(name)).overlay is not None
             if has_lane and name in policy.candidates and not lanes._objection(name, _PROBES[0]):
                 loaded.append(_Lane.of(lanes.lane(name), row))
-        spec, names = lanes.file.header["router"]["phi"], ("backbone", *policy.skills)
-        prefix = tuple(spec.get("prefix_ids", ()))
-        return cls(policy.router, tuple(loaded), names, spec["layer"], prefix)
+        (layer, prefix), names = lanes.phi_source, ("backbone", *policy.skills)
+        routed = cls(policy.router, tuple(loaded), names, layer, tuple(prefix))
+        if layer != ENCODER:
+            return routed
+        reader = lanes.features.reader()
+        return replace(routed, _encoder=reader.encoder, _tokenise=reader.encode)
 
     @property
     def frame(self) -> Frame:
@@ -131,7 +141,8 @@ class RoutedModel:
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise InputError("give a list of texts; for conversations, use Lanes")
         rows = [self.frame.encode_plain(text) for text in texts]
-        longest = max(map(len, rows), default=0)
+        for_encoder = [*map(self._tokenise, texts)] if self._tokenise else []
+        longest = max(map(len, [*rows, *for_encoder]), default=0)
         if length is not None and length < longest:
             raise InputError(f"a text has {longest} tokens, which do not fit a length of {length}")
         tokens = np.zeros((len(rows), length or _usual_length(longest)), np.int32)
@@ -143,10 +154,16 @@ class RoutedModel:
                         f"text {index + 1} has other tokens inside the chat frame than alone; "
                         "strip the white space around it, or pass exact=False"
                     )
-        return tokens, np.arange(tokens.shape[1])[None] < np.array([*map(len, rows)])[:, None]
+        mask = np.arange(tokens.shape[1])[None] < np.array([*map(len, rows)])[:, None]
+        if self._encoder is None:
+            return tokens, mask
+        both = np.stack([tokens, np.full_like(tokens, _NO_TOKEN)], 1)
+        for index, ids in enumerate(for_encoder):
+            both[index, 1, : len(ids)] = ids
+        return both, mask
 
     def route(self, tokens: ArrayLike, mask: ArrayLike) -> Routed:
-        """The decision alone, which runs the backbone only as far as the router's layer."""
+        """The decision alone, which runs the encoder, or the backbone up to the router's layer."""
         return _route(self, *self._checked(tokens, mask, 0))
 
     def __call__(self, tokens: ArrayLike, mask: ArrayLike) -> tuple[Routed, jax.Array]:
@@ -168,19 +185,35 @@ class RoutedModel:
 
     def _checked(self, tokens: Any, mask: Any, new_tokens: int) -> tuple[jax.Array, jax.Array]:
         framing = max(len(lane.before) + len(lane.after) for lane in self._lanes)
-        check_padded(self._lanes[0].model.config, tokens, mask, framing + new_tokens)
+        if self._encoder is None:
+            expect_shape("tokens", tokens, (None, None), meaning="a row of ids for each prompt")
+        else:
+            meaning = "this router reads an encoder, so make them with `encode`"
+            expect_shape("tokens", tokens, (None, 2, None), meaning=meaning)
+        check_padded(self._lanes[0].model.config, _for_lanes(tokens), mask, framing + new_tokens)
         return tokens, mask
 
 
-@jax.jit
-def _route(routed: RoutedModel, tokens: jax.Array, mask: jax.Array) -> Routed:
+def _for_lanes(tokens: jax.Array) -> jax.Array:
+    return tokens[:, 0] if jnp.ndim(tokens) == 3 else tokens
+
+
+def _phi(routed: RoutedModel, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+    if routed._encoder is not None:
+        ids = tokens[:, 1]
+        return embed(routed._encoder, jnp.maximum(ids, 0), (ids != _NO_TOKEN).sum(1, jnp.int32))
     backbone, prefix = routed._lanes[0].model, routed._phi_prefix
     batch, layers = Padded.of(tokens, mask, prefix), range(routed._phi_layer + 1)
     states = run_padded(backbone.config, backbone.weights, batch, layers).hidden
     mean = span_mean(states, len(prefix), batch.lengths)
     length = jnp.linalg.norm(mean, axis=1, keepdims=True)
-    phi = mean / jnp.where(length == 0, 1, length)
-    with backbone.config.applied():
+    return mean / jnp.where(length == 0, 1, length)
+
+
+@jax.jit
+def _route(routed: RoutedModel, tokens: jax.Array, mask: jax.Array) -> Routed:
+    phi = _phi(routed, tokens, mask)
+    with routed._lanes[0].model.config.applied():
         scores = decide(routed.router, phi)
     has_lane = jnp.isin(scores.target, jnp.array([lane.row for lane in routed._lanes], jnp.int32))
     return Routed(phi, scores, jnp.where(has_lane, scores.target, 0))
@@ -196,7 +229,7 @@ def _on_lanes(
     """Each row's part of what `run` gives on its lane. A lane that no row takes is skipped."""
 
     def add(lane: _Lane, own: jax.Array, others: Any) -> Any:
-        batch = Padded.of(tokens, mask, lane.before, lane.after)
+        batch = Padded.of(_for_lanes(tokens), mask, lane.before, lane.after)
         found = run(lane.model, batch._replace(lengths=jnp.where(own, batch.lengths, 0)))
         return jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(own, range(1, new.ndim)), new, old),

@@ -18,13 +18,14 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from cmfjax._io.files import Json
-from cmfjax.errors import CmfjaxError
-from cmfjax.routing import Decision, Reply
+from cmfjax.errors import CmfjaxError, InputError
+from cmfjax.routing import Decision, Lanes, Reply
+from cmfjax.routing.labelling import label_of, label_skills
 from cmfjax.server import protocol, responses
 from cmfjax.server.dispatcher import BusyError, Dispatcher
 from cmfjax.server.sequences import Delta, Event, Order
 
-_CLIENT_LEFT = 499
+_CLIENT_LEFT, _LABELS_A_TURN = 499, 8
 
 
 def create_app(
@@ -42,6 +43,7 @@ def create_app(
         post("/v1/chat/completions", protocol.ChatBody, responses.ChatWriter),
         post("/v1/completions", protocol.CompletionBody, responses.CompletionWriter),
         post("/v1/route", protocol.RouteBody, None),
+        Route("/v1/classify", api.classify, methods=["POST"]),
         Route("/v1/models", api.models),
         Route("/healthz", api.health),
         Route("/metrics", api.metrics),
@@ -142,12 +144,8 @@ class _Api:
     ) -> Response:
         self._authorise(request)
         body = shape.model_validate_json(await self._read(request))
-        model, routes = body.model or self.name, self._routes()
-        if model not in routes:
-            raise HTTPException(
-                404, f"there is no model {model[:80]!r}; choose {', '.join(routes)}"
-            )
-        order, receive = self._submit(body, routes[model])
+        model = body.model or self.name
+        order, receive = self._submit(body, self._route_of(model))
         leaving = asyncio.ensure_future(_until_gone(request, order))
         try:
             first = await receive()
@@ -165,6 +163,48 @@ class _Api:
             return JSONResponse(writer.whole(event, deltas))
         finally:
             leaving.cancel()
+
+    async def classify(self, request: Request) -> Response:
+        self._authorise(request)
+        body = protocol.ClassifyBody.model_validate_json(await self._read(request))
+        while True:
+            served = self.dispatcher.served
+            found = await self._labels(request, body, served.lanes)
+            # A skill that was replaced meanwhile would seem to have declined the rest.
+            if self.dispatcher.served is served:
+                return JSONResponse(
+                    {"object": "list", "model": body.model or self.name, "data": found}
+                )
+
+    async def _labels(
+        self, request: Request, body: protocol.ClassifyBody, lanes: Lanes
+    ) -> list[Json]:
+        """A few messages at a time take their turn, so a long batch stalls no other request."""
+        route, found = self._route_of(body.model or self.name), list[Json]()
+        skills = label_skills(lanes, body.skill if route == "auto" else route)
+        if skills[0] not in lanes.policy.candidates:
+            raise InputError(f"{skills[0]} is not active")
+        texts = [body.input] if isinstance(body.input, str) else body.input
+        while waiting := texts[len(found) :][: min(_LABELS_A_TURN, self._room())]:
+            if found and await request.is_disconnected():
+                raise ClientDisconnect
+            asked = [self._submit(protocol.RouteBody(prompt=text), route)[1] for text in waiting]
+            for text, receive in zip(waiting, asked, strict=True):
+                reply = await receive()
+                assert isinstance(reply, Reply)
+                label = label_of(lanes.file, skills, text, reply.decision)
+                found.append({"index": len(found)} | label)
+        return found
+
+    def _room(self) -> int:
+        return max(self.dispatcher.max_requests - self.dispatcher.in_flight, 1)
+
+    def _route_of(self, model: str) -> str:
+        if model not in (routes := self._routes()):
+            raise HTTPException(
+                404, f"there is no model {model[:80]!r}; choose {', '.join(routes)}"
+            )
+        return routes[model]
 
     def _submit(
         self, body: protocol.Body, route: str

@@ -40,7 +40,7 @@ class Dispatcher:
         self.served, self.max_requests, self._observe = served, max_requests, observe
         self._arrived: list[Order] = []
         self._open: set[Order] = set()
-        self._routed: list[tuple[engine.Engine, engine.Request, Sequence]] = []
+        self._routed: list[tuple[Served, engine.Request, Sequence]] = []
         self._running: dict[engine.Engine, dict[int, Sequence]] = {}
         self._changed, self._closing = threading.Condition(), False
 
@@ -102,8 +102,14 @@ class Dispatcher:
     def _step(self) -> None:
         with self._changed:
             routed, self._routed = self._routed, []
-        for own, request, sequence in routed:
-            self._running.setdefault(own, {})[own.submit(request)] = sequence
+        for served, request, sequence in routed:
+            try:
+                number = served.engine.submit(request)
+            except Exception as error:
+                self._end(sequence.order, error)
+                continue
+            self._running.setdefault(served.engine, {})[number] = sequence
+            sequence.order.emit(sequence.job.decision)
         for own, sequences in [*self._running.items()]:
             self._turn_engine(own, sequences)
             if not sequences:
@@ -174,23 +180,23 @@ class Dispatcher:
             job = replace(job, ids=job.frame.with_bos(job.frame.encode(str(order.request))))
         sampling = Sampling(**order.sampling) if order.sampling else None
         request = served.lanes.request(
-            job, order.max_tokens, sampling, _key(order), order.schema, served.engine.shapes.context
+            job, order.max_tokens, sampling, _key(order), order.schema, served.shapes.context
         )
         if request is None:
             order.emit(decision)
             order.emit(Delta(job.stored_answer or "", "", None))
             return self._end(order, job.reply())
         request, sequence = replace(request, top_logprobs=order.top_logprobs), Sequence(order, job)
-        served.engine.check(request)
-        order.emit(decision)
         with self._changed:
-            self._routed.append((served.engine, request, sequence))
+            self._routed.append((served, request, sequence))
         return None
 
 
 def _check_length(served: Served, request: Request) -> None:
-    """Before routing, which would otherwise run a message of any length."""
-    limit = served.engine.shapes.context
+    """Before routing, which would otherwise run the backbone on a message of any length."""
+    if served.decides_by_encoder:
+        return
+    limit = served.shapes.context
     for text in (*user_turns(request), last_text(request)):
         if (length := len(served.lanes.frame.encode_plain(text))) > limit:
             raise InputError(f"a message has {length} tokens, but the server's limit is {limit}")

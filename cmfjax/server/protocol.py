@@ -111,3 +111,12 @@ class RouteBody(_Body):
 
 
 Body = ChatBody | CompletionBody | RouteBody
+
+
+class ClassifyBody(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = None
+    input: str | Annotated[list[str], Field(min_length=1, max_length=2048)]
+    skill: str | None = None
+    user: Any = None

@@ -41,21 +41,36 @@ class ServeConfig:
     shadow: bool = False
     frame: str | None = None
     cache_mib: int | None = None
+    otherwise: str | None = None
     watch_seconds: float = 2.0
 
 
-def load(config: ServeConfig, warned: str | None = None) -> Served:
-    """A file that verifies, and that has answered a request, which compiles its programs."""
+def load(config: ServeConfig, earlier: Served | None = None) -> Served:
+    """A file that verifies, and that has answered a request, which compiles its programs.
+
+    A file of label skills leaves its backbone until a request needs it, unless one has `earlier`.
+    """
     file = cmf.open(config.file)
     if damage := cmf.verify(file):
         raise FormatError(damage[0])
-    lanes = Lanes(file, packed=config.packed, frame=config.frame, drop_unseen=config.drop_unseen)
+    lanes = Lanes(
+        file,
+        packed=config.packed,
+        frame=config.frame,
+        drop_unseen=config.drop_unseen,
+        otherwise=config.otherwise,
+    )
     budget = None if config.cache_mib is None else config.cache_mib << 20
     served = Served.of(lanes, config.max_context, config.rows, budget)
-    if served.warning and served.warning != warned:
+    if served.warning and served.warning != (earlier and earlier.warning):
         _log.warning("warning: %s", served.warning)
     routes = ("auto", *lanes.policy.candidates)
-    orders = [Order("Hello", _raise_faults, route, max_tokens=2) for route in routes]
+    orders = []
+    if served.decides_by_encoder:
+        texts = ["a " * (1 << size) for size in range(3, 10)]  # one for each of its shapes
+        orders += [Order(text, _raise_faults, route, 0) for text in texts for route in routes]
+    if not served.only_labels or (earlier and earlier.has_generated):
+        orders += [Order("Hello", _raise_faults, route, 2) for route in (*routes, "backbone")]
     answer_alone(Dispatcher(served, len(orders)), *orders)
     return served
 
@@ -80,7 +95,7 @@ def _watch(
         if (current := _stamp(config.file)) != loaded:
             loaded = current
             try:
-                dispatcher.served = load(config, dispatcher.served.warning)
+                dispatcher.served = load(config, dispatcher.served)
                 _log.warning("%s changed, and the new version now answers", config.file)
             except Exception as error:  # even no memory for a second copy must not end the watch
                 _log.error(

@@ -2,6 +2,7 @@
 
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.pipeline import teach
+from cmfjax.teach.preview import dry_run
 from cmfjax.teach.work.retraining import replay_training
 
-__all__ = ["TeachConfig", "replay_training", "teach"]
+__all__ = ["TeachConfig", "dry_run", "replay_training", "teach"]

@@ -20,6 +20,7 @@ from cmfjax.teach.methods.lora import LoraSettings
 from cmfjax.teach.settings import DataSettings, GateSettings, RouterSettings, RunSettings
 
 _ID = re.compile(r"\w[\w-]{0,63}")
+_SOURCES = ("model", "encoder")
 _RESERVED_IDS = ("backbone", "none", "auto")
 
 
@@ -55,12 +56,15 @@ class TeachConfig(
             raise InputError("give steps or epochs, not both")
 
     @classmethod
-    def load(cls, path: StrPath | None, overrides: Mapping[str, Any]) -> "TeachConfig":
+    def load(
+        cls, path: StrPath | None, overrides: Mapping[str, Any], **defaults: Any
+    ) -> "TeachConfig":
         """Read a TOML file, whose paths are relative to it. Overrides that are not None win."""
         settings = {} if path is None else _read_toml(Path(path))
         settings |= {key: value for key, value in overrides.items() if value is not None}
         if "replace" in settings:
             settings.setdefault("id", settings["replace"])
+        settings = defaults | settings
         for field in fields(cls):
             if field.default is MISSING and field.name not in settings:
                 raise InputError(f"teach needs --{field.name}, or {field.name} in a config file")
@@ -86,7 +90,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
             raise InputError(f"{path}: unknown setting {written!r}; did you mean {nearest!r}?")
         if isinstance(value, str):
             beside = path.parent / Path(value).expanduser()
-            if kinds[key] in (Path, Path | None) or (key == "model" and beside.exists()):
+            if kinds[key] in (Path, Path | None) or (key in _SOURCES and beside.exists()):
                 value = beside
         settings[key] = value
     return settings

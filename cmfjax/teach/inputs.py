@@ -17,7 +17,7 @@ from cmfjax.data.conversations import (
 )
 from cmfjax.data.reader import read
 from cmfjax.data.responses import without_thinking
-from cmfjax.data.rows import distinct, prompt_digest, repeats, shuffled
+from cmfjax.data.rows import distinct, prompt_digest, repeats
 from cmfjax.data.similarity import near_copies
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
@@ -34,7 +34,6 @@ from cmfjax.teach.settings import DataSettings, RouterSettings
 # Fixed places on the hash line, so that giving one split as a file does not move the other.
 _SHARES = {"gate": 0.15, "calibration": 0.10}
 NEAR_MISS_SHARES = {"gate": 0.4}
-ROUTER_PROMPTS = 1600
 _MIN_TRAIN, _MIN_GENERAL = 10, 50
 
 
@@ -64,9 +63,8 @@ class Inputs:
     """The topics and words by which built-in prompts were left out."""
 
     @property
-    def for_router(self) -> list[Row]:
-        # Calibration prompts come first, so that the limit only ever cuts training ones.
-        return distinct([*self.calibration, *shuffled(self.train)])[:ROUTER_PROMPTS]
+    def taught(self) -> list[Row]:
+        return [*self.train, *self.calibration]
 
     @property
     def gates_on_built_in(self) -> bool:

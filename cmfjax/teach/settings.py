@@ -29,6 +29,7 @@ class RunSettings:
     id: str
     out: Path
     replace: str | None = None
+    encoder: str | None = None
     frame: Literal["template", "cmf-im-v1", "raw", "classic"] | None = None
     quant: str = "auto"
     packed: StrictBool = False

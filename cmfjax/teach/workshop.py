@@ -2,22 +2,30 @@
 
 import shutil
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import cmfjax
 from cmfjax import cmf
 from cmfjax._io.files import Json, model_stem
 from cmfjax._io.progress import Progress
+from cmfjax.cmf.encoder import ENCODER, router_layer
+from cmfjax.data import Row
+from cmfjax.data.rows import distinct, shuffled
 from cmfjax.gates.fingerprint import backbone_digest
 from cmfjax.gates.gate import gate_lanes
 from cmfjax.model import bf16_compute
 from cmfjax.model.chat.frame import Frame
+from cmfjax.model.encoder.reading import Reader
+from cmfjax.model.encoder.stored import StoredEncoder
 from cmfjax.model.linear.narrow import has_bf16_units
+from cmfjax.model.settings import BF16
 from cmfjax.routing import Lanes
+from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import find_sidecar
-from cmfjax.routing.fitting.states import StateCache
+from cmfjax.routing.fitting.states import CachedFeatures
 from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.preflight.costs import ROUTER_PROMPTS
 from cmfjax.teach.reply_cache import ReplyCache
 from cmfjax.teach.settings import RouterSettings, RunSettings
 
@@ -37,6 +45,7 @@ class Workshop:
     router: RouterSettings
     inputs: Inputs
     base: cmf.CmfFile | None
+    encoder: StoredEncoder | None
     folder: Path
     cache: Path | None
     keeps_work: bool
@@ -70,22 +79,55 @@ class Workshop:
             return gate_lanes(self.sealed, packed=self.run.packed)
 
     def release_learner(self) -> None:
-        vars(self).pop("learner", None)
+        for name in ("learner", "features"):
+            vars(self).pop(name, None)
 
     @cached_property
-    def states(self) -> StateCache:
-        return StateCache(
-            self.cache or self.folder / "states", backbone_digest(self.reference.file)
-        )
+    def routes_by_encoder(self) -> bool:
+        header = self.reference.file.header
+        if scored_classes(header):
+            return router_layer(header) == ENCODER
+        return self.router.phi_layer is None and self.file_encoder is not None
+
+    @property
+    def router_rows(self) -> list[Row]:
+        # Calibration prompts come first, so that the limit only ever cuts training ones.
+        rows = distinct([*self.inputs.calibration, *shuffled(self.inputs.train)])
+        return rows[: ROUTER_PROMPTS[self.routes_by_encoder]]
+
+    @cached_property
+    def file_encoder(self) -> StoredEncoder | None:
+        """The one that the finished file will hold."""
+        file = self.reference.file
+        return StoredEncoder.of(file) if "encoder" in file.header else self.encoder
+
+    @cached_property
+    def features(self) -> CachedFeatures:
+        stored = self.file_encoder
+
+        @cache
+        def reader() -> Reader:
+            assert stored is not None
+            narrow = learns_in_bf16(self.run) and stored.settings["hidden"] >= _LEAST_BF16_WIDTH
+            return Reader.of(stored, BF16 if narrow else "highest", bulk=True)
+
+        digests = backbone_digest(self.reference.file), stored.digest if stored else None
+        return CachedFeatures(lambda: self.learner.lane(), reader, self._cache_folder, *digests)
 
     @cached_property
     def replies(self) -> ReplyCache:
-        return ReplyCache(self.states.folder, self.states.backbone_digest)
+        return ReplyCache(self._cache_folder, backbone_digest(self.reference.file))
+
+    @property
+    def _cache_folder(self) -> Path:
+        return self.cache or self.folder / "states"
 
     def start_candidate(self, frame: Frame) -> tuple[str, Json]:
         """Copy the earlier file, and return the new skill's prompt contract and origin."""
         file, inputs = self.reference.file, self.inputs
         shutil.copyfile(file.path, self.candidate)
+        if self.encoder and "encoder" not in file.header:
+            self.encoder.append_to(self.candidate)
         if sidecar := find_sidecar(file):
             shutil.copyfile(sidecar, self.candidate.with_name(sidecar.name))
         origin: Json = {

@@ -8,10 +8,11 @@ from typing import TypeAlias
 import numpy as np
 
 from cmfjax._io.files import Json
+from cmfjax._io.validation import Count, Shape, check
 from cmfjax.cmf.directory import Entry
 from cmfjax.cmf.genome import binding
 from cmfjax.cmf.status import Status
-from cmfjax.errors import FormatError
+from cmfjax.errors import FormatError, UnsupportedError
 
 Entries: TypeAlias = Mapping[str, Entry]
 PROOF, ROUTING, QUALITY = ("g1", "g2"), ("g3_false_accepts", "g3_recall"), ("quality",)
@@ -72,6 +73,16 @@ def state_effect(first_layer: int | None) -> Json:
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise FormatError(problem)
+
+
+class _Versioned(Shape):
+    version: Count
+
+
+def check_version(stored: object, key: str, owner: str, newest: int) -> None:
+    """Before the shape, so that a later format is not called a damaged one."""
+    if not 1 <= (version := check(_Versioned, stored, key).version) <= newest:
+        raise UnsupportedError(f"{owner} has {key} version {version}; upgrade cmfjax")
 
 
 def check_layers(

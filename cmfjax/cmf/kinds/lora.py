@@ -14,19 +14,16 @@ from cmfjax.cmf.kinds.kind import (
     Entries,
     Kind,
     Overlay,
+    check_version,
     state_effect,
 )
-from cmfjax.errors import FormatError, UnsupportedError
+from cmfjax.errors import FormatError
 
 VERSION = 1
 MODULE = re.compile(
     r"model\.layers\.([0-9]{1,9})\."
     r"(?:self_attn\.[qkvo]|mlp\.(?:shared_expert\.)?(?:gate|up|down))_proj"
 )
-
-
-class _Versioned(Shape):
-    version: Count
 
 
 class _Module(Shape):
@@ -44,9 +41,7 @@ def first_layer(modules: list[Json]) -> int:
 
 
 def _check(contents: Contents, skill: Json, own: Entries, earlier: list[Json]) -> None:
-    check(_Versioned, skill["lora"], "lora")
-    if (version := skill["lora"]["version"]) != VERSION:
-        raise UnsupportedError(f"skill {skill['id']!r} has lora version {version}; upgrade cmfjax")
+    check_version(skill["lora"], "lora", f"skill {skill['id']!r}", VERSION)
     modules = skill["lora"].get("modules")
     check(list[_Module], modules, "lora.modules")
     shapes: dict[str, tuple[int, ...]] = {}

@@ -1,8 +1,8 @@
 """The quality gate: a user's answers are right, and beat those that need no learning."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,18 +12,23 @@ from cmfjax._numeric.stats import lower95, mean_interval, proportion
 from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.data import Row, responses
 from cmfjax.data.conversations import earlier_messages
-from cmfjax.data.rows import distinct_requests
-from cmfjax.data.similarity import nearest
+from cmfjax.data.labelling import Labelling
+from cmfjax.data.rows import distinct_requests, shuffled
 from cmfjax.errors import InputError
 from cmfjax.gates.checks import quality_words
 from cmfjax.gates.checks.answers import Answer, answer_all, losses
-from cmfjax.gates.checks.scorers import Chrf, Scorer, choose_scorer
+from cmfjax.gates.checks.baselines import baseline_answers, tidied
+from cmfjax.gates.checks.by_label import by_label, weak_labels
+from cmfjax.gates.checks.scorers import Chrf, ExactMatch, Scorer, choose_scorer
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Metric, Sample, Trial
 from cmfjax.gates.leakage import refuse_leaks
 from cmfjax.routing import Decision, Lanes
+from cmfjax.routing.labels.skill import labelling_of
 
-_LOSS_MARGIN, _MOST_UNFINISHED = 0.1, 0.1
+_LOSS_MARGIN, _MOST_UNFINISHED, _LEAST_OF_A_LABEL = 0.1, 0.1, 0.5
+BACKBONE_TOKENS, _FEWEST_ASKED, _REPLY_ROOM = 8192, 30, 8
+_NOT_ASKED = Answer("")
 
 
 class Quality(Gate):
@@ -68,7 +73,7 @@ def quality_eval(
         previous: An earlier version. The skill must not be clearly worse, and `worse` lists the
             examples on which it is.
         min_score: The least routed score. By default 0.5 where answers are right or wrong.
-        train_rows: The training examples, to show what copying the nearest one scores.
+        train_rows: The training examples, for the nearest example's score and TF-IDF's.
     """
     if skill_id not in lanes.policy.candidates:
         lanes = lanes.with_quarantine
@@ -84,15 +89,36 @@ def _measure(trial: Trial) -> Json:
     if Quality.name not in kind_of(lanes.file.skill(skill)).gates:
         raise InputError(f"{skill!r} is a table or grown experts, which have no quality gate")
     rows = distinct_requests(given)
-    judged = [*map(responses.without_thinking, rows)]
-    scorer = choose_scorer(trial.metric, judged)
+    judged, known = [*map(responses.without_thinking, rows)], trial.train_rows
+    metric, labelling = trial.metric, None
+    if head := lanes.file.skill(skill).get("labels"):
+        if metric == "loss":
+            raise InputError(f"{skill!r} is a label skill, which writes no tokens and has no loss")
+        labelling = labelling_of(head)
+        judged, known = tidied(judged, labelling), tidied(known, labelling)
+        if metric == "auto" and (labelling.separator or not responses.is_json(judged)):
+            metric = ExactMatch.name
+    elif known and responses.is_closed_set(known):
+        labelling = Labelling(tuple(sorted({*responses.answers(known)})))
+    scorer = choose_scorer(metric, judged)
     checked = trial.trust_sidecar and refuse_leaks(lanes.file, rows, None)
     answers, targets = _all_answers(trial, rows, scorer)
+    # The commonest answer is the gate's own, which no constant can beat.
+    cheap = baseline_answers(known, judged, labelling) | baseline_answers((), judged, None)
+    cheap["expected"] = responses.answers(judged)
+    answers |= {side: [*map(Answer, texts)] for side, texts in cheap.items()}
+    if head and labelling and trial.previous:
+        answers["previous"] = [Answer(labelling.tidy(a.text)) for a in answers["previous"]]
     scores = {
-        side: np.array([scorer.score(a.text, row) for a, row in zip(found, judged, strict=True)])
+        side: np.array(
+            [
+                np.nan if a is _NOT_ASKED else scorer.score(a.text, row)
+                for a, row in zip(found, judged, strict=True)
+            ]
+        )
         for side, found in answers.items()
     }
-    figures = {side: _estimate(values, scorer.binary) for side, values in scores.items()}
+    figures = {side: _estimate(_known(values), scorer.binary) for side, values in scores.items()}
     report: Json = {
         side: figures[side]
         for side in ("routed", "skill", "backbone", "previous")
@@ -101,8 +127,10 @@ def _measure(trial: Trial) -> Json:
     report["baselines"] = {
         side: figures[side] for side in quality_words.BASELINES if side in figures
     }
-    report |= scorer.details([answer.text for answer in answers["routed"]], judged)
-    report |= _paired(scores["skill"] - scores["backbone"], scorer.binary)
+    routed = [answer.text for answer in answers["routed"]]
+    report |= scorer.details(routed, judged)
+    report |= by_label(routed, cheap["expected"], labelling) if labelling else {}
+    report |= _paired(_known(scores["skill"] - scores["backbone"]), scorer.binary)
     if scorer.binary:
         report["routed_exact_match"] = figures["routed"]["rate"]
 
@@ -113,9 +141,13 @@ def _measure(trial: Trial) -> Json:
         unfinished = sum(answer.loops or not answer.stopped for answer in answers["skill"])
         report["unfinished"] = proportion(unfinished, len(rows))
         failures += ["unfinished"] * (unfinished > _MOST_UNFINISHED * len(rows))
-    if head := lanes.file.skill(skill).get("labels"):
-        if trial.metric == "loss":
-            raise InputError(f"{skill!r} is a label skill, which writes no tokens and has no loss")
+    if "by_label" in report and least is not None:
+        report["weak_labels"] = weak_labels(report["by_label"], min(least, _LEAST_OF_A_LABEL))
+        failures += ["label"] * bool(report["weak_labels"])
+    if head:
+        failures += ["tfidf"] * (
+            "tfidf" in scores and _is_clear(scores["tfidf"] - scores["skill"], scorer.binary)
+        )
         answered = scores["skill"][[target == skill for target in targets]] == 1
         report["precision"] = proportion(int(answered.sum()), len(answered))
         report["min_precision"] = head.get("min_precision")
@@ -197,24 +229,45 @@ def _all_answers(
             ]
         return answer_all(lanes.lane(lane), asked, scorer, report, give_up=lane is None)
 
-    answers = {"backbone": of(None), "skill": of(trial.skill)}
+    is_labels = kind_of(lanes.file.skill(trial.skill)) is LABELS
+    answers = {"skill": of(trial.skill)}
+    answers["backbone"] = _sampled(lanes, rows, partial(of, None)) if is_labels else of(None)
     picks: list[str | None] = [trial.skill] * len(rows)
     if trial.skill in lanes.policy.candidates:
         decided = dict(zip(trial.own.rows, trial.own.decisions, strict=True))
         picks = [decided[row].skill for row in rows]
-    by_lane = {None: answers["backbone"], trial.skill: answers["skill"]}
-    # Another skill's answer is not this one's doing, and earns it nothing.
+    # Another skill's answer earns this one nothing, and a label that was declined is no label.
+    by_lane: dict[str | None, list[Answer]] = {trial.skill: answers["skill"]}
+    by_lane |= {} if is_labels else {None: answers["backbone"]}
     answers["routed"] = [by_lane[p][i] if p in by_lane else Answer("") for i, p in enumerate(picks)]
-    expected = responses.answers(rows)
-    answers["expected"] = [Answer(text) for text in expected]
-    answers["commonest"] = [Answer(Counter(expected).most_common(1)[0][0])] * len(rows)
-    if trial.train_rows:
-        answers["nearest_example"] = [
-            *map(Answer, responses.answers(nearest(trial.train_rows, rows)))
-        ]
     if trial.previous:
         answers["previous"] = of(trial.previous)
     return answers, [pick or "backbone" for pick in picks]
+
+
+def _sampled(
+    lanes: Lanes, rows: Sequence[Row], answer: Callable[[Sequence[Row]], list[Answer]]
+) -> list[Answer]:
+    """The backbone's answers to a label skill's rows, which may be many and of any length.
+
+    It is asked an even sample, against which a clear lead is only harder to show. A message that
+    does not fit its context gets no answer, as it would get none in service.
+    """
+    room, found, asked, tokens = lanes.config.max_positions - _REPLY_ROOM, {}, [], 0
+    for row in shuffled(rows):
+        if len(lanes.frame.encode_prompt(row.request)) > room:
+            found[row] = Answer("")
+            continue
+        asked.append(row)
+        tokens += len(lanes.frame.encode_plain(row.prompt))
+        if tokens > BACKBONE_TOKENS and len(asked) >= _FEWEST_ASKED:
+            break
+    found |= zip(asked, answer(asked) if asked else (), strict=True)
+    return [found.get(row, _NOT_ASKED) for row in rows]
+
+
+def _known(scores: np.ndarray) -> np.ndarray:
+    return scores[~np.isnan(scores)]
 
 
 def _pinned(trial: Trial, skill: str, rows: Sequence[Row]) -> list[Decision]:
@@ -260,6 +313,6 @@ def _shortfalls(
     if least is not None and scores["routed"].mean() < least:
         yield "min_score"
     for baseline in ("backbone", "commonest"):
-        gains, room = scores["routed"] - scores[baseline], scores["expected"] - scores[baseline]
+        gains, room = (_known(scores[side] - scores[baseline]) for side in ("routed", "expected"))
         if not _is_clear(gains, scorer.binary) or gains.mean() < scorer.margin * room.mean():
             yield baseline

@@ -6,6 +6,7 @@ BASELINES = {
     "backbone": "the backbone",
     "commonest": "the commonest answer",
     "nearest_example": "the nearest example",
+    "tfidf": "TF-IDF with logistic regression",
 }
 _METRICS = {
     "exact_match": "exact match",
@@ -17,6 +18,8 @@ _FAILURES = {
     "min_score": "it is below the least score of {min_score}",
     "backbone": "it does not clearly beat the backbone",
     "commonest": "it does not clearly beat always giving the commonest answer",
+    "label": "{weak} missed too often",
+    "tfidf": "TF-IDF with logistic regression is clearly better",
     "unfinished": "more than a tenth of its answers loop or never stop",
     "loss": "its loss is not clearly a tenth below the backbone's",
     "precision": "its precision is below the {min_precision} that was asked for",
@@ -52,8 +55,16 @@ def describe(report: Json) -> str:
         text += f"; {precision['count']} of the {precision['n']} that it answers are right"
     if loss := report.get("loss"):
         text += f"; loss {loss['skill']['mean']:.3f} against {loss['backbone']['mean']:.3f}"
-    reasons = "; ".join(_FAILURES[failure].format(**report) for failure in report["failures"])
+    weak = _weak(report.get("weak_labels", []))
+    reasons = "; ".join(_FAILURES[name].format(**report, weak=weak) for name in report["failures"])
     return f"{text}. It fails because {reasons}" if reasons else text
+
+
+def _weak(labels: list[Json]) -> str:
+    if len(labels) == 1:
+        return "the label {name!r} ({right} of {expected} right) is".format(**labels[0])
+    shown = ", ".join("{name!r} ({right} of {expected})".format(**label) for label in labels[:5])
+    return f"the labels {shown}{' and more' * (len(labels) > 5)} are"
 
 
 def advise(report: Json) -> str:
@@ -66,6 +77,10 @@ def advise(report: Json) -> str:
                 "Pass --method lora, or more --layers: copying from a prompt takes depth."
             )
         advice.append("Train for more --steps or --epochs, or add examples like the wrong ones.")
+    if "label" in failures:
+        advice.append("Add examples of the labels that it misses, or merge them into others.")
+    if "tfidf" in failures:
+        advice.append("Try another --encoder, such as a multilingual one, or --tune-encoder.")
     if "commonest" in failures and "by_label" in report:
         advice.append(
             "Check that the prompts tell the labels apart, and add rare labels' examples."

@@ -16,10 +16,10 @@ from cmfjax._numeric.stats import proportion
 from cmfjax.data import Row, responses
 from cmfjax.data.answers import written_calls
 from cmfjax.errors import InputError
+from cmfjax.gates.checks.by_label import by_label, table
 from cmfjax.gates.gate import Metric
 
 METRICS = ("auto", "labels", "exact_match", "json", "chrf", "loss")
-_CONFUSIONS_SHOWN = 10
 
 
 class ExactMatch:
@@ -43,14 +43,18 @@ class ExactMatch:
         return not (row.response or "").strip().startswith(beginning.rstrip("\ufffd").strip())
 
     def details(self, answers: Sequence[str], rows: Sequence[Row]) -> Json:
-        return _by_label(answers, rows) if responses.repeats_often(rows) else {}
+        return (
+            by_label(answers, responses.answers(rows), None)
+            if responses.repeats_often(rows)
+            else {}
+        )
 
 
 class Labels(ExactMatch):
     name = "labels"
 
     def details(self, answers: Sequence[str], rows: Sequence[Row]) -> Json:
-        return _by_label(answers, rows)
+        return by_label(answers, responses.answers(rows), None)
 
 
 class JsonMatch(ExactMatch):
@@ -87,7 +91,7 @@ class JsonMatch(ExactMatch):
         return {
             "valid_json": proportion(sum(fields is not None for fields in given), len(rows)),
             "field_f1": 2 * right / max(found + wanted, 1),
-            "by_field": _table(*counts),
+            "by_field": table(*counts),
         }
 
 
@@ -201,33 +205,3 @@ def _fields(text: str) -> set[tuple[tuple, Any]] | None:
 
 def _field_name(path: tuple) -> str:
     return "".join("[]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
-
-
-def _table(right: Counter[str], found: Counter[str], wanted: Counter[str]) -> list[Json]:
-    """Precision, recall and F1 of everything that was expected or given, commonest first."""
-    return [
-        {
-            "name": name,
-            "expected": wanted[name],
-            "precision": right[name] / found[name] if found[name] else None,
-            "recall": right[name] / wanted[name] if wanted[name] else None,
-            "f1": 2 * right[name] / (found[name] + wanted[name]),
-        }
-        for name in sorted(found | wanted, key=lambda name: (-wanted[name], name))
-    ]
-
-
-def _by_label(answers: Sequence[str], rows: Sequence[Row]) -> Json:
-    pairs = list(zip(responses.answers(rows), answers, strict=True))
-    wanted = Counter(expected for expected, _ in pairs)
-    found = Counter(answer for answer in answers if answer in wanted)
-    table = _table(Counter(a for expected, a in pairs if a == expected), found, wanted)
-    confused = Counter(pair for pair in pairs if pair[0] != pair[1] and pair[1] in wanted)
-    return {
-        "macro_f1": sum(label["f1"] for label in table) / len(table),
-        "by_label": table,
-        "confusions": [
-            {"expected": expected, "answer": answer, "count": count}
-            for (expected, answer), count in confused.most_common(_CONFUSIONS_SHOWN)
-        ],
-    }

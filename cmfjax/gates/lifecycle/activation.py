@@ -23,6 +23,7 @@ _PRIVATE_KEYS = (
     "key_first_keys",
     "worse",
     "by_label",
+    "weak_labels",
     "by_field",
     "confusions",
 )

@@ -20,6 +20,7 @@ from cmfjax.errors import InputError
 from cmfjax.gates.fingerprint import decision_digest
 from cmfjax.gates.lifecycle.regate import regate
 from cmfjax.gates.uses import recorded_uses
+from cmfjax.model.encoder.stored import StoredEncoder
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.fitting.fit import evidence_for_refit, refit_router
@@ -79,6 +80,8 @@ def append_version(path: StrPath, trial_path: StrPath, new_id: str) -> None:
     unranked = {key: value for key, value in record.items() if key != "selection"}
     unranked["origin"] = {k: v for k, v in record["origin"].items() if k != "evidence"}
     own = [name for name in trial.tensors if name.startswith(f"skill.{new_id}.")]
+    if "encoder" in trial.header and "encoder" not in file.header:
+        StoredEncoder.of(trial).append_to(path)
     tensors = [cmf.Tensor(name, "f32", trial.dequantize(name)) for name in own]
     cmf.append_skill(path, unranked, tensors, swap if Status.ACTIVE.holds(record) else decline)
 

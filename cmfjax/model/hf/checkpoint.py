@@ -1,18 +1,17 @@
 """A Hugging Face checkpoint, from a folder or the hub, read one tensor at a time."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from cmfjax._io.files import Json, StrPath, read_json_object
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.model.chat.frames import Frames
 from cmfjax.model.hf.chat_files import read_chat_files, read_generation
+from cmfjax.model.hf.hub import download
 from cmfjax.model.hf.import_config import arch_from_config, rope_settings, text_config
 from cmfjax.model.hf.stored_tensors import StoredTensor, list_tensors
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -67,34 +66,14 @@ def _read_arch(path: Path, model: StrPath) -> tuple[Json, Json]:
 def _download(model: str) -> Path:
     if model.endswith(".cmf"):
         raise InputError(f"{model} is a CMF file, which is never rewritten; convert its checkpoint")
-    name, _, pinned = model.partition("@")
-    if not _HUB_ID.fullmatch(name):
-        raise InputError(f"{model} is neither a model folder nor a hub id such as owner/name")
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
-    try:
-        # The config comes first, so that an unsupported model costs no large download.
-        config = Path(hf_hub_download(name, "config.json", revision=pinned or None))
-        _read_arch(config, model)
-        # Its folder is named for its commit, which the weights must share.
-        download = partial(snapshot_download, name, revision=config.parent.name)
+    def fetch(snapshot: Callable[..., str]) -> str:
         wanted = ["*.json", "*.jinja", "model*.safetensors"]
-        folder = Path(
-            download(allow_patterns=wanted, ignore_patterns=["*/*.json", "*/*.safetensors"])
-        )
-        if not any(folder.glob("model*.safetensors")):
-            download(allow_patterns=["pytorch_model*.bin"])
-        if not (folder / "tokenizer.json").is_file():
-            download(allow_patterns=["tokenizer.model", "merges.txt"])
+        folder = snapshot(allow_patterns=wanted, ignore_patterns=["*/*.json", "*/*.safetensors"])
+        if not any(Path(folder).glob("model*.safetensors")):
+            snapshot(allow_patterns=["pytorch_model*.bin"])
+        if not Path(folder, "tokenizer.json").is_file():
+            snapshot(allow_patterns=["tokenizer.model", "merges.txt"])
         return folder
-    except (InputError, UnsupportedError):
-        raise
-    except errors.GatedRepoError:
-        raise InputError(f"{model} is gated; accept its terms and run `hf auth login`") from None
-    except errors.RevisionNotFoundError:
-        raise InputError(f"{name} has no revision {pinned!r}") from None
-    except errors.RepositoryNotFoundError:
-        raise InputError(f"{model} is neither a folder here nor a model on the hub") from None
-    except Exception as error:  # the hub client passes on whatever its HTTP library raises
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{model} is no folder here, and cannot be downloaded: {cause}") from None
+
+    return download(model, _read_arch, fetch)

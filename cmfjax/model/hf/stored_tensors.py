@@ -57,6 +57,16 @@ def list_tensors(folder: Path, arch: Json) -> dict[str, StoredTensor]:
     return tensors
 
 
+def float_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Under the checkpoint's own names."""
+    return {
+        key: StoredTensor(file, key, _DTYPES[dtype], shape)
+        for file in _weight_files(folder)
+        for key, (dtype, shape) in _listing(file).items()
+        if dtype in _DTYPES
+    }
+
+
 def _weight_files(folder: Path) -> list[Path]:
     for whole in ("model.safetensors", "pytorch_model.bin"):
         shards = optional_json(folder / f"{whole}.index.json").get("weight_map", {}).values()

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from cmfjax import cmf
 from cmfjax._io.files import Json, StrPath
 from cmfjax._io.progress import Progress, silent
 from cmfjax.data import Row
 from cmfjax.data.builtin import general_splits
 from cmfjax.errors import InputError
+from cmfjax.model.encoder.checkpoint import encoder_for
+from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.fitting import fit
 from cmfjax.routing.fitting.thresholds import Goal
 
@@ -19,6 +22,7 @@ def fit_router(
     *,
     near_misses: Sequence[Row | str] = (),
     phi_layer: int | None = None,
+    encoder: StrPath | None = None,
     false_accept_bound: float = Goal.false_accept_bound,
     progress: Progress = silent,
 ) -> Json:
@@ -30,7 +34,11 @@ def fit_router(
     Args:
         general: Prompts for the backbone. By default, the built-in calibration set.
         near_misses: Prompts close to the skill's topic that it should leave alone.
+        encoder: A hub id or a folder, to store in a file that has none. The router reads the
+            file's encoder if there is one, and otherwise the backbone.
     """
+    if encoder is not None:
+        add_encoder(path, encoder)
     general = general_splits()["calibration"] if general is None else general
     return fit.fit_router(
         path,
@@ -41,6 +49,15 @@ def fit_router(
         progress=progress,
         near_miss=_prompts(near_misses) if near_misses else None,
     )
+
+
+def add_encoder(path: StrPath, source: StrPath) -> None:
+    file = cmf.open(path)
+    if scored_classes(file.header) and "encoder" not in file.header:
+        raise InputError(f"{path} has a router that reads the backbone, so leave the encoder out")
+    encoder = encoder_for(file, source)
+    if "encoder" not in file.header:
+        encoder.append_to(path)
 
 
 def _prompts(given: Sequence[Row | str]) -> fit.Prompts:

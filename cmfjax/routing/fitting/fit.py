@@ -1,8 +1,9 @@
 """`route-fit`: fit the router for one skill, refit the other classes, and commit the result."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
@@ -10,12 +11,12 @@ import numpy as np
 from cmfjax import cmf
 from cmfjax._io.files import Json, StrPath
 from cmfjax._io.progress import Progress, silent
+from cmfjax.cmf.encoder import ENCODER, describe_layer, router_layer
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.errors import InputError
-from cmfjax.model import Model
 from cmfjax.model.chat.frames import Frames
 from cmfjax.model.loading import Loader
 from cmfjax.model.settings import Settings
@@ -28,12 +29,13 @@ from cmfjax.routing.evidence import (
     recorded_digest,
     variants_class,
 )
+from cmfjax.routing.features import Features
 from cmfjax.routing.fitting import outcome
 from cmfjax.routing.fitting.samples import in_territory, search_evidence
 from cmfjax.routing.fitting.search import Fixed
 from cmfjax.routing.fitting.thresholds import Goal
 from cmfjax.routing.fitting.widening import Texts, extra_texts
-from cmfjax.routing.phi import compute_phi, phi_spec
+from cmfjax.routing.phi import ENCODER_SPEC, phi_spec
 
 MIN_PROMPTS = 5
 _NOTHING = ClassEvidence(np.empty(0), [])
@@ -72,11 +74,10 @@ def fit_router(
     skill: Prompts,
     general: Prompts,
     settings: FitSettings,
-    backbone: Model | None = None,
+    features: Features | None = None,
     progress: Progress = silent,
     near_miss: Prompts | None = None,
     leave_out: Collection[str] = (),
-    read_phi: Callable[..., dict[int, np.ndarray]] = compute_phi,
 ) -> Json:
     """Fit and append a router. Every active skill becomes `stale_regate` until gated again.
 
@@ -101,12 +102,11 @@ def fit_router(
     )
     layers = _candidate_layers(file, record, settings.phi_layer, builds_on_earlier, leave_out)
     rows = {name: _choose(name, given[name].fit, settings.max_prompts) for name in given}
-    backbone = backbone or Loader(file, Settings.for_gates()).load()
-    spec = (
-        file.header["router"]["phi"]
-        if builds_on_earlier
-        else phi_spec(Frames.from_file(file).classic, 0)
-    )
+    features = features or Features.of(file, cache(Loader(file, Settings.for_gates()).load), True)
+    if builds_on_earlier:
+        spec = file.header["router"]["phi"]
+    else:
+        spec = ENCODER_SPEC if ENCODER in layers else phi_spec(Frames.from_file(file).classic, 0)
     prefix = spec.get("prefix_ids", [])
     texts = {n: Texts([r.prompt for r in own], [r.digest for r in own]) for n, own in rows.items()}
     if settings.widen:
@@ -115,7 +115,8 @@ def fit_router(
             *(c.gate_rows for c in earlier.classes.values()),
         ]
         gating = {row.digest for row in chain(*gates)}
-        texts |= extra_texts(backbone, prefix, skill_id, rows, settings.besides, gating)
+        readable = partial(features.can_read, layers=layers, prefix_ids=prefix)
+        texts |= extra_texts(readable, skill_id, ENCODER in layers, rows, settings.besides, gating)
     replaced = {*texts, BESIDES_CLASS, *map(variants_class, given)}
     kept = {name: old for name, old in earlier.classes.items() if name not in replaced}
 
@@ -127,9 +128,9 @@ def fit_router(
             used |= {row.digest for row in settings.besides}.intersection(digests)
         else:
             used |= {*old.phi_digests}
-        for layer, phi in read_phi(backbone, own, layers, prefix, progress).items():
+        for layer, phi in features.read(own, layers, prefix, progress).items():
             if not np.isfinite(phi).all():
-                raise InputError(f"{path}: the hidden state after layer {layer} is not finite")
+                raise InputError(f"{path}: what {describe_layer(layer)} gives is not finite")
             gate = list(prompts.gate) or old.gate_rows
             by_layer[layer][name] = ClassEvidence(phi, digests, sorted(used), gate)
     forgotten = 0
@@ -195,9 +196,9 @@ def refit_router(
     evidence, router = evidence_for_refit(file, names), file.header["router"]
     bound = false_accept_bound(file.header)
     goal = Goal(bound, len(evidence.classes[BACKBONE_CLASS].gate_rows) or Goal.general_prompts)
-    fit, _ = search_evidence(
-        {router["phi"]["layer"]: evidence.classes}, names, goal, Fixed(), progress
-    )
+    layer = router_layer(file.header)
+    assert layer is not None
+    fit, _ = search_evidence({layer: evidence.classes}, names, goal, Fixed(), progress)
     measured = (router.get("measured") or {}) | outcome.figures(fit, names) | {"fitted_skill": None}
     outcome.commit(file, fit, names, router["phi"], measured, evidence.save_beside(file.path))
 
@@ -261,12 +262,15 @@ def _candidate_layers(
     depth = file.header["arch"]["num_layers"]
     limit = min(touched, default=max(last_fifth(depth).start, 1))
     if keep_current:
-        current = file.header["router"]["phi"]["layer"]
+        current = router_layer(file.header)
         if asked not in (None, current):
             raise InputError(
-                f"earlier prompts were read at layer {current}, so --phi-layer cannot change"
+                f"earlier prompts were read at {describe_layer(current)}, so --phi-layer cannot "
+                "change"
             )
         asked = current
+    if asked == ENCODER or (asked is None and "encoder" in file.header):
+        return [ENCODER]
     if limit == 0 or (asked is not None and not 0 <= asked < min(touched, default=depth)):
         raise InputError(
             f"φ must be taken below layer {min(touched, default=depth)}, where skills begin"

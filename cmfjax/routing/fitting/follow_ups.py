@@ -40,8 +40,8 @@ def fit_follow_ups(
     direction = (direction / np.linalg.norm(direction)).round(6)
     midway = (inside.mean(0) + held.mean(0)) @ direction / 2
     threshold = max(midway, np.quantile(held @ direction, _GENERAL_LEFT_OUT))
-    spec = lanes.file.header["router"]["phi"]
-    return FollowUps(spec["layer"], spec["prefix_ids"], direction.tolist(), float(threshold))
+    layer, prefix = lanes.phi_source
+    return FollowUps(layer, prefix, direction.tolist(), float(threshold))
 
 
 def store_follow_ups(file: cmf.CmfFile, skill: str, rule: FollowUps) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from cmfjax import cmf
 from cmfjax._io.files import Json
 from cmfjax._numeric.stats import upper95
+from cmfjax.cmf.encoder import router_layer
 from cmfjax.cmf.genome import add_event
 from cmfjax.cmf.hashing import hex64
 from cmfjax.cmf.jsontext import short_float32
@@ -75,8 +76,9 @@ def misrouted(
 def commit(
     file: cmf.CmfFile, fit: Fit, names: Sequence[str], spec: Json, measured: Json, evidence: Json
 ) -> list[str]:
-    stored = {name: d.to_json(fit.layer) for name, d in zip(names, fit.descriptors, strict=True)}
-    staled = []
+    layer = max(fit.layer, 0)  # the format has no place for the encoder's -1
+    stored = {name: d.to_json(layer) for name, d in zip(names, fit.descriptors, strict=True)}
+    staled, moved = [], router_layer(file.header) != fit.layer
 
     def edit(header: Json) -> None:
         if header != file.header:
@@ -86,7 +88,7 @@ def commit(
                 skill["selection"] = stored[skill["id"]]
             elif skill.get("kind") and skill.get("selection"):
                 left_out = not Status.RETIRED.holds(skill)
-                if left_out or skill["selection"].get("phi_layer") != fit.layer:
+                if left_out or moved:
                     del skill["selection"]
             if skill.get("kind"):
                 origin = skill.get("origin")
@@ -98,7 +100,7 @@ def commit(
             "version": 2,
             "policy": "backbone_gated",
             "granularity": "request",
-            "phi": spec | {"layer": fit.layer},
+            "phi": spec | {"layer": layer},
             "base": stored[BACKBONE_CLASS],
             "margin": measured["margin"],
         }

@@ -1,15 +1,15 @@
 """What a router is fitted on besides the given prompts, so that it survives real typing."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from cmfjax.data import Row, builtin
 from cmfjax.data.variants import Variant, fitting_variants
-from cmfjax.model import Model
 from cmfjax.routing.descriptors import BACKBONE_CLASS
 from cmfjax.routing.evidence import BESIDES_CLASS, variants_class
 
-SKILL_VARIANTS = 1000
+SKILL_VARIANTS = {False: 1000, True: 2800}
+"""By whether the encoder reads them, which is ten times as fast as a small backbone."""
 # Without these, the router would learn that whatever is in capitals belongs to the skill.
 GENERAL_VARIANTS, _NEAR_MISS_VARIANTS = 600, 250
 
@@ -20,23 +20,23 @@ class Texts(NamedTuple):
 
 
 def readable_variants(
-    backbone: Model, prefix_ids: Sequence[int], rows: Sequence[Row], count: int
+    readable: Callable[[str], bool], rows: Sequence[Row], count: int
 ) -> list[Variant]:
-    return [v for v in fitting_variants(rows, count) if _fits(backbone, prefix_ids, v.text)]
+    return [variant for variant in fitting_variants(rows, count) if readable(variant.text)]
 
 
 def extra_texts(
-    backbone: Model,
-    prefix_ids: Sequence[int],
+    readable: Callable[[str], bool],
     skill_id: str,
+    by_encoder: bool,
     rows: Mapping[str, Sequence[Row]],
     besides: Sequence[Row],
     gating: Collection[str],
 ) -> dict[str, Texts]:
     """By the name of their class in the evidence. `gating` holds the digests of gate prompts."""
-    counts, found = {skill_id: SKILL_VARIANTS, BACKBONE_CLASS: GENERAL_VARIANTS}, {}
+    counts, found = {skill_id: SKILL_VARIANTS[by_encoder], BACKBONE_CLASS: GENERAL_VARIANTS}, {}
     for name, own in rows.items():
-        varied = readable_variants(backbone, prefix_ids, own, counts.get(name, _NEAR_MISS_VARIANTS))
+        varied = readable_variants(readable, own, counts.get(name, _NEAR_MISS_VARIANTS))
         found[variants_class(name)] = Texts(
             [v.text for v in varied], [v.row.digest for v in varied]
         )
@@ -44,11 +44,7 @@ def extra_texts(
     left_alone = [
         row
         for row in (*builtin.chit_chat(), *besides)
-        if row.digest not in taken and _fits(backbone, prefix_ids, row.prompt)
+        if row.digest not in taken and readable(row.prompt)
     ]
     texts = Texts([row.prompt for row in left_alone], [row.digest for row in left_alone])
     return found | {BESIDES_CLASS: texts}
-
-
-def _fits(backbone: Model, prefix_ids: Sequence[int], text: str) -> bool:
-    return len(prefix_ids) + len(backbone.frame.encode_plain(text)) < backbone.config.max_positions

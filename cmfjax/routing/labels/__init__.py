@@ -1,1 +1,1 @@
-"""Label skills at run time: a head on the router's own pass picks an answer, or declines."""
+"""Label skills at run time: a head on φ and on spelling picks an answer, or declines."""

@@ -1,10 +1,14 @@
-"""The label head as a pure function: a discriminant on hidden states, plus one on spelling."""
+"""The label head as a pure function: kernel ridge regression on meaning and on spelling."""
+
+from dataclasses import field
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from cmfjax._numeric.pytrees import pytree
+from cmfjax._numeric.pytrees import STATIC, pytree
+from cmfjax.model.encoder.network import unit
+from cmfjax.routing.labels.first_head import FirstHead, first_scores
 
 _EXACT = "highest"
 NEIGHBOURS = 3
@@ -12,66 +16,52 @@ NEIGHBOURS = 3
 
 @pytree
 class LabelHead:
-    """For `K` labels, `D` values of state and `F` spelling features."""
+    """For `K` labels, `D` values of state, `F` spelling features and `M` remembered prompts."""
 
     centre: jax.Array
     scales: jax.Array
-    basis: jax.Array
-    """`[rank, D]`: the directions in which one label's prompts vary most."""
-    gains: jax.Array
-    """`[rank]`: what whitening adds along each, as a share. They are negative."""
-    means: jax.Array
-    """`[K, D]`, whitened."""
+    examples: jax.Array
+    """`[M, D]`: states, centred and scaled, at unit length. Any near misses come last."""
+    sharpness: jax.Array
+    """How fast an example's say falls with its distance."""
+    weights: jax.Array
+    """`[M, K]`: what each example says for each label."""
     rarity: jax.Array
     lexicon: jax.Array
-    """`[F, K]`."""
-    mix: jax.Array
-    """The two discriminants' weights, which calibrate the probabilities; and the lead's."""
+    """`[F, K]`: what each piece of spelling says."""
+    calibration: jax.Array
+    """A label's logit is these three times its score, its gap to the best score, and 1."""
+    blend: jax.Array
+    """The weights, in similarity, of the best score and of the cosine to the nearest examples."""
     allowance: jax.Array
-    """`[D]`: gives back the similarity that capitals or typos take, whatever the topic."""
-    examples: jax.Array | None = None
-    """`[M, D]`: training prompts, whitened. Their common length is their weight."""
-    near_misses: jax.Array | None = None
-    """Likewise, of prompts to leave alone."""
+    """`[D]`: gives back the similarity that typos or a greeting take, whatever the topic."""
+    near_misses: int = field(default=0, metadata=STATIC)
+    several: bool = field(default=False, metadata=STATIC)
+    """Whether a prompt may have several labels, each with a probability of its own."""
 
 
 @jax.jit
 def classify(
-    head: LabelHead, states: jax.Array, spelling: jax.Array
+    head: LabelHead | FirstHead, states: jax.Array, spelling: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Probabilities `[B, K]`, and the similarity `[B]` of each prompt to its likeliest label.
-
-    That is their cosine, plus a share of the label's lead over the next, plus the allowance,
-    plus the prompt's nearness to the closest examples, less that to the closest near misses.
+    """Probabilities `[B, K]`, and the similarity `[B]` of each prompt to what the head has seen.
 
     Args:
-        states: `[B, D]`: φ at each of the head's layers, side by side.
+        states: `[B, D]`: φ from each of the head's sources, side by side.
         spelling: `[B, F]`, of zeros and ones.
     """
     chex.assert_shape(states, (None, len(head.centre)))
     chex.assert_shape(spelling, (len(states), len(head.rarity)))
-    x = (states - head.centre[None]) * head.scales[None]
-    along = jnp.dot(x, head.basis.T, precision=_EXACT) * head.gains[None]
-    white = x + jnp.dot(along, head.basis, precision=_EXACT)
-    products, lengths = jnp.dot(white, head.means.T, precision=_EXACT), _lengths(head.means)
-    weighted = spelling * head.rarity[None]
-    by_spelling = jnp.dot(weighted, head.lexicon, precision=_EXACT) / _lengths(weighted)[:, None]
-    logits = head.mix[0] * (products - lengths[None] ** 2 / 2) + head.mix[1] * by_spelling
-    length = _lengths(white)
-    cosines = products / lengths[None] / length[:, None]
-    top, order = jax.lax.top_k(logits, 2)
-    cosine, lead = jnp.take_along_axis(cosines, order[:, :1], 1)[:, 0], top[:, 0] - top[:, 1]
-    allowed = jnp.dot(x, head.allowance, precision=_EXACT)
-    familiar = (_nearness(white, head.examples) - _nearness(white, head.near_misses)) / length
-    return jax.nn.softmax(logits), cosine + head.mix[2] * lead + allowed + familiar
-
-
-def _nearness(white: jax.Array, known: jax.Array | None) -> jax.Array | float:
-    if known is None:
-        return 0.0
-    products = jnp.dot(white, known.T, precision=_EXACT)
-    return jax.lax.top_k(products, min(NEIGHBOURS, len(known)))[0].mean(1)
-
-
-def _lengths(rows: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.square(rows).sum(1) + 1e-12)
+    if isinstance(head, FirstHead):
+        return first_scores(head, states, spelling)
+    x = unit((states - head.centre[None]) * head.scales[None])
+    cosines = jnp.dot(x, head.examples.T, precision=_EXACT)
+    scores = jnp.dot(jnp.exp(head.sharpness[0] * (cosines - 1)), head.weights, precision=_EXACT)
+    scores += jnp.dot(unit(spelling * head.rarity[None]), head.lexicon, precision=_EXACT)
+    best, own = scores.max(1, keepdims=True), len(head.examples) - head.near_misses
+    by_score, by_gap, bias = head.calibration
+    logits = by_score * scores + by_gap * (scores - best) + bias
+    nearness = jax.lax.top_k(cosines[:, :own], min(NEIGHBOURS, own))[0].mean(1)
+    similarity = head.blend[0] * best[:, 0] + head.blend[1] * nearness
+    similarity += jnp.dot(x, head.allowance, precision=_EXACT)
+    return jax.nn.sigmoid(logits) if head.several else jax.nn.softmax(logits), similarity

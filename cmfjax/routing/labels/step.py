@@ -1,23 +1,20 @@
-"""The label step, which follows the router's decision and shares its pass."""
+"""The label step, which follows the router's decision."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from cmfjax import cmf
 from cmfjax.cmf.kinds import LABELS, kind_of
+from cmfjax.routing.features import Features, ReadPhi
 from cmfjax.routing.labels.skill import LabelSkill
 from cmfjax.routing.policy import Decision
-
-Phi = Mapping[int, np.ndarray]
 
 
 class LabelStep:
     """A file's label heads, each loaded when first needed."""
 
-    def __init__(self, file: cmf.CmfFile) -> None:
-        self.file = file
+    def __init__(self, file: cmf.CmfFile, features: Features) -> None:
+        self._file, self._features = file, features
         self.settings = {
             name: s["labels"] for name, s in file.skills.items() if kind_of(s) is LABELS
         }
@@ -25,39 +22,52 @@ class LabelStep:
 
     def skill(self, skill_id: str) -> LabelSkill:
         if skill_id not in self._skills:
-            self._skills[skill_id] = LabelSkill(self.file, skill_id)
+            self._skills[skill_id] = LabelSkill(self._file, skill_id, self._features)
         return self._skills[skill_id]
 
     def layers(self, skills: Sequence[str], prefix_ids: Sequence[int]) -> set[int]:
-        """What the router's pass, under `prefix_ids`, can read for these skills as it goes."""
+        """What a pass of the backbone, under `prefix_ids`, can read for these skills as it goes."""
         heads = (self.settings[name] for name in skills if name in self.settings)
-        return {
-            n for head in heads if head["prefix_ids"] == prefix_ids for n in head["state_layers"]
-        }
+        alike = (head for head in heads if head["prefix_ids"] == prefix_ids)
+        return {layer for head in alike for layer in head["state_layers"] if layer >= 0}
 
     def apply(
         self,
         decisions: Sequence[Decision],
         texts: Sequence[str],
-        routed_on: Phi,
-        read: Callable[[Sequence[str], Sequence[int], Sequence[int]], Phi],
+        read: ReadPhi,
+        route: Callable[[Sequence[str]], list[Decision]],
+        candidates: Collection[str],
     ) -> list[Decision]:
-        """`routed_on` is empty if the lane was pinned, and a pinned skill never declines."""
+        """`candidates` may also take a request that they find inside a declined message."""
         found = [*decisions]
-        for name, head in self.settings.items():
-            if not (rows := [i for i, decision in enumerate(decisions) if decision.skill == name]):
-                continue
-            own, layers = [texts[i] for i in rows], head["state_layers"]
-            if routed_on and self.layers(
-                [name], self.file.header["router"]["phi"].get("prefix_ids", [])
-            ):
-                phi: Phi = {layer: routed_on[layer][rows] for layer in layers}
-            else:
-                phi = read(own, layers, head["prefix_ids"])
-            for row, choice in zip(rows, self.skill(name).choose(own, phi), strict=True):
-                found[row] = replace(decisions[row], choice=choice)
-                if routed_on and choice.doubt:
-                    found[row] = replace(
-                        found[row], skill=None, reason=f"{name} declined: {choice.doubt}"
-                    )
+        for name in self.settings:
+            if rows := [i for i, decision in enumerate(decisions) if decision.skill == name]:
+                choices = self.skill(name).choose([texts[row] for row in rows], read)
+                for row, choice in zip(rows, choices, strict=True):
+                    found[row] = replace(decisions[row], choice=choice)
+                    if choice.doubt and not decisions[row].pinned:
+                        reason = f"{name} declined: {choice.doubt}"
+                        found[row] = replace(found[row], skill=None, reason=reason)
+        for name in (name for name, head in self.settings.items() if head.get("by_passage")):
+            for row, whole in enumerate(found):
+                if whole.skill == name or (whole.skill is None and name in candidates):
+                    found[row] = self._within(name, whole, texts[row], read, route) or whole
         return found
+
+    def _within(
+        self,
+        name: str,
+        whole: Decision,
+        text: str,
+        read: ReadPhi,
+        route: Callable[[Sequence[str]], list[Decision]],
+    ) -> Decision | None:
+        if (found := self.skill(name).request_within(text, read)) is None:
+            return None
+        passage, choice = found
+        if whole.choice and not whole.choice.doubt and whole.choice.similarity >= choice.similarity:
+            return None
+        if (routed := whole if whole.pinned else route([passage])[0]).skill != name:
+            return None
+        return replace(routed, choice=choice, reason=f"{routed.reason}, for a part of the message")

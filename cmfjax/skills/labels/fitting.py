@@ -1,34 +1,58 @@
-"""Fitting a label head. Cross-validation sets its mix, its confidence and when it declines."""
+"""Fitting a label head. Held-out scores set its balance, its confidence and when it declines."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
-from scipy import optimize, sparse, special
 
 from cmfjax._io.files import Json
-from cmfjax._io.progress import Progress, silent
-from cmfjax._numeric.stats import lower95, proportion
-from cmfjax.data import Row, responses
+from cmfjax._numeric.stats import proportion
+from cmfjax.data import Row
+from cmfjax.data.labelling import Labelling
 from cmfjax.data.variants import Variant
-from cmfjax.errors import InputError
-from cmfjax.routing.fitting.thresholds import MIN_RECALL
-from cmfjax.routing.labels.spelling import spelling_features
-from cmfjax.skills.labels.discriminants import Spread, by_state, fit_lexicon, weigh
-from cmfjax.skills.labels.neighbours import Remembered
+from cmfjax.routing.labels.skill import pick
+from cmfjax.routing.labels.spelling import spelling_features, weigh
+from cmfjax.routing.phi import unit_rows
+from cmfjax.skills.labels import declining
+from cmfjax.skills.labels.calibration import calibrate, probabilities
+from cmfjax.skills.labels.ridge import Balance, Points, solve
 
-_FOLDS, _BUCKETS = 5, 1 << 14
-_SHRINKAGES = (0.1, 0.3, 0.6)
-_LEAST_DECLINED = 0.002
-# Of the requests that a head may decline, this share is for being far from every label.
-_FAR_SHARE = 0.9
-# The share of a skill's prompts that its router tends to lose.
-_ROUTER_MISSES = 0.02
-# In units of the spread of what each is added to.
-_LEAD_WEIGHT, _FAMILIARITY_WEIGHT = 0.5, 0.5
-# Of the similarity that a slice loses on average.
-_ALLOWED_SHARE = 0.9
+BUCKETS = 1 << 14
+# For short messages, for long or noisy ones, and for labels that only the spelling shows.
+_BALANCES = (Balance(0.13, 0.09), Balance(0.5, 0.15), Balance(0.6, 0.5), Balance(0.95, 0.1))
+_SEARCH_ROWS = 2500
+# An example as far away as the average one has e to the minus this of the say of an equal one.
+_REACH = 2.0
+_SUSPECT_ODDS, _SUSPECTS_LISTED = 9, 200
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What a head learns. Variants and near misses set no threshold and no figure."""
+
+    rows: Sequence[Row]
+    labelling: Labelling
+    variants: Sequence[Variant] = ()
+    near_misses: Sequence[Row] = ()
+
+    @property
+    def texts(self) -> list[str]:
+        """Each prompt once, and then the variants and the near misses."""
+        own = dict.fromkeys(row.prompt for row in self.rows)
+        return [*own, *(v.text for v in self.variants), *(r.prompt for r in self.near_misses)]
+
+    @property
+    def several(self) -> bool:
+        return self.labelling.separator is not None
+
+
+@dataclass(frozen=True)
+class Declining:
+    gate_size: int
+    """The number of examples on which recall and precision will be judged."""
+    min_precision: float | None = None
+    share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -37,158 +61,153 @@ class FittedHead:
     settings: Json
     """The record's own fields, except those that say how states are read."""
     measured: Json
-    """Out of fold, but the search saw them, so a little optimistic."""
+    """On held-out scores, but the search saw them, so a little optimistic."""
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """One entry for each of a lesson's texts."""
+
+    points: Points
+    targets: np.ndarray
+    groups: np.ndarray
+    """The spellings and variants of one prompt share a number, and are held out together."""
+    place_of_row: np.ndarray
+    wanted: np.ndarray
+    """The labels of each row. A prompt's target is the mean of its rows'."""
+    tensors: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, lesson: Lesson, states: np.ndarray, standardise: bool) -> "_Problem":
+        by_prompt = {row.prompt: row for row in lesson.rows}
+        places = {prompt: place for place, prompt in enumerate(by_prompt)}
+        place_of_row = np.array([places[row.prompt] for row in lesson.rows])
+        wanted = lesson.labelling.targets(lesson.rows)
+        targets = np.zeros((len(states), wanted.shape[1]), np.float32)
+        np.add.at(targets, place_of_row, wanted / np.bincount(place_of_row)[place_of_row, None])
+        for place, variant in enumerate(lesson.variants, len(places)):
+            targets[place] = targets[places[variant.row.prompt]]
+        sources = [*by_prompt.values(), *(v.row for v in lesson.variants), *lesson.near_misses]
+        groups = np.unique([row.digest[::-1] for row in sources], return_inverse=True)[1]
+
+        centre, scales = np.zeros_like(states[0]), np.ones_like(states[0])
+        if standardise:
+            centre, scales = states.mean(0), 1 / (states.std(0) + 1e-6)
+        x = unit_rows((states - centre) * scales)
+        sharpness = _REACH / max(float(x[: len(places)].var(0).sum()), 1e-3)
+        spelling, rarity = weigh(spelling_features(lesson.texts, BUCKETS))
+        tensors = {"centre": centre, "scales": scales, "rarity": rarity, "examples": x}
+        tensors["sharpness"] = np.array([sharpness], np.float32)
+        return cls(Points(x, spelling, sharpness), targets, groups, place_of_row, wanted, tensors)
+
+    def best_balance(self, trusted: np.ndarray, several: bool) -> Balance:
+        """Searched on a sample of the prompts, which takes the `trusted` places first."""
+        own = np.arange(self.place_of_row.max() + 1)
+        sample = own[np.lexsort((self.groups[own], ~np.isin(own, trusted)))][:_SEARCH_ROWS]
+        points, targets, judged = (
+            self.points[sample],
+            self.targets[sample],
+            np.isin(sample, trusted),
+        )
+
+        def loss(balance: Balance) -> float:
+            scores = solve(points, targets, self.groups[sample], balance).held_out
+            return calibrate(scores[judged], targets[judged], several)[0]
+
+        return min(_BALANCES, key=loss)
 
 
 def fit_head(
-    rows: Sequence[Row],
+    lesson: Lesson,
     states: np.ndarray,
-    gate_size: int,
-    min_precision: float | None = None,
-    progress: Progress = silent,
-    variants: Sequence[Variant] = (),
-    near_misses: np.ndarray | None = None,
-    decline_share: float | None = None,
+    limits: Declining,
+    standardise: bool = False,
+    unseen: Collection[str] | None = None,
 ) -> FittedHead:
-    """`states` are those of `rows`, and then of `variants`, which set no threshold and no figure.
+    """`states` are those of `lesson.texts`. A decoder's must be standardised.
 
-    `gate_size` is the number of examples on which recall and precision will be judged. It chooses
-    the share to decline, unless `decline_share` does. `near_misses` are states too.
+    If they come from an encoder that was tuned on some rows, only the others can say how good the
+    head is. `unseen` holds their digests.
     """
-    count_given, texts = len(rows), [row.prompt for row in rows] + [v.text for v in variants]
-    rows, given = [*rows, *(v.row for v in variants)], slice(count_given)
-    names, labels = np.unique(responses.answers(rows), return_inverse=True)
-    if len(names) < 2:
-        raise InputError("a label skill needs at least two different responses")
-    spelling, count = spelling_features(texts, _BUCKETS), len(names)
-    fold_of = _folds(rows, labels)
-    dense, cosines = np.zeros((2, len(_SHRINKAGES), len(rows), count))
-    lexical = np.zeros((len(rows), count))
-    folds = []
-    for fold in np.unique(fold_of):
-        kept, held = np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)
-        spread = Spread.of(states[kept], labels[kept], count)
-        folds.append((spread, kept, held))
-        for n, shrinkage in enumerate(_SHRINKAGES):
-            dense[n, held], cosines[n, held] = by_state(spread.whitening(shrinkage), states[held])
-        words = fit_lexicon(spelling[kept], labels[kept], count)
-        lexical[held] = weigh(spelling[held], words["rarity"]) @ words["lexicon"]
-        progress("Fitting the label head", int(fold) + 1, _FOLDS)
+    problem, several = _Problem.of(lesson, states, standardise), lesson.several
+    is_trusted = np.array([unseen is None or row.digest in unseen for row in lesson.rows])
+    trusted, wanted = problem.place_of_row[is_trusted], problem.wanted[is_trusted]
+    balance = problem.best_balance(trusted, several)
+    weights, lexicon, scores = solve(problem.points, problem.targets, problem.groups, balance)
+    calibration = calibrate(scores[trusted], wanted, several)[1]
+    shares = probabilities(scores[trusted], calibration, several)
+    chosen, confidence = pick(shares, several)
+    right = (chosen == wanted).all(1)
 
-    mixes = [_best_mix(np.stack([scores, lexical], -1)[given], labels[given]) for scores in dense]
-    best = int(np.argmin([loss for loss, _ in mixes]))
-    logits = np.stack([dense[best], lexical], -1) @ mixes[best][1]
-    tensors = Spread.of(states, labels, count).whitening(_SHRINKAGES[best])
-    tensors |= fit_lexicon(spelling, labels, count)
+    own = len(states) - len(lesson.near_misses)
+    x = problem.points.meaning[:own]
+    signs = np.stack([scores[:own].max(1), declining.nearness(x, problem.groups[:own])], 1)
+    blend = 1 / (signs[trusted].std(0) + 0.01)
+    slices = [""] * (own - len(lesson.variants)) + [variant.slice for variant in lesson.variants]
+    allowance = declining.allowance(x, signs @ blend, np.unique(slices, return_inverse=True)[1])
+    similarity = (signs @ blend + x @ allowance)[trusted]
+    share = declining.usual_share(limits.gate_size) if limits.share is None else limits.share
+    least = declining.thresholds(
+        confidence, similarity, right, share, limits.gate_size, limits.min_precision
+    )
+    answered = (confidence >= least["min_confidence"]) & (similarity >= least["min_similarity"])
 
-    cosine = cosines[best, np.arange(len(rows)), logits.argmax(1)]
-    lead = np.diff(np.sort(logits)[:, -2:])[:, 0]
-    weight = _LEAD_WEIGHT * cosine[given].std() / (lead[given].std() + 1e-9)
-    similarity, x = cosine + weight * lead, (states - tensors["centre"]) * tensors["scales"]
-
-    remembered = Remembered.of(states, states[:0] if near_misses is None else near_misses)
-    familiar = np.zeros(len(rows))
-    for spread, kept, held in folds:
-        parts = spread.whitening(_SHRINKAGES[best])
-        familiar[held] = remembered.familiarity(parts, states[held], kept)
-    pull = _FAMILIARITY_WEIGHT * similarity[given].std() / (familiar[given].std() + 1e-9)
-    similarity += pull * familiar
-    known = remembered.tensors(tensors, float(pull))
-
-    slices = [""] * count_given + [v.slice for v in variants]
-    allowance = _allowance(x, similarity, np.unique(slices, return_inverse=True)[1])
-    tensors |= known | {"mix": np.append(mixes[best][1], weight), "allowance": allowance}
-
-    similarity, labels = (similarity + x @ allowance)[given], labels[given]
-    confidence, right = special.softmax(logits[given], 1).max(1), logits[given].argmax(1) == labels
-    spare = _spare(gate_size) if decline_share is None else decline_share
-    limits = _thresholds(confidence, similarity, right, spare, gate_size, min_precision)
-    answered = (confidence >= limits["min_confidence"]) & (similarity >= limits["min_similarity"])
-    sizes = {"rank": len(tensors["basis"]), "buckets": _BUCKETS}
-    sizes |= {name: len(values) for name, values in known.items()}
+    tensors = problem.tensors | {"weights": weights, "lexicon": lexicon, "allowance": allowance}
+    settings = least | {
+        "names": [*lesson.labelling.names],
+        "separator": lesson.labelling.separator,
+        "buckets": BUCKETS,
+        "examples": own,
+        "near_misses": len(lesson.near_misses),
+        "min_precision": limits.min_precision,
+    }
+    rows = [*compress(lesson.rows, is_trusted)]
     measured = {
-        "labels": count,
-        "fewest_examples": int(np.bincount(labels).min()),
-        "shrinkage": _SHRINKAGES[best],
+        "labels": len(lesson.labelling.names),
+        "fewest_examples": int(problem.wanted.sum(0).min()),
+        "balance": balance._asdict(),
         "accuracy": proportion(int(right.sum()), len(right)),
         "mean_confidence": float(confidence.mean()),
         "coverage": float(answered.mean()),
         "precision": proportion(int(right[answered].sum()), int(answered.sum())),
+        **_mistakes(rows, lesson.labelling, shares, wanted),
     }
-    settings = {"names": names.tolist(), **sizes, **limits, "min_precision": min_precision}
-    return FittedHead(tensors, settings, measured)
+    return FittedHead(tensors | {"calibration": calibration, "blend": blend}, settings, measured)
 
 
-def _folds(rows: Sequence[Row], labels: np.ndarray) -> np.ndarray:
-    """Each label is spread evenly, and the spellings of one prompt stay together."""
-    fold_by_digest: dict[str, int] = {}
-    for _, digest in sorted(zip(labels.tolist(), (row.digest for row in rows), strict=True)):
-        fold_by_digest.setdefault(digest, len(fold_by_digest) % _FOLDS)
-    return np.array([fold_by_digest[row.digest] for row in rows])
+def cross_validate(
+    lesson: Lesson, states: np.ndarray, folds: np.ndarray, standardise: bool = False
+) -> np.ndarray:
+    """Whether each row is answered rightly by a head that learned the other folds."""
+    problem, several = _Problem.of(lesson, states, standardise), lesson.several
+    places, groups = problem.place_of_row, np.zeros(len(states), int)
+    groups[places] = folds
+    balance = problem.best_balance(places, several)
+    scores = solve(problem.points, problem.targets, groups, balance).held_out[places]
+    shares = probabilities(scores, calibrate(scores, problem.wanted, several)[1], several)
+    return (pick(shares, several)[0] == problem.wanted).all(1)
 
 
-def _best_mix(scores: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
-    """The weights of `scores` `[N, K, 2]` under which the labels are likeliest, and that loss."""
-    spread = scores.std(1).mean(0) + 1e-9
-    x, count = scores / spread, scores.shape[1]
-    # One imagined mistake keeps the weights finite when every example is right.
-    targets = (np.eye(count)[labels] * len(labels) + 1 / count) / (len(labels) + 1)
-
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = special.log_softmax(x @ weights, 1)
-        return -(logs * targets).sum(), np.einsum("nk,nkm->m", np.exp(logs) - targets, x)
-
-    found = optimize.minimize(loss, np.ones(2), jac=True, bounds=[(0, None)] * 2)
-    return float(found.fun), found.x / spread
-
-
-def _allowance(x: np.ndarray, similarity: np.ndarray, slices: np.ndarray) -> np.ndarray:
-    """A ridge regression from states to how far their slice's similarity lies below the mean."""
-    if not slices.any():
-        return np.zeros(x.shape[1], np.float32)
-    lost = similarity.mean() - (np.bincount(slices, similarity) / np.bincount(slices))[slices]
-    return _ALLOWED_SHARE * sparse.linalg.lsqr(x, lost.astype(x.dtype), math.sqrt(len(x)))[0]
-
-
-def _spare(gate_size: int) -> float:
-    """Declining counts against recall, so by default it takes what G3 can safely spare."""
-    noise = 3 * math.sqrt(MIN_RECALL * (1 - MIN_RECALL) / gate_size)
-    return max(1 - MIN_RECALL - _ROUTER_MISSES - noise, _LEAST_DECLINED)
-
-
-def _thresholds(
-    confidence: np.ndarray,
-    similarity: np.ndarray,
-    right: np.ndarray,
-    spare: float,
-    gate_size: int,
-    min_precision: float | None,
-) -> dict[str, float]:
-    least_similarity = float(np.quantile(similarity, _FAR_SHARE * spare, method="lower"))
-    near = similarity >= least_similarity
-    # Among near-certain answers, the least certain are no reason to decline.
-    least_confidence = min(float(np.quantile(confidence[near], (1 - _FAR_SHARE) * spare)), 0.6)
-    if min_precision is not None:
-        least_confidence = _confidence_for(min_precision, confidence[near], right[near], gate_size)
-    return {"min_confidence": least_confidence, "min_similarity": least_similarity}
-
-
-def _confidence_for(
-    precision: float, confidence: np.ndarray, right: np.ndarray, gate_size: int
-) -> float:
-    """The lowest threshold at which the lower bound of precision reaches `precision`.
-
-    If it can, that bound also allows for the noise of a gate of `gate_size` examples.
-    """
-    order = np.argsort(-confidence)
-    hits, answered = np.cumsum(right[order]), np.arange(1, len(order) + 1)
-    for share in (min(gate_size / len(order), 1), 1):
-        bounds = np.array(
-            [lower95(k * share, n * share) for k, n in zip(hits, answered, strict=True)]
-        )
-        if (enough := np.flatnonzero(bounds >= precision)).size:
-            return 0.0 if enough[-1] == len(order) - 1 else float(confidence[order[enough[-1]]])
-    raise InputError(
-        f"these examples can show a precision of at most {bounds.max():.3f}; "
-        "add examples, or lower --min-precision"
-    )
+def _mistakes(
+    rows: Sequence[Row], labelling: Labelling, shares: np.ndarray, wanted: np.ndarray
+) -> Json:
+    """The rows that the other examples speak clearly against, the clearest first."""
+    several, names = labelling.separator is not None, np.array(labelling.names, object)
+    chosen, confidence = pick(shares, several)
+    given = np.where(wanted, shares, 1 - shares if several else 1).prod(1)
+    odds = confidence / np.maximum(given, 1e-12)
+    suspects = [i for i in np.argsort(-odds) if odds[i] >= _SUSPECT_ODDS and confidence[i] > 0.5]
+    return {
+        "suspects": len(suspects),
+        "mislabelled": [
+            {
+                "file": rows[index].file,
+                "line": rows[index].line,
+                "prompt": rows[index].prompt,
+                "given": rows[index].response,
+                "likelier": labelling.write(names[chosen[index]]),
+                "confidence": float(confidence[index]),
+            }
+            for index in suspects[:_SUSPECTS_LISTED]
+        ],
+    }

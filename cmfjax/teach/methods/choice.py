@@ -1,13 +1,20 @@
-"""Choosing the method from the data, unless the user has."""
+"""Choosing the method and the encoder, unless the user has."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from cmfjax.cmf import CmfFile
+from cmfjax.cmf.encoder import ENCODER, router_layer
 from cmfjax.data import Row, responses
 from cmfjax.data.answers import CALL, END_THINK
 from cmfjax.data.conversations import features
+from cmfjax.data.labelling import Labelling
 from cmfjax.errors import InputError
+from cmfjax.model.encoder.checkpoint import encoder_for
+from cmfjax.model.encoder.stored import StoredEncoder
+from cmfjax.routing.descriptors import scored_classes
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.methods.adoption import Adoption
 from cmfjax.teach.methods.ffn import Ffn
@@ -18,7 +25,7 @@ from cmfjax.teach.settings import part
 
 METHODS: dict[str, Any] = {method.name: method for method in (Labels, Lora, Ffn, Adoption)}
 # Each of these asks for a kind of skill. The rest only tune one, so another method leaves them be.
-_DECISIVE = ("steps", "epochs", "layers", "rank", "min_precision", "decline_share")
+_DECISIVE = ("steps", "epochs", "layers", "rank", "min_precision", "decline_share", "tune_encoder")
 
 
 def choose_method(config: TeachConfig, train: Sequence[Row]) -> tuple[Method, str | None]:
@@ -50,10 +57,12 @@ def _settings_of(method: str) -> set[str]:
 
 def _by_the_data(config: TeachConfig, train: Sequence[Row]) -> tuple[str, str]:
     name, found = Lora.name, "must be written and not chosen"
-    if responses.is_closed_set(train):
+    labelling = Labelling.of(train)
+    if labelling.is_closed(train):
         obstacle = _against_labels(config, train)
         name, found = Lora.name if obstacle else Labels.name, f"form a closed set{obstacle}"
-    counts = f"{len({*responses.answers(train)})} different responses of {len(train)} examples"
+    things = "labels" if labelling.separator else "responses"
+    counts = f"{len(labelling.names)} different {things} of {len(train)} examples"
     return name, f"Method: {name}, as the {counts} {found}."
 
 
@@ -67,3 +76,26 @@ def _against_labels(config: TeachConfig, train: Sequence[Row]) -> str:
     if any(tag in text for text in responses.answers(train) for tag in (CALL, END_THINK)):
         return ", but call tools or think"
     return ""
+
+
+def choose_encoder(
+    config: TeachConfig, method: Method, base: CmfFile | None
+) -> StoredEncoder | None:
+    """The one that the new skill or its router will read, if either will."""
+    routed_at = router_layer(base.header) if base and scored_classes(base.header) else None
+    # Earlier skills tie the router to what it reads, and cortiq knows no encoder.
+    for_router = routed_at is None and config.phi_layer is None and method.name != Ffn.name
+    if config.encoder == "none":
+        return None
+    if for_router or method.reads_encoder or routed_at == ENCODER:
+        try:
+            return encoder_for(base, config.encoder)
+        except InputError as error:
+            if config.encoder:
+                raise
+            raise InputError(
+                f"{error}. Name a folder with --encoder, or pass --encoder none"
+            ) from None
+    if config.encoder:
+        warnings.warn("--encoder is not used: this skill's router reads the backbone", stacklevel=2)
+    return None

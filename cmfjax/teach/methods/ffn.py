@@ -26,7 +26,7 @@ class Ffn(Stepwise):
         depth = header["arch"]["num_layers"]
         # cortiq's rule: φ comes from below every FFN skill.
         routed_at = header["router"]["phi"]["layer"] if scored_classes(header) else phi_layer or 0
-        available = depth - 1 - routed_at
+        available = depth - 1 - routed_at  # a router on the encoder names layer 0
         suited = math.ceil(_SHARE_TO_WRITE * depth) if self.writes else len(last_fifth(depth))
         count = self.settings.layers or min(suited, available)
         if not 1 <= count <= available:

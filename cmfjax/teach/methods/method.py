@@ -1,7 +1,10 @@
 """What the pipeline asks of a teaching method."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
+
+import numpy as np
 
 from cmfjax._io.files import Json
 from cmfjax.data import Row
@@ -18,6 +21,8 @@ class Method(ABC):
     Settings: ClassVar[type]
     routes_near_misses: ClassVar[bool] = True
     """Whether the router must turn near misses away, as the skill does not."""
+    reads_encoder: ClassVar[bool] = False
+    """Whether the skill does, and not only its router."""
     settings: Any
 
     @abstractmethod
@@ -39,6 +44,16 @@ class Method(ABC):
             "learns": frame.encode_reply(row.response or ""),
         }
         return {k: frame.tokenizer.decode(v, skip_special_tokens=False) for k, v in ids.items()}
+
+    def remarks(self, shop: Workshop) -> list[str]:
+        """How it understood the examples, where the user could mean something else."""
+        return []
+
+    def cross_validate(
+        self, shop: Workshop, rows: Sequence[Row], folds: np.ndarray
+    ) -> np.ndarray | None:
+        """Whether each row is right after learning the other folds. None if that takes training."""
+        return None
 
     def describe(self) -> Json:
         """Its settings as they are used, and anything else on which the result depends."""

@@ -12,23 +12,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cmfjax import cmf
+from cmfjax._io.files import Json
 from cmfjax.cmf import decode
 from cmfjax.cmf.directory import is_trunk
+from cmfjax.cmf.encoder import matrix_shapes, tensor_shapes
 from cmfjax.data.variants import MOST_EACH
 from cmfjax.engine import Shapes
 from cmfjax.engine.state import default_budget
 from cmfjax.gates.checks.identity import LONG_PROMPTS, LONG_TOKENS
+from cmfjax.gates.checks.quality import BACKBONE_TOKENS
 from cmfjax.kernels.linear_entropy import MOST_LOGITS
 from cmfjax.model import ModelConfig
 from cmfjax.model.settings import BF16
 from cmfjax.routing.fitting.widening import GENERAL_VARIANTS, SKILL_VARIANTS
 from cmfjax.skills.activations import SPILL_BYTES
+from cmfjax.skills.labels import ridge, tuning
 from cmfjax.skills.tuning.training import CHECKPOINT_EVERY, Recipe
-from cmfjax.teach.inputs import ROUTER_PROMPTS
 from cmfjax.teach.settings import RunSettings
 
 # The most rows that training scores, and that the gates measure agreement on.
 CALIBRATION_ROWS, AGREEMENT_PROMPTS = 128, 96
+ROUTER_PROMPTS = {False: 1600, True: 4000}
+"""The most of a skill's that fit its router, by whether that reads the encoder."""
 
 # The share of the measured product rate that each kind of work reaches.
 PREFILL_EFFICIENCY, DECODE_EFFICIENCY, TRAINING_EFFICIENCY = 0.6, 0.2, 0.7
@@ -36,6 +41,8 @@ PREFILL_EFFICIENCY, DECODE_EFFICIENCY, TRAINING_EFFICIENCY = 0.6, 0.2, 0.7
 UPDATE_OPERATIONS = 400
 # The router's search, per value of φ.
 SEARCH_OPERATIONS = 3e6
+# A text's marks and padding, in tokens.
+ENCODER_PADDING = 8
 # Loading and compiling, in each stage that runs the model.
 STARTUP_SECONDS = 8
 
@@ -107,6 +114,7 @@ class Demand:
     adapter_bytes: int = 0
     generates: bool = True
     """False for a skill that answers from φ alone."""
+    tunes: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,9 @@ class Workload:
     sets: Mapping[str, Lengths]
     identity_tokens: int
     router_variants: bool
+    encoder: Json | None = None
+    """Its settings, if the skill or its router reads one."""
+    routes_by_encoder: bool = False
 
     @property
     def recipe(self) -> Recipe | None:
@@ -126,6 +137,8 @@ class Workload:
     def seconds(self, rate: float) -> dict[str, float]:
         """By stage, on a machine that multiplies at `rate` operations a second."""
         work = {"fit": self._fitting(), "gate": self._gating()}
+        if not self.demand.generates:
+            work = {"head": self._fitting_head()} | work
         if self.recipe:
             replies = self._generating("general", self.run.reply_tokens, self.demand.replies)
             work = {"replies": replies, "train": self._training(self.recipe)} | work
@@ -136,10 +149,13 @@ class Workload:
         weights = self._weight_bytes(on_device)
         arrays = self._training_arrays(self.recipe) if self.recipe else {}
         training = {"weights": weights} | arrays
+        if not self.demand.generates:
+            training["kernel"] = 1.5 * _FLOAT * min(self._taught, ridge.MOST_ROWS) ** 2
         gating = {
             "weights": weights,  # G2 loads both files, and holds equal matrices once
             "skill": self._skill_bytes * (2 if self.run.replace else 1),
             "decoding": self._decoding_arrays(),
+            "encoder": self._encoder_bytes,
         }
         if not on_device:
             training |= {"runtime": RUNTIME_BYTES, "mapped_files": self.size.file_bytes}
@@ -154,7 +170,8 @@ class Workload:
         """The bytes that the run has yet to write, by folder."""
         needs: dict[Path, float] = defaultdict(float)
         beside, recipe = self.run.out.parent, self.recipe
-        needs[beside] = (self.size.file_bytes + self._skill_bytes) * (1 + bool(self.run.replace))
+        written = self.size.file_bytes + self._skill_bytes + self._encoder_bytes
+        needs[beside] = written * (1 + bool(self.run.replace))
         if recipe and recipe.steps >= CHECKPOINT_EVERY:
             needs[beside] += CHECKPOINT_COPIES * self._skill_bytes
         if recipe and (frozen := self._training_arrays(recipe)["frozen_layers"]) > SPILL_BYTES:
@@ -208,9 +225,39 @@ class Workload:
         prefill = self._prefill(rows, lengths.prompt, layers, lengths.shared)
         return prefill + decoding / DECODE_EFFICIENCY
 
+    @property
+    def _taught(self) -> int:
+        return sum(self.sets[name].rows for name in ("train", "calibration") if name in self.sets)
+
+    @property
+    def _encoder_bytes(self) -> float:
+        shapes = tensor_shapes(self.encoder).values() if self.encoder else ()
+        return _FLOAT * sum(map(math.prod, shapes))
+
+    def _variants(self, by_encoder: bool) -> int:
+        return self.router_variants * min(SKILL_VARIANTS[by_encoder], MOST_EACH * self._taught)
+
+    def _encoding(self, tokens: float) -> float:
+        assert self.encoder is not None
+        layer = sum(map(math.prod, matrix_shapes(self.encoder).values()))
+        return tokens * 2 * layer * self.encoder["layers"] / PREFILL_EFFICIENCY
+
+    def _fitting_head(self) -> float:
+        rows = self._taught + self._variants(bool(self.encoder))
+        solving = 2 * rows * min(rows, ridge.MOST_ROWS) ** 2
+        if self.encoder is None:
+            return solving + self._routing("train", rows)
+        tokens = rows * (self.sets["train"].last_message + ENCODER_PADDING)
+        if not self.demand.tunes:
+            return solving + self._encoding(tokens)
+        trained = 2.2 * tuning.steps_for(tokens) * tuning.STEP_TOKENS
+        return 2 * solving + self._encoding(2 * tokens + trained)
+
     def _routing(self, name: str, rows: int | None = None) -> float:
         if (lengths := self.sets.get(name)) is None:
             return 0
+        if self.routes_by_encoder:
+            return self._encoding((rows or lengths.rows) * (lengths.last_message + ENCODER_PADDING))
         layers = (
             self.recipe.layers.start
             if self.recipe and not self.recipe.rank
@@ -261,12 +308,14 @@ class Workload:
         rows = {
             name: self.sets[name].rows for name in ("general", "near_miss") if name in self.sets
         }
-        own = sum(self.sets[name].rows for name in ("train", "calibration") if name in self.sets)
-        rows["train"] = min(own, ROUTER_PROMPTS) if self.demand.generates else own
-        if self.router_variants:
-            rows["train"] += min(SKILL_VARIANTS, MOST_EACH * own)
-            rows["general"] += GENERAL_VARIANTS
-        search = SEARCH_OPERATIONS * sum(rows.values()) * self.model.hidden
+        rows["train"] = min(self._taught, ROUTER_PROMPTS[self.routes_by_encoder])
+        rows["train"] += self._variants(self.routes_by_encoder)
+        rows["general"] += GENERAL_VARIANTS * self.router_variants
+        # The encoder's φ is searched at one depth, and not at four.
+        width = self.encoder["hidden"] / 4 if self.encoder and self.routes_by_encoder else None
+        search = SEARCH_OPERATIONS * sum(rows.values()) * (width or self.model.hidden)
+        if not self.demand.generates and bool(self.encoder) == self.routes_by_encoder:
+            del rows["train"]  # the head has read them
         return search + sum(self._routing(name, count) for name, count in rows.items())
 
     def _gating(self) -> float:
@@ -274,7 +323,9 @@ class Workload:
         identity = 2 * self._generating("general_gate", self.identity_tokens + 1)
         identity += 2 * self._generating("general_gate", LONG_TOKENS, LONG_PROMPTS)
         if not self.demand.generates:
-            return routing + identity + self._generating("gate", self.sets["gate"].reply)
+            gate = self.sets["gate"]
+            asked = math.ceil(BACKBONE_TOKENS / max(gate.last_message, 1))
+            return routing + identity + self._generating("gate", gate.reply, asked)
         answers = self._generating("gate", self.sets["gate"].reply)
         agreement = self._generating("general_gate", self.run.reply_tokens, AGREEMENT_PROMPTS)
         return routing + identity + (3 if self.run.replace else 2) * answers + agreement
@@ -292,7 +343,9 @@ class Workload:
 
     def _decoding_arrays(self) -> float:
         model = self.model
-        longest = max(self.sets[name].longest for name in ("gate", "general_gate"))
+        longest = min(
+            max(self.sets[name].longest for name in ("gate", "general_gate")), model.max_positions
+        )
         shapes = Shapes.of(model.max_positions, devices=model.layout.count)
         # G2 holds the logits of each prompt that is running.
         logits = shapes.rows * (max(self.identity_tokens, LONG_TOKENS) + 1) * model.vocab

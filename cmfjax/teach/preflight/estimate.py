@@ -50,12 +50,19 @@ def preflight(shop: Workshop, method: Method, identity_tokens: int) -> Json:
         for name, rows in inputs.sets.items()
         if rows
     }
-    _refuse_long_rows(lanes, [row for rows in framed.values() for row in rows])
+    # The encoder reads a message of any length, so only what the backbone must run has a limit.
+    unlimited = method.reads_encoder and shop.encoder and shop.routes_by_encoder
+    limited = [framed["general_gate"]] if unlimited else framed.values()
+    _refuse_long_rows(lanes, [row for rows in limited for row in rows])
     sets = {name: _measure(lanes, rows) for name, rows in framed.items()}
     size = Size.of(lanes.file, lanes.config)
-    workload = Workload(
-        run, demand, lanes.config, size, sets, identity_tokens, shop.router.router_variants
+    encoder = shop.file_encoder if shop.encoder or shop.routes_by_encoder else None
+    routing = (
+        shop.router.router_variants,
+        encoder.settings if encoder else None,
+        shop.routes_by_encoder,
     )
+    workload = Workload(run, demand, lanes.config, size, sets, identity_tokens, *routing)
     available = run.memory_limit * _GB if run.memory_limit else machine.available_memory()
     _refuse_if_too_large(workload, available)
     machine.check_disks(workload.disk())
@@ -73,13 +80,29 @@ def preflight(shop: Workshop, method: Method, identity_tokens: int) -> Json:
     unused = [f"Unused columns of {file}: {names}." for file, names in inputs.unused.items()]
     first = _first_example(inputs.train[0], method.sees(skill_frame, inputs.train[0]))
     return {
-        "lines": [cost, *filter(None, warnings), *unused, first],
+        "lines": [
+            *_sources(shop, method),
+            *method.remarks(shop),
+            cost,
+            *filter(None, warnings),
+            *unused,
+            first,
+        ],
         "operations_per_second": round(rate),
         "seconds": {stage: round(value, 1) for stage, value in seconds.items()},
         "memory": round(memory),
         "memory_parts": {name: round(value) for name, value in parts.items()},
         "memory_available": round(available),
     }
+
+
+def _sources(shop: Workshop, method: Method) -> list[str]:
+    head = method.reads_encoder and shop.encoder
+    readers = ["the label head"] * bool(head) + ["the router"] * shop.routes_by_encoder
+    if not readers or shop.file_encoder is None:
+        return []
+    tied = "" if shop.routes_by_encoder else " The router reads the backbone, which is slower."
+    return [f"Encoder: {shop.file_encoder.settings['name']}, for {' and '.join(readers)}.{tied}"]
 
 
 def _first_example(row: Row, parts: dict[str, str]) -> str:

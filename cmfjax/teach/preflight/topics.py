@@ -10,23 +10,22 @@ import numpy as np
 
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
-from cmfjax.routing.labels.spelling import spelling_features
-from cmfjax.skills.labels.discriminants import fit_lexicon, weigh
+from cmfjax.routing.labels.spelling import spelling_features, weigh
+from cmfjax.skills.labels.ridge import Balance, Points, solve
 
 _FOLDS, _BUCKETS, _MOST_OWN = 5, 1 << 14, 1000
+_BY_SPELLING = Balance(spelling=1.0, ridge=0.3)
 _LEAST_PROMPTS, _LEAST_SHARE = 3, 0.3
 
 
 def overlapping_topics(own: Sequence[Row], general: Sequence[Row]) -> list[str]:
     """Topics with many prompts that read as the skill's, even to a classifier that knew them."""
     rows = [*general, *shuffled(distinct(own))[:_MOST_OWN]]
-    spelling = spelling_features([row.prompt for row in rows], _BUCKETS)
+    spelling = weigh(spelling_features([row.prompt for row in rows], _BUCKETS))[0]
     is_own, fold_of = np.arange(len(rows)) >= len(general), np.arange(len(rows)) % _FOLDS
-    taken = np.zeros(len(rows), bool)
-    for fold in range(_FOLDS):
-        kept, held = np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)
-        words = fit_lexicon(spelling[kept], is_own[kept].astype(int), 2)
-        taken[held] = (weigh(spelling[held], words["rarity"]) @ words["lexicon"]).argmax(1)
+    sides = np.where(is_own, np.float32(1), np.float32(-1))[:, None]
+    points = Points(np.zeros_like(sides), spelling, sharpness=0)
+    taken = solve(points, sides, fold_of, _BY_SPELLING).held_out[:, 0] > 0
     prompts = [general[index] for index in np.flatnonzero(taken & ~is_own).tolist()]
     sizes, counts = Counter(row.src for row in general), Counter(row.src for row in prompts)
     return sorted(t for t, n in counts.items() if n >= max(_LEAST_PROMPTS, _LEAST_SHARE * sizes[t]))

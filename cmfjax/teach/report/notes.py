@@ -1,12 +1,14 @@
 """What a report says beside its gates: findings that pass or fail nothing, but limit its claim."""
 
+from pathlib import Path
+
 from cmfjax._io.files import Json
 from cmfjax.cmf.status import Status
-from cmfjax.gates.checks.quality_words import interval, metric_label
+from cmfjax.gates.checks.quality_words import central, interval, metric_label
 from cmfjax.gates.table import read_all
 from cmfjax.teach.preflight.estimate import few_examples, repeated_examples
 
-_FEW_A_LABEL = 20
+_FEW_A_LABEL, _SHOWN = 20, 3
 
 
 def notes(report: Json) -> list[Json]:
@@ -16,6 +18,9 @@ def notes(report: Json) -> list[Json]:
         "Other typing": _slices(report["slices"]),
         "Earlier general prompts": _no_longer_general(report["router"]["no_longer_general"]),
         "Few examples of a label": report["head"] and _starved(report["head"]),
+        "Confused labels": _confused(report["gates"]["quality"].get("confusions", [])),
+        "Probably mislabelled": report["head"] and _mislabelled(report["head"]),
+        "Cheap baseline": _cheap(report["gates"]["quality"]),
         "Replacement": report["replacement"] and _replacement(report),
         "Few examples": few_examples(report["gates"]["g3_recall"]["n"]),
         "Repeats": repeated_examples(report["data"]["repeats"]),
@@ -60,6 +65,33 @@ def _starved(head: Json) -> str | None:
         f"The rarest label has {head['fewest_examples']}. All of them fitted the head, so its "
         "confidence and thresholds come from cross-validation alone, and accuracy on any one "
         "label is unproven."
+    )
+
+
+def _confused(pairs: list[Json]) -> str | None:
+    often = [pair for pair in pairs[:_SHOWN] if pair["count"] > 1]
+    listed = ("{expected!r} taken for {answer!r} {count} times".format(**pair) for pair in often)
+    return f"{'; '.join(listed)}." if often else None
+
+
+def _mislabelled(head: Json) -> str | None:
+    places = [f"{Path(r['file']).name} line {r['line']}" for r in head["mislabelled"][:_SHOWN]]
+    if not places:
+        return None
+    return (
+        f"The other examples speak clearly against the labels of {head['suspects']}, first "
+        f"{', '.join(places)}. The report lists them."
+    )
+
+
+def _cheap(quality: Json) -> str | None:
+    if (cheap := quality["baselines"].get("tfidf")) is None:
+        return None
+    if central(cheap) < central(quality["skill"]):
+        return None
+    return (
+        f"TF-IDF with logistic regression scores {central(cheap):.3f}, and the skill "
+        f"{central(quality['skill']):.3f} when pinned. For these answers alone, TF-IDF would do."
     )
 
 

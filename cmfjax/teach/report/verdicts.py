@@ -10,6 +10,7 @@ GUARD_ADVICE = (
     "Lower --learning-rate. If general replies were not retained, raise retention_weight instead, "
     "or widen retention_bound."
 )
+TUNING_ADVICE = "Lower tuning_rate, or leave out --tune-encoder."
 
 
 def verdicts(results: Mapping[str, Result], earlier_skills: Mapping[str, Result]) -> list[Json]:

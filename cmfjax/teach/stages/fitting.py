@@ -18,8 +18,8 @@ from cmfjax.teach.workshop import Workshop
 def fit(shop: Workshop, near_misses: bool) -> Json:
     return_freed_memory()
     run, router, inputs = shop.run, shop.router, shop.inputs
-    seen = [*inputs.train, *inputs.calibration]
-    skill = Prompts(inputs.for_router, inputs.sha256["examples"], seen, _for_evidence(inputs.gate))
+    seen = inputs.taught
+    skill = Prompts(shop.router_rows, inputs.sha256["examples"], seen, _for_evidence(inputs.gate))
 
     def left_alone(name: str) -> Prompts:
         rows, gate = inputs.sets[name], inputs.sets[f"{name}_gate"]
@@ -39,11 +39,10 @@ def fit(shop: Workshop, near_misses: bool) -> Json:
         skill,
         left_alone("general"),
         settings,
-        shop.learner.lane(),
+        shop.features,
         shop.progress,
         near_miss=left_alone("near_miss") if near_misses and inputs.near_miss else None,
         leave_out=[run.replace] if run.replace else [],
-        read_phi=shop.states.compute_phi,
     )
     _fit_follow_ups(shop, seen)
     return fitted

@@ -5,6 +5,7 @@ from dataclasses import replace
 from cmfjax._io.files import Json
 from cmfjax._io.progress import Progress
 from cmfjax._numeric.stats import proportion
+from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.data.conversations import user_turns
 from cmfjax.data.rows import distinct, shuffled
@@ -39,6 +40,7 @@ def run_gates(shop: Workshop, settings: GateSettings, metric: Metric | None) -> 
         if Status.ACTIVE.holds(skill) and skill["id"] != run.replace
     ]
     candidate = gate_lanes(shop.candidate, include_quarantine=True, packed=run.packed)
+    is_labels = kind_of(candidate.file.skill(run.id)) is LABELS
     trial = Trial(
         general=Sample(candidate, inputs.general_gate, inputs.sha256["general_gate"], progress),
         own=Sample(candidate, inputs.gate, inputs.sha256["gate_examples"], progress),
@@ -46,12 +48,12 @@ def run_gates(shop: Workshop, settings: GateSettings, metric: Metric | None) -> 
         reference=reference,
         false_accept_bound=shop.router.false_accept_bound,
         identity_tokens=settings.identity_tokens,
-        metric=metric or _metric_name(settings.metric, inputs),
+        metric=metric or (settings.metric if is_labels else _metric_name(settings.metric, inputs)),
         previous=run.replace,
         conversations=inputs.follow_up_gate,
         allow_worse=settings.allow_worse,
         min_score=settings.min_score,
-        train_rows=inputs.train,
+        train_rows=inputs.taught if is_labels else inputs.train,
         cache=shop.cache,
     )
     reports = {}
@@ -77,8 +79,9 @@ def run_gates(shop: Workshop, settings: GateSettings, metric: Metric | None) -> 
 
 def _agreement(shop: Workshop, candidate: Lanes) -> Json | None:
     """None for a skill that runs no weights of its own."""
-    if (skill := candidate.lane(shop.run.id)) is candidate.lane():
+    if kind_of(candidate.file.skill(shop.run.id)).overlay is None:
         return None
+    skill = candidate.lane(shop.run.id)
     backbone = in_bare_frame(candidate.lane(), skill.frame)
     length = shop.run.reply_tokens
     prompts = ordinary_prompts(backbone, shop.inputs.general_gate, AGREEMENT_PROMPTS, length)

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import pairwise
 
 from cmfjax import cmf
@@ -39,7 +38,7 @@ def plan_stages(
 
     learning = method.stages(shop)
     stages: dict[str, Stage] = {
-        "convert": partial(_seal_backbone, shop),
+        "convert": lambda _: seal_backbone(shop),
         "preflight": estimate,
         **learning,
         "fit": lambda _: fit(shop, method.routes_near_misses),
@@ -51,7 +50,7 @@ def plan_stages(
     return Plan.from_json({"nodes": [*stages], "edges": edges}), stages
 
 
-def _seal_backbone(shop: Workshop, done: Json) -> Json:
+def seal_backbone(shop: Workshop) -> Json:
     run, base, sealed = shop.run, shop.base, shop.sealed
     if base is None:
         convert(run.model, sealed, run.quant, overwrite=True, progress=shop.progress)

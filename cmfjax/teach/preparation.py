@@ -1,0 +1,104 @@
+"""From a run's settings to its model, data, method and encoder, before any work."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cmfjax import cmf
+from cmfjax._io.progress import Progress
+from cmfjax.cmf.kinds import LOOKUP, kind_of
+from cmfjax.cmf.status import Status
+from cmfjax.errors import InputError
+from cmfjax.gates.dumps import refuse_masks
+from cmfjax.gates.leakage import require_gate_rows
+from cmfjax.gates.lifecycle.versions import current_version, next_version
+from cmfjax.model.encoder.stored import StoredEncoder
+from cmfjax.routing.descriptors import scored_classes
+from cmfjax.routing.evidence import Evidence
+from cmfjax.routing.fitting.fit import evidence_for_refit
+from cmfjax.teach.config import TeachConfig
+from cmfjax.teach.inputs import Inputs, read_inputs
+from cmfjax.teach.methods.choice import choose_encoder, choose_method, unused_settings
+from cmfjax.teach.methods.method import Method
+from cmfjax.teach.settings import DataSettings, RouterSettings, RunSettings, part
+from cmfjax.teach.workshop import Workshop
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: TeachConfig
+    base: cmf.CmfFile | None
+    inputs: Inputs
+    method: Method
+    why: str | None
+    encoder: StoredEncoder | None
+
+    @classmethod
+    def of(cls, config: TeachConfig) -> "Prepared":
+        base = _open_base(config)
+        config = _with_earlier_exclusions(_resolve_ids(config, base), base)
+        inputs = _read_inputs(config, base)
+        method, why = choose_method(config, inputs.train)
+        return cls(config, base, inputs, method, why, choose_encoder(config, method, base))
+
+    @property
+    def remarks(self) -> list[str]:
+        found = [self.why] if self.why else []
+        if unused := unused_settings(self.config, self.method.name):
+            found.append(f"Unused settings, which belong to other methods: {', '.join(unused)}.")
+        return found
+
+    def workshop(
+        self, folder: Path, cache: Path | None, keeps_work: bool, progress: Progress
+    ) -> Workshop:
+        run, router = part(self.config, RunSettings), part(self.config, RouterSettings)
+        given = self.inputs, self.base, self.encoder
+        return Workshop(run, router, *given, folder, cache, keeps_work, progress)
+
+
+def _open_base(config: TeachConfig) -> cmf.CmfFile | None:
+    path = Path(config.model)
+    if not path.is_file() and path.suffix != ".cmf":
+        return None
+    base = cmf.open(path)
+    refuse_masks(base)
+    if len(base.parts) > 1 or not base.vocab:
+        raise InputError(f"{path} is sharded or embeds no tokenizer, so it cannot take a skill")
+    return base
+
+
+def _resolve_ids(config: TeachConfig, base: cmf.CmfFile | None) -> TeachConfig:
+    """`config` with the version that is to be replaced, and an id that is free."""
+    if config.replace is not None:
+        if base is None:
+            raise InputError("--replace needs --model to be the .cmf file that holds the skill")
+        current = current_version(base, config.replace)
+        if kind_of(base.skill(current)) is LOOKUP:
+            raise InputError(f"{current!r} is a table, which teach cannot replace")
+        new_id = next_version(base, current) if config.id == config.replace else config.id
+        config = replace(config, id=new_id, replace=current)
+    if base is not None and config.id in base.skills:
+        raise InputError(
+            f"{base.path} already has a skill {config.id!r}; choose another id, "
+            f"or update it with --replace {config.id}"
+        )
+    return config
+
+
+def _with_earlier_exclusions(config: TeachConfig, base: cmf.CmfFile | None) -> TeachConfig:
+    """Built-in prompts that an active skill is meant to take are not general for later ones."""
+    terms = list(config.exclude_general)
+    for skill in scored_classes(base.header) if base else ():
+        if Status.ACTIVE.holds(skill) and isinstance(origin := skill.get("origin"), dict):
+            terms += origin.get("exclude_general", [])
+    return replace(config, exclude_general=tuple(dict.fromkeys(terms)))
+
+
+def _read_inputs(config: TeachConfig, base: cmf.CmfFile | None) -> Inputs:
+    data, router = part(config, DataSettings), part(config, RouterSettings)
+    if base is None:
+        return read_inputs(data, router, Evidence({}))
+    ranked = [skill["id"] for skill in scored_classes(base.header)]
+    staying = [name for name in ranked if name != config.replace]
+    evidence = evidence_for_refit(base, ranked)
+    require_gate_rows(evidence, [name for name in staying if Status.ACTIVE.holds(base.skill(name))])
+    return read_inputs(data, router, evidence, staying)
