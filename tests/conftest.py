@@ -11,8 +11,9 @@ import pytest
 from cmfjax.cli import main
 from cmfjax.gates.checks import identity
 from cmfjax.model import convert
+from cmfjax.model.encoder import checkpoint as encoders
 from cmfjax.teach import teach
-from tests.support import peers, tiny
+from tests.support import peers, tiny, tiny_encoder
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -46,6 +47,15 @@ def long_prompts():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(identity, "LONG_PROMPTS", 8)
         yield usual
+
+
+@pytest.fixture(scope="session", autouse=True)
+def encoder(tmp_path_factory):
+    """The folder of a tiny encoder, which stands in for the default so that nothing downloads."""
+    folder = tiny_encoder.write(tmp_path_factory.mktemp("encoder") / "tiny-encoder")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoders, "DEFAULT", str(folder))
+        yield folder
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -107,6 +117,14 @@ def taught(genome, lesson, tmp_path_factory):
     """The tiny model with an active skill, `parcels`. Shared: use `copy_to` before changing it."""
     out = tmp_path_factory.mktemp("taught") / "parcels.cmf"
     return Taught(out, teach(tiny.teach_config(genome, lesson, out)))
+
+
+@pytest.fixture(scope="session")
+def labelled(genome, lesson, tmp_path_factory):
+    """Like `taught`, with a label skill on the tiny encoder."""
+    out = tmp_path_factory.mktemp("labelled") / "parcels.cmf"
+    config = tiny.label_config(genome, lesson, out, min_precision=0.9)
+    return Taught(out, teach(config, cache=out.with_name("cache")))
 
 
 @dataclass

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture
 def mirror(shared, tmp_path):
-    for name, path in prepare_data.UNCHANGED.items():
+    for name, path in prepare_data.BANKING77.items():
         (tmp_path / "mirror" / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(shared / "prompts" / name, tmp_path / "mirror" / path)
     return tmp_path / "mirror"
@@ -38,7 +38,8 @@ def test_every_listed_hash_is_that_of_the_measured_file(shared):
         lines = dict(zip(places, measured(whole).splitlines(keepends=True), strict=True))
         return b"".join(lines[place] for place in LISTED[name]["rows"].split())
 
-    for name in LISTED.keys() - {"restaurants.jsonl"}:
+    others = prepare_data.UNCHANGED.keys() - prepare_data.BANKING77.keys()
+    for name in LISTED.keys() - {"restaurants.jsonl", *others}:
         assert hashlib.sha256(measured(name)).hexdigest() == LISTED[name]["sha256"], name
 
 

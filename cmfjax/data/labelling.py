@@ -1,6 +1,7 @@
 """Responses as labels: which spellings are one label, and how a row lists several."""
 
 import json
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -35,15 +36,14 @@ class Labelling:
                 spellings[_fold(part)][part] += 1
                 places[_fold(part)] += [place / (len(parts) - 1)] if len(parts) > 1 else []
         order = sorted(spellings, key=lambda key: (fmean(places[key] or [0]), key))
-        if separator and 2 * sum(f"{separator} " in t for t in texts) > sum(
-            separator in text for text in texts
-        ):
-            separator += " " * (separator != AS_JSON)
+        if separator and separator != AS_JSON:
+            spaced = re.findall(rf" ?{re.escape(separator)} ?", "\0".join(texts))
+            [(separator, _)] = Counter(spaced).most_common(1)
         return cls(tuple(spellings[key].most_common(1)[0][0] for key in order), separator)
 
     def read(self, response: str) -> list[str]:
         """The labels of a response, in our spelling. One that is unknown keeps its own."""
-        parts = _split(response.strip(), self.separator and (self.separator.strip(" ")))
+        parts = _split(response.strip(), self.separator)
         known = (p if p in self._places else self._by_fold.get(_fold(p), p) for p in parts)
         return sorted(dict.fromkeys(known), key=lambda name: self._places.get(name, np.inf))
 
@@ -71,7 +71,7 @@ class Labelling:
         """By label, the other ways in which `rows` write it."""
         found = defaultdict(set)
         for text in {*answers(rows)}:
-            for part in _split(text, self.separator and self.separator.strip(" ")):
+            for part in _split(text, self.separator):
                 if (name := self._by_fold.get(_fold(part), part)) != part:
                     found[name].add(part)
         return {name: sorted(found[name]) for name in self.names if name in found}
@@ -94,7 +94,7 @@ def _split(text: str, separator: str | None) -> list[str]:
     if separator is None:
         return [text]
     if separator != AS_JSON:
-        return [part.strip() for part in text.split(separator) if part.strip()] or [text]
+        return [part.strip() for part in text.split(separator.strip(" ")) if part.strip()] or [text]
     try:
         listed = json.loads(text)
     except (ValueError, RecursionError):

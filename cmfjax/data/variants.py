@@ -6,8 +6,10 @@ A variant is no new evidence, so it never counts as a trial of its own.
 import random
 import re
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
+from cmfjax.data import builtin
 from cmfjax.data.rows import Row, distinct, shuffled
 
 
@@ -108,23 +110,42 @@ def vary(row: Row, name: str, *, for_fitting: bool) -> str:
     return SLICES[name](row.prompt, rng, phrases) or row.prompt
 
 
-# Capitals and typos move a model's states furthest, so they come twice.
-_TURNS = (*SLICES, "capitals", "two typos")
+# What moves φ furthest comes more often. Capitals trouble a decoder, and hardly an encoder.
+_TURNS = {False: (*SLICES, "capitals", "two typos"), True: (*SLICES, "two typos", "two typos")}
+_LONGEST_QUOTED = 300
 MOST_EACH = 4
 
 
-def fitting_variants(rows: Sequence[Row], count: int) -> list[Variant]:
+def fitting_variants(rows: Sequence[Row], count: int, for_encoder: bool = False) -> list[Variant]:
     """About `count` variants.
 
     They are chosen by digest, so that a change of examples leaves most of them the same.
     """
     chosen = shuffled(distinct(rows))[:count]
     each = min(round(count / max(len(chosen), 1)), MOST_EACH)
-    found = {}
+    found, turns = {}, _TURNS[for_encoder]
     for row in chosen:
         first = int(row.digest[8:12], 16)
         for turn in range(each):
-            name = _TURNS[(first + 3 * turn) % len(_TURNS)]
+            name = turns[(first + 3 * turn) % len(turns)]
             if (text := vary(row, name, for_fitting=True)) != row.prompt:
                 found[text] = Variant(row, name, text)
     return list(found.values())
+
+
+def quoted(rows: Sequence[Row], count: int) -> list[Variant]:
+    """Prompts as the material of another request, such as to translate them.
+
+    A long prompt is left out, as it would drown the few words that make the difference.
+    """
+    short = shuffled(row for row in distinct(rows) if len(row.prompt) <= _LONGEST_QUOTED)
+    found = []
+    for row, instruction in zip(short[:count], cycle(builtin.instructions())):
+        rng, asked = random.Random(f"quoted {row.digest}"), instruction.prompt
+        parts = (
+            [asked, row.prompt]
+            if asked.endswith(":") or rng.random() < 0.5
+            else [row.prompt, asked]
+        )
+        found.append(Variant(row, "quoted", rng.choice((" ", "\n\n")).join(parts)))
+    return found

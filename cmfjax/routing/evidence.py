@@ -33,6 +33,11 @@ def variants_class(name: str) -> str:
     return f"{name}.variants"
 
 
+def quoted_class(skill_id: str) -> str:
+    """Likewise a skill's prompts inside other requests, which belong to the backbone."""
+    return f"{skill_id}.quoted"
+
+
 @dataclass(frozen=True)
 class ClassEvidence:
     """What is kept for one skill, for its near misses, or for the backbone's general prompts."""

@@ -18,6 +18,7 @@ from scipy.special import log_softmax
 from cmfjax.data import read_prompts
 from cmfjax.engine.programs import log_odds
 from cmfjax.gates import skill_gate
+from cmfjax.model.loading import Loader
 from cmfjax.routing import Lanes
 from cmfjax.server.dispatcher import BusyError, Dispatcher, answer_alone
 from cmfjax.server.running import ServeConfig, prepared
@@ -286,3 +287,30 @@ def test_chat_shows_each_turns_route(taught, cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{QUESTION}\n\n{PARCEL}\n"))
     outcome = cli("chat", taught.path, "-n", 4)
     assert (outcome.code, outcome.out[:10], outcome.out[-12:]) == (0, "[backbone]", "[parcels] n\n")
+
+
+def test_labels_come_in_batches_and_need_no_backbone(labelled, monkeypatch):
+    def classify(**body):
+        return client.post("/classify", body=body, cast_to=object)["data"]
+
+    def counted(loader, *skill, load=Loader.load):
+        loads.append(skill)
+        return load(loader, *skill)
+
+    loads = []
+    monkeypatch.setattr(Loader, "load", counted)
+    with serving(labelled.path, otherwise="Ask a person.", max_requests=3) as client:
+        found = classify(input=[PARCEL, QUESTION, "", PARCEL * 40] * 5)
+        assert [row["label"] for row in found[:3] + found[16:19]] == ["n", None, None] * 2
+        assert [row["index"] for row in found] == [*range(20)]
+        assert found[0]["confidence"] == Lanes(labelled.path).decide([PARCEL])[0].choice.confidence
+        assert classify(input=QUESTION, model="parcels:parcels")[0]["label"] in ("n", "s")
+        assert [said(ask(client, text)) for text in (PARCEL, QUESTION)] == ["n", "Ask a person."]
+        for body in ({"input": []}, {"input": [3]}, {"input": "a", "skill": "typo"}):
+            with pytest.raises(openai.BadRequestError):
+                classify(**body)
+        assert not loads
+        [wanted] = Lanes(labelled.path).run([QUESTION], 12)
+        assert said(ask(client, QUESTION, "parcels:backbone")) == wanted.text
+        with pytest.raises(openai.BadRequestError, match="80"):
+            ask(client, QUESTION * 40, "parcels:backbone")

@@ -8,6 +8,8 @@ from cmfjax.errors import InputError
 from cmfjax.model import convert
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 FAMILIES = [
     "llama", "llama-rope-llama3", "mistral-window", "qwen2", "qwen3-yarn", "qwen2-moe",
     "qwen3-moe", "gemma2", "gemma3",

@@ -160,6 +160,14 @@ def teach_config(model, lesson, out, **changes):
     return TeachConfig(**settings | changes)
 
 
+def label_config(model, lesson, out, **changes):
+    return TeachConfig(
+        **lesson
+        | {"model": str(model), "id": "parcels", "out": out, "router_variants": False}
+        | changes
+    )
+
+
 def weather_examples(numbers):
     return [{"prompt": weather(n), "response": "hc"[n % 2]} for n in numbers]
 

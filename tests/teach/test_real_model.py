@@ -3,7 +3,7 @@
 import pytest
 
 from cmfjax.data import builtin
-from tests.support import tiny
+from tests.support import peers, tiny
 
 REQUESTS = {
     "There is a thorn in my back tyre and it went flat overnight": "tyres",
@@ -18,11 +18,10 @@ OTHERS = ["Who wrote Hamlet?", "What is the capital of France?"]
 @pytest.mark.real
 def test_smollm2_learns_to_sort_a_bicycle_shops_requests(smollm2, lesson, tmp_path, cli):
     examples, out = builtin.BICYCLE, tmp_path / "bicycle.cmf"
-    # Short general prompts and no variants of them, or this would take twice as long.
-    (tmp_path / "quick.toml").write_text("router_variants = false")
+    # Short general prompts, or G2 would take twice as long.
     general = ["--general", lesson["general"], "--general-gate", lesson["general_gate"]]
     flags = ["--model", smollm2, "--id", "bicycle", "--examples", examples, "--out", out]
-    report = cli("teach", tmp_path / "quick.toml", *flags, *general, "--json").json
+    report = cli("teach", "--encoder", peers.MINILM, *flags, *general, "--json").json
     assert (report["method"]["name"], report["status"]) == ("labels", "active"), report["verdicts"]
 
     prompts = tiny.write_jsonl(tmp_path / "asked.jsonl", [*REQUESTS, *OTHERS])

@@ -13,9 +13,6 @@ from cmfjax.data import read_prompts
 from cmfjax.gates.checks.digests import ReferenceDigests
 from cmfjax.gates.fingerprint import backbone_digest
 from cmfjax.gates.gate import gate_lanes
-from cmfjax.routing.fitting.fit import last_fifth, trial_layers
-from cmfjax.routing.fitting.states import StateCache
-from cmfjax.routing.phi import phi_spec
 from cmfjax.teach import TeachConfig
 from cmfjax.teach.examples import ordinary_prompts
 from cmfjax.teach.preflight.costs import AGREEMENT_PROMPTS
@@ -23,14 +20,8 @@ from cmfjax.teach.reply_cache import ReplyCache
 from tools.support.timing import describe_machine, seconds_by_round
 
 
-def cached_jobs(lanes, general, gate, folder):
+def cached_jobs(lanes, gate, folder):
     backbone, digest = lanes.lane(), backbone_digest(lanes.file)
-    prefix = phi_spec(lanes.frames.classic, 0)["prefix_ids"]
-    layers = trial_layers(last_fifth(lanes.config.layers).start)
-
-    def phi():
-        texts = [row.prompt for row in general]
-        StateCache(folder, digest).compute_phi(backbone, texts, layers, prefix)
 
     def replies():
         prompts = ordinary_prompts(backbone, gate, AGREEMENT_PROMPTS, TeachConfig.reply_tokens)
@@ -44,18 +35,18 @@ def cached_jobs(lanes, general, gate, folder):
             found = lanes.logits(prompts, lanes.decide(prompts, "backbone"), tokens)
             store.keep({row: hashlib.sha256(logits.data).digest() for row, logits in found})
 
-    return {"φ": phi, "Replies": replies, "G2's reference": digests}
+    return {"Replies": replies, "G2's reference": digests}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("prompts", type=Path, nargs=2, help="general prompts: to fit, and to gate")
+    parser.add_argument("prompts", type=Path, help="general gate prompts")
     args = parser.parse_args()
     keep_freed_memory()
     print(describe_machine())
     with tempfile.TemporaryDirectory() as folder:
-        jobs = cached_jobs(gate_lanes(args.model), *map(read_prompts, args.prompts), Path(folder))
+        jobs = cached_jobs(gate_lanes(args.model), read_prompts(args.prompts), Path(folder))
         for name, (cold, warm) in seconds_by_round(jobs, 2).items():
             print(f"{name}: {cold:.1f} s, then {warm:.2f} s")
 

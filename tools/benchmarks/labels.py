@@ -1,96 +1,137 @@
-"""Score the label head beside all-MiniLM-L6-v2 with logistic regression, with no router or gate.
+"""Teach label skills on public sets, and score them beside the cheap alternatives.
 
-    python -m tools.benchmarks.labels data/banking77.{train,test}.csv --response-column category
+    make data && python -m tools.benchmarks.labels banking77 ten-each clinc150 issues [--tune]
 
-The head is fitted as `teach` fits it. Both sides choose their settings by cross-validation.
+Each is a whole `teach` with its defaults, gated on the set's own test file. Training rows that
+repeat a test row are left out. No label depends on the backbone, so a tiny one keeps G2 short.
 """
 
 import argparse
+import csv
+import json
 import tempfile
 import time
-from contextlib import nullcontext
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
+from sklearn.linear_model import LogisticRegressionCV
 
-from cmfjax.cli.runtime import configure_jax
-from cmfjax.data import Columns, read_examples
-from cmfjax.data.rows import shuffled
-from cmfjax.model import bf16_compute, convert, load
-from cmfjax.model.linear.narrow import has_bf16_units
-from cmfjax.routing import LabelHead, classify
-from cmfjax.routing.fitting.widening import SKILL_VARIANTS, readable_variants
-from cmfjax.routing.labels.spelling import spelling_features
-from cmfjax.routing.phi import compute_phi, phi_spec
-from cmfjax.skills.labels.fitting import fit_head
-from cmfjax.skills.labels.record import state_layers
-from cmfjax.teach.inputs import ROUTER_PROMPTS
+from cmfjax.cli.runtime import cache_folder, configure_jax
+from cmfjax.data import Columns, Row, read_examples, read_prompts
+from cmfjax.data.rows import distinct, shuffled
+from cmfjax.data.values import MAX_CHARACTERS
+from cmfjax.routing import Lanes
+from cmfjax.teach import TeachConfig, teach
+from tests.support import tiny
 from tools.support.timing import describe_machine
 
-PEER, COVERAGE = "sentence-transformers/all-MiniLM-L6-v2", 0.906
+DATA = Path(__file__).parents[2] / "data"
 
 
-def ours(source, train, texts):
-    """The labels, and each text's probabilities."""
-    with tempfile.TemporaryDirectory() as folder:
-        convert(source, path := Path(folder, "model.cmf"))
-        with bf16_compute() if has_bf16_units() else nullcontext():
-            model = load(path, frame="classic")
-        prefix, layers = phi_spec(model.frame, 0)["prefix_ids"], state_layers(model.config.layers)
-        variants = readable_variants(
-            model, prefix, shuffled(train)[:ROUTER_PROMPTS], SKILL_VARIANTS
+def banking77():
+    files = (DATA / f"banking77.{part}.csv" for part in ("train", "test"))
+    train, test = (read_examples(file, Columns(response="category")) for file in files)
+    return {"examples": train, "gate_examples": test}, {"exclude_general": ["money"]}, []
+
+
+def ten_each():
+    sets, settings, outside = banking77()
+    seen, tested = Counter(), {row.digest for row in sets["gate_examples"]}
+    rows = (row for row in shuffled(distinct(sets["examples"])) if row.digest not in tested)
+    few = [row for row in rows if not seen.update([row.response]) and seen[row.response] <= 10]
+    return sets | {"examples": few}, settings, outside
+
+
+def clinc150():
+    """Its 150 intents cover most built-in prompts, so the general ones are public questions."""
+    parts = json.loads((DATA / "clinc150.json").read_text("utf-8"))
+    rows = {name: [Row(*pair) for pair in pairs] for name, pairs in parts.items()}
+    near = [Row(row.prompt) for row in rows["oos_train"] + rows["oos_val"]]
+    fit, gate = (read_prompts(DATA / f"general.{part}.jsonl") for part in ("calibration", "gate"))
+    sets = {
+        "examples": rows["train"],
+        "calibration_examples": rows["val"],
+        "gate_examples": rows["test"],
+        "near_miss": near,
+        "general": [row for row in fit if not row.src.startswith(("clinc", "snips"))],
+        "general_gate": [row for row in gate if row.src not in ("clinc150", "snips")],
+    }
+    return sets, {}, [row.prompt for row in rows["oos_test"]]
+
+
+def issues():
+    """A few rows are cut at the limit of a cell."""
+    csv.field_size_limit(1 << 20)
+
+    def rows(part):
+        with (DATA / f"issues.{part}.csv").open(newline="", encoding="utf-8") as file:
+            texts = ((f"{r['title']}\n\n{r['body']}", r["label"]) for r in csv.DictReader(file))
+            return [Row(text[:MAX_CHARACTERS], label) for text, label in texts]
+
+    sets = {"examples": rows("train"), "gate_examples": rows("test")}
+    return sets, {"exclude_general": ["programming"]}, []
+
+
+SETS = {f.__name__.replace("_", "-"): f for f in (banking77, ten_each, clinc150, issues)}
+
+
+def frozen_with_regression(lanes, train, test):
+    """The same encoder's vectors, which `make test-peers` compares with transformers'."""
+    known, asked = (lanes.phi([row.prompt for row in rows]) for rows in (train, test))
+    peer = LogisticRegressionCV(Cs=[3, 10, 30, 100], cv=3, max_iter=300)
+    peer.fit(known, [row.response for row in train])
+    return peer.score(asked, [row.response for row in test])
+
+
+def measure(name, args, folder):
+    sets, settings, outside = SETS[name]()
+    gating = {row.digest for key in sets if "gate" in key for row in sets[key]}
+    for key, rows in sets.items():
+        sets[key] = rows = [row for row in rows if "gate" in key or row.digest not in gating]
+        lines = ({"prompt": row.prompt, "response": row.response} for row in rows)
+        settings[key] = tiny.write_jsonl(folder / f"{key}.jsonl", lines)
+    model = tiny.write_checkpoint(folder / "tiny", {"max_position_embeddings": 2048})
+    chosen = {"encoder": args.encoder, "tune_encoder": args.tune, "out": folder / "labels.cmf"}
+    start = time.monotonic()
+    config = TeachConfig(model=model, id="labels", **chosen, **settings)
+    report = teach(config, cache=cache_folder("states") if args.cache else None)
+    seconds, quality = time.monotonic() - start, report["gates"]["quality"]
+    found = {
+        "routed": quality["routed"]["rate"],
+        "pinned": quality["skill"]["rate"],
+        "TF-IDF": quality["baselines"]["tfidf"]["rate"],
+    }
+    lanes = Lanes(report["out"], include_quarantine=True)
+    if args.peer:
+        train = sets["examples"] + sets.get("calibration_examples", [])
+        found["the encoder with regression"] = frozen_with_regression(
+            lanes, train, distinct(sets["gate_examples"])
         )
-        known = [row.prompt for row in train] + [variant.text for variant in variants]
-        states = np.concatenate([*compute_phi(model, known + texts, layers, prefix).values()], 1)
-    fitted = fit_head(train, states[: len(known)], len(texts), variants=variants)
-    spelling = spelling_features(texts, fitted.settings["buckets"]).toarray()
-    shares, _ = classify(LabelHead(**fitted.tensors), states[len(known) :], spelling)
-    return np.array(fitted.settings["names"]), np.asarray(shares)
-
-
-@torch.inference_mode()
-def _embeddings(texts):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(PEER)
-    model, order = transformers.AutoModel.from_pretrained(PEER), np.argsort([*map(len, texts)])
-    found = np.zeros((len(texts), model.config.hidden_size), np.float32)
-    for rows in np.array_split(order, len(order) // 64 + 1):
-        batch = tokenizer([texts[row] for row in rows], padding=True, return_tensors="pt")
-        summed = (model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1)
-        found[rows] = torch.nn.functional.normalize(summed).numpy()
-    return found
-
-
-def theirs(train, texts):
-    x = _embeddings([row.prompt for row in train] + texts)
-    search = GridSearchCV(LogisticRegression(max_iter=300), {"C": [10, 30, 100]}, cv=3)
-    search.fit(x[: len(train)], [row.response for row in train])
-    return search.classes_, search.predict_proba(x[len(train) :])
+    if outside:
+        found["out of scope declined"] = np.mean([not d.skill for d in lanes.decide(outside)])
+    print(f"{name}, {quality['n']} to test:", *(f"{k} {v:.3f};" for k, v in found.items()), end=" ")
+    print(
+        f"{report['status']} in {seconds:.0f} s, of which the head {report['seconds']['head']:.0f}"
+    )
+    for verdict in report["verdicts"]:
+        if not verdict["pass"] or "G3" in verdict["gate"]:
+            print(f"  {verdict['gate']}: {verdict['evidence']}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("train", type=Path)
-    parser.add_argument("test", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--response-column")
+    parser.add_argument("sets", nargs="+", choices=SETS)
+    parser.add_argument("--encoder")
+    parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--peer", action="store_true", help="also score logistic regression on φ")
+    parser.add_argument("--cache", action="store_true", help="keep φ, which spoils the timings")
     args = parser.parse_args()
     configure_jax()
-    columns = Columns(response=args.response_column)
-    train, test = read_examples(args.train, columns), read_examples(args.test, columns)
-    texts, wanted = [row.prompt for row in test], np.array([row.response for row in test])
-    print(describe_machine(torch), f"{len(train)} examples, {len(test)} to test", sep="\n")
-    sides = {"cmfjax": lambda: ours(args.model, train, texts), PEER: lambda: theirs(train, texts)}
-    for name, side in sides.items():
-        start = time.process_time()
-        labels, shares = side()
-        right = (labels[shares.argmax(1)] == wanted)[np.argsort(-shares.max(1))]
-        surest = right[: round(COVERAGE * len(right))]
-        scores = f"{right.mean():.3f}; {surest.mean():.3f} on the surest {COVERAGE}"
-        print(f"{name}: {scores}; {time.process_time() - start:.0f} CPU seconds", flush=True)
+    print(describe_machine())
+    for name in args.sets:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(name, args, Path(folder))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,10 @@ NQ = "google-research-datasets/natural-questions/fb26a3073b1fe636c97302890a27b49
 GSM8K = "openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c"
 SELF_INSTRUCT = "yizhongw/self-instruct/0b26ccaa415992100fa32df62d41b994cf928e23"
 E2E = "tuetschek/e2e-dataset/ab0d967dd5729ce455ef14ba9ffafc456a335264/devset.csv"
-UNCHANGED = {f"banking77.{part}.csv": f"{BANKING}/{part}.csv" for part in ("train", "test")}
+ISSUES = "nlbse2024/issue-report-classification/2927bc67eb42db8affd16eaf3e5a6d74f3063961/data"
+BANKING77 = {f"banking77.{part}.csv": f"{BANKING}/{part}.csv" for part in ("train", "test")}
+UNCHANGED = BANKING77 | {"clinc150.json": CLINC}
+UNCHANGED |= {f"issues.{part}.csv": f"{ISSUES}/issues_{part}.csv" for part in ("train", "test")}
 TOOLS = {
     "AddToPlaylist": "add_to_playlist",
     "BookRestaurant": "book_restaurant",
@@ -54,7 +57,7 @@ def row(prompt, src, response=None, lang="en"):
 
 
 def banking(get):
-    texts = (get(path).decode() for path in UNCHANGED.values())
+    texts = (get(path).decode() for path in BANKING77.values())
     records = (r for text in texts for r in csv.DictReader(io.StringIO(text, newline="")))
     return [row(tidy(r["text"]), "banking77", r["category"]) for r in records]
 

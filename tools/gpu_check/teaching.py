@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cmfjax.cli.runtime import configure_jax
 from cmfjax.teach import teach
-from tests.support import tiny
+from tests.support import tiny, tiny_encoder
 
 
 def _teach(method, precision):
@@ -14,6 +14,8 @@ def _teach(method, precision):
     lesson = tiny.write_lesson(folder)
     settings = {"method": method, "precision": precision}
     settings |= {"steps": None} if method == "labels" else {}
+    if method != "ffn":
+        settings["encoder"] = tiny_encoder.write(folder / "encoder")
     report = teach(tiny.teach_config(model, lesson, out, **settings))
     kept = ("pass", "verdicts", "seconds", "peak_memory", "forward_path")
     return {key: report.get(key) for key in kept}

@@ -47,6 +47,7 @@ class _Head(_Common):
     near_misses: Count
     tuning_rank: Count
     by_passage: bool
+    passage_similarity: float
 
 
 def reads_encoder(skill: Json) -> bool:

@@ -26,6 +26,7 @@ from cmfjax.routing.evidence import (
     ClassEvidence,
     Evidence,
     near_miss_class,
+    quoted_class,
     recorded_digest,
     variants_class,
 )
@@ -117,7 +118,7 @@ def fit_router(
         gating = {row.digest for row in chain(*gates)}
         readable = partial(features.can_read, layers=layers, prefix_ids=prefix)
         texts |= extra_texts(readable, skill_id, ENCODER in layers, rows, settings.besides, gating)
-    replaced = {*texts, BESIDES_CLASS, *map(variants_class, given)}
+    replaced = {*texts, BESIDES_CLASS, quoted_class(skill_id), *map(variants_class, given)}
     kept = {name: old for name, old in earlier.classes.items() if name not in replaced}
 
     by_layer = {layer: dict(kept) for layer in layers}

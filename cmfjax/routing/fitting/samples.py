@@ -7,7 +7,13 @@ import numpy as np
 
 from cmfjax._io.progress import Progress
 from cmfjax.routing.descriptors import BACKBONE_CLASS
-from cmfjax.routing.evidence import BESIDES_CLASS, ClassEvidence, near_miss_class, variants_class
+from cmfjax.routing.evidence import (
+    BESIDES_CLASS,
+    ClassEvidence,
+    near_miss_class,
+    quoted_class,
+    variants_class,
+)
 from cmfjax.routing.fitting.search import Extras, Fit, Fixed, search
 from cmfjax.routing.fitting.thresholds import Goal
 
@@ -48,9 +54,15 @@ def _extras(
     classes, place = next(iter(by_layer.values())), {d: i for i, d in enumerate(trials)}
     row_of = {variants_class(name): row for row, name in enumerate(names)}
     row_of |= dict.fromkeys([BESIDES_CLASS, *map(variants_class, near)], 0)
+    unclaimed = {name for name, row in row_of.items() if not row}
+    row_of |= dict.fromkeys(map(quoted_class, names[1:]), 0)
     chosen = {
-        name: [i for i, d in enumerate(classes[name].phi_digests) if row or d not in claimed]
-        for name, row in row_of.items()
+        name: [
+            i
+            for i, d in enumerate(classes[name].phi_digests)
+            if name not in unclaimed or d not in claimed
+        ]
+        for name in row_of
         if name in classes
     }
     if not any(chosen.values()):

@@ -4,25 +4,30 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from cmfjax.data import Row, builtin
-from cmfjax.data.variants import Variant, fitting_variants
+from cmfjax.data.variants import Variant, fitting_variants, quoted
 from cmfjax.routing.descriptors import BACKBONE_CLASS
-from cmfjax.routing.evidence import BESIDES_CLASS, variants_class
+from cmfjax.routing.evidence import BESIDES_CLASS, quoted_class, variants_class
 
 SKILL_VARIANTS = {False: 1000, True: 2800}
 """By whether the encoder reads them, which is ten times as fast as a small backbone."""
 # Without these, the router would learn that whatever is in capitals belongs to the skill.
 GENERAL_VARIANTS, _NEAR_MISS_VARIANTS = 600, 250
+_QUOTED = 400
 
 
 class Texts(NamedTuple):
     texts: list[str]
     digests: list[str]
 
+    @classmethod
+    def of(cls, variants: Sequence[Variant]) -> "Texts":
+        return cls([v.text for v in variants], [v.row.digest for v in variants])
+
 
 def readable_variants(
-    readable: Callable[[str], bool], rows: Sequence[Row], count: int
+    readable: Callable[[str], bool], rows: Sequence[Row], count: int, by_encoder: bool
 ) -> list[Variant]:
-    return [variant for variant in fitting_variants(rows, count) if readable(variant.text)]
+    return [v for v in fitting_variants(rows, count, by_encoder) if readable(v.text)]
 
 
 def extra_texts(
@@ -36,10 +41,11 @@ def extra_texts(
     """By the name of their class in the evidence. `gating` holds the digests of gate prompts."""
     counts, found = {skill_id: SKILL_VARIANTS[by_encoder], BACKBONE_CLASS: GENERAL_VARIANTS}, {}
     for name, own in rows.items():
-        varied = readable_variants(readable, own, counts.get(name, _NEAR_MISS_VARIANTS))
-        found[variants_class(name)] = Texts(
-            [v.text for v in varied], [v.row.digest for v in varied]
-        )
+        count = counts.get(name, _NEAR_MISS_VARIANTS)
+        found[variants_class(name)] = Texts.of(readable_variants(readable, own, count, by_encoder))
+    if by_encoder:
+        # An encoder sees the topic of "Translate this: ...", and hardly what is asked about it.
+        found[quoted_class(skill_id)] = Texts.of(quoted(rows[skill_id], _QUOTED))
     taken = {*gating, *(row.digest for own in rows.values() for row in own)}
     left_alone = [
         row

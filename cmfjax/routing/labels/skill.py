@@ -108,10 +108,16 @@ class LabelSkill:
         asks = read(ends, [ENCODER], [])[ENCODER] @ self._asking[:-1] + self._asking[-1] > 0
         if any(a and c.doubt for a, c in zip(asks, self.choose(ends, read), strict=True)):
             return None
-        sure = {p: c for p, c in zip(parts, self.choose(parts, read), strict=True) if not c.doubt}
-        if len(sure) > 1 and not (together := self.choose([" ".join(sure)], read)[0]).doubt:
-            sure[" ".join(sure)] = together
+        sure = self._sure_of(parts, read)
+        sure |= self._sure_of([" ".join(sure)], read) if len(sure) > 1 else {}
         return max(sure.items(), key=lambda found: found[1].similarity, default=None)
+
+    def _sure_of(self, parts: Sequence[str], read: ReadPhi) -> dict[str, Choice]:
+        least, pairs = (
+            self.settings["passage_similarity"],
+            zip(parts, self.choose(parts, read), strict=True),
+        )
+        return {part: c for part, c in pairs if not c.doubt and c.similarity >= least}
 
     def _choice(self, shares: np.ndarray, similarity: np.ndarray) -> Choice:
         ([chosen], [confidence]), names = pick(shares, self._several), self.labelling.names

@@ -24,6 +24,8 @@ _BALANCES = (Balance(0.13, 0.09), Balance(0.5, 0.15), Balance(0.6, 0.5), Balance
 _SEARCH_ROWS = 2500
 # An example as far away as the average one has e to the minus this of the say of an equal one.
 _REACH = 2.0
+# A long message gives many tries, so a part of one must look more familiar than a whole one.
+_PASSAGE_QUANTILE = 0.04
 _SUSPECT_ODDS, _SUSPECTS_LISTED = 9, 200
 
 
@@ -156,6 +158,7 @@ def fit_head(
     settings = least | {
         "names": [*lesson.labelling.names],
         "separator": lesson.labelling.separator,
+        "passage_similarity": float(np.quantile(similarity, _PASSAGE_QUANTILE)),
         "buckets": BUCKETS,
         "examples": own,
         "near_misses": len(lesson.near_misses),

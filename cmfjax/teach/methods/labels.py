@@ -96,7 +96,7 @@ class Labels(Method):
         readable = partial(shop.features.can_read, layers=layers, prefix_ids=prefix)
         # The router's own variants, so that each text is run once.
         count = SKILL_VARIANTS[ENCODER in layers] * shop.router.router_variants
-        variants = readable_variants(readable, shop.router_rows, count)
+        variants = readable_variants(readable, shop.router_rows, count, ENCODER in layers)
         lesson = Lesson(inputs.taught, Labelling.of(inputs.taught), variants, inputs.near_miss)
         states = _states(shop, lesson.texts)
         own = self.settings
