@@ -142,10 +142,7 @@ def quoted(rows: Sequence[Row], count: int) -> list[Variant]:
     found = []
     for row, instruction in zip(short[:count], cycle(builtin.instructions())):
         rng, asked = random.Random(f"quoted {row.digest}"), instruction.prompt
-        parts = (
-            [asked, row.prompt]
-            if asked.endswith(":") or rng.random() < 0.5
-            else [row.prompt, asked]
-        )
+        text = _email(row.prompt, rng, _FOR_FITTING) if rng.random() < 0.25 else row.prompt
+        parts = [asked, text] if asked.endswith(":") or rng.random() < 0.5 else [text, asked]
         found.append(Variant(row, "quoted", rng.choice((" ", "\n\n")).join(parts)))
     return found

@@ -48,6 +48,8 @@ class ClassEvidence:
     used_digests: list[str] = field(default_factory=list)
     """Prompts that training saw. Together with `phi_digests`, what no gate may use."""
     gate_rows: list[Row] = field(default_factory=list)
+    declined: list[str] = field(default_factory=list)
+    """The digests of general prompts that a label skill turns away itself."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Evidence:
                     "id": name,
                     "phi_digests": kept.phi_digests,
                     "used_digests": kept.used_digests,
+                    "declined": kept.declined,
                     "gate_rows": [
                         asdict(row) | {"file": Path(row.file).name} for row in kept.gate_rows
                     ],
@@ -108,6 +111,7 @@ class Evidence:
                             kept["phi_digests"],
                             kept["used_digests"],
                             [Row(**row) for row in kept["gate_rows"]],
+                            kept.get("declined", []),
                         )
                         for index, kept in enumerate(manifest["classes"])
                     }

@@ -48,14 +48,15 @@ def clinc150():
     parts = json.loads((DATA / "clinc150.json").read_text("utf-8"))
     rows = {name: [Row(*pair) for pair in pairs] for name, pairs in parts.items()}
     near = [Row(row.prompt) for row in rows["oos_train"] + rows["oos_val"]]
-    fit, gate = (read_prompts(DATA / f"general.{part}.jsonl") for part in ("calibration", "gate"))
+    files = (DATA / f"general.{part}.jsonl" for part in ("gate", "calibration"))
+    others = [r for f in files for r in read_prompts(f) if not r.src.startswith(("clinc", "snips"))]
     sets = {
         "examples": rows["train"],
         "calibration_examples": rows["val"],
         "gate_examples": rows["test"],
         "near_miss": near,
-        "general": [row for row in fit if not row.src.startswith(("clinc", "snips"))],
-        "general_gate": [row for row in gate if row.src not in ("clinc150", "snips")],
+        "general": others[600:],
+        "general_gate": others[:600],
     }
     return sets, {}, [row.prompt for row in rows["oos_test"]]
 

@@ -39,6 +39,8 @@ def by_tfidf(known: Sequence[Row], rows: Sequence[Row], labelling: Labelling) ->
     from sklearn.linear_model import LogisticRegression
     from sklearn.multiclass import OneVsRestClassifier
 
+    seen = (name for text in responses.answers(known) for name in labelling.read(text))
+    labelling = replace(labelling, names=tuple(dict.fromkeys([*labelling.names, *seen])))
     words = TfidfVectorizer(
         token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), sublinear_tf=True, max_features=100_000
     )

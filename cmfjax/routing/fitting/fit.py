@@ -13,6 +13,7 @@ from cmfjax._io.files import Json, StrPath
 from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.encoder import ENCODER, describe_layer, router_layer
 from cmfjax.cmf.kinds import kind_of
+from cmfjax.cmf.kinds.labels import reads_encoder
 from cmfjax.cmf.status import Status
 from cmfjax.data import Row
 from cmfjax.data.rows import distinct, shuffled
@@ -36,6 +37,7 @@ from cmfjax.routing.fitting.samples import in_territory, search_evidence
 from cmfjax.routing.fitting.search import Fixed
 from cmfjax.routing.fitting.thresholds import Goal
 from cmfjax.routing.fitting.widening import Texts, extra_texts
+from cmfjax.routing.labels.skill import LabelSkill
 from cmfjax.routing.phi import ENCODER_SPEC, phi_spec
 
 MIN_PROMPTS = 5
@@ -141,6 +143,12 @@ def fit_router(
             classes[BACKBONE_CLASS], stored, classes[skill_id], settings.excluded
         )
     names = [BACKBONE_CLASS, *sorted([*others, skill_id])]
+    for name in names[1:]:
+        declined = _declined(file, name, features, rows[BACKBONE_CLASS])
+        for classes in by_layer.values():
+            classes[name] = replace(
+                classes[name], declined=sorted({*classes[name].declined, *declined})
+            )
     fit, digests = search_evidence(by_layer, names, settings.goal, settings.fixed, progress)
 
     measured = outcome.figures(fit, names) | {
@@ -162,6 +170,14 @@ def fit_router(
         "no_longer_general": forgotten,
         "misrouted": outcome.misrouted(fit, names, digests, [*chain(*rows.values())]),
     }
+
+
+def _declined(file: cmf.CmfFile, skill: str, features: Features, rows: Sequence[Row]) -> list[str]:
+    """A head on the encoder knows its topic better than the router, which can then let more by."""
+    if not reads_encoder(file.skill(skill)):
+        return []
+    choices = LabelSkill(file, skill, features).choose([r.prompt for r in rows], features.read)
+    return [row.digest for row, choice in zip(rows, choices, strict=True) if choice.doubt]
 
 
 def _with_stored_general(

@@ -1,6 +1,7 @@
 """From the evidence to what the search is given: its trials, and the extras beside them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -41,6 +42,9 @@ def search_evidence(
     digests = [d for name in chosen for d in compress(classes[name].phi_digests, chosen[name])]
     near_misses = sum(int(chosen[name].sum()) for name in near)
     extras = _extras(by_layer, names, near, digests, claimed)
+    declined = np.array([np.isin(digests, classes[name].declined) for name in skills]).T
+    declined[len(classes[BACKBONE_CLASS].phi) :] = False
+    goal = replace(goal, declined=declined)
     return search(samples, goal, fixed, progress, near_misses, extras), digests
 
 

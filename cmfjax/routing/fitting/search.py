@@ -141,7 +141,7 @@ def _train_at(
     inputs = whitening(phi)
     machines = train_machines(inputs, rows, shape.gain)
     scores = np.stack([left_out_scores(machine, inputs, rows) for machine in machines], 1)
-    _, merit = best_threshold(goal, leads(-scores, labels), labels)
+    _, merit = best_threshold(goal.given(-scores), leads(-scores, labels), labels)
     return _Candidate(merit, layer, whitening, machines)
 
 
@@ -157,7 +157,7 @@ def _best_rank(
     for rank in ranks:
         for fold, separation in enumerate(folds):
             scores[fold_of == fold] = separation.at_rank(rank).scores(phi[fold_of == fold])
-        _, merits[rank] = best_threshold(goal, leads(-scores, labels), labels)
+        _, merits[rank] = best_threshold(goal.given(-scores), leads(-scores, labels), labels)
     return min(rank for rank in ranks if merits[rank] >= max(merits.values()) - _RANK_TOLERANCE)
 
 
@@ -182,7 +182,7 @@ def _calibrate(
 ) -> Fit:
     scale = min(separation.largest_scale for separation in (final, *folds))
     errors = _held_out_errors([separation.descriptors(scale) for separation in folds], phi, fold_of)
-    chosen = fixed.margin is not None
+    chosen, goal = fixed.margin is not None, goal.given(errors)
     handicaps = np.zeros(errors.shape[1]) if chosen else best_handicaps(goal, errors, labels)
     threshold, _ = best_threshold(goal, leads(errors + handicaps, labels), labels, fixed.margin)
     # The format has no negative margin; the same boundary results from a worse backbone error.

@@ -1,6 +1,6 @@
 """Choosing where to cut the router's scores, by the chance of then passing G3."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -18,6 +18,9 @@ _RECALL_GATE_SIZE = 300
 # and missed skill prompts cost little until they mount up.
 _FALSE_ACCEPT_COST, _SQUARED_MISS_COST = 5.0, 40.0
 _DIVERSION_COST, _VARIANT_MISS_COST = 1.5, 0.8
+# A diverted prompt that the skill declines does no harm. It counts a little, or the router would
+# let through what only it can tell apart, such as a request to translate one of the skill's own.
+_DECLINED_WEIGHT = 0.1
 # Counts are smoothed over this share of the distance between the classes, which puts the
 # threshold midway when they do not overlap.
 _SMOOTHING = 0.03
@@ -29,11 +32,23 @@ class Goal:
 
     false_accept_bound: float = FALSE_ACCEPT_BOUND
     general_prompts: int = 1000
+    declined: np.ndarray | None = field(default=None, compare=False)
+    """`[trials, skills]`: the general prompts that a skill would turn away itself."""
+    _weights: np.ndarray | float = field(default=1.0, compare=False)
+
+    def given(self, errors: np.ndarray) -> "Goal":
+        """For samples with these `errors`, each of which would go to its nearest skill."""
+        if self.declined is None:
+            return self
+        trials, weights = len(self.declined), np.ones(len(errors))
+        harmless = self.declined[np.arange(trials), errors[:trials, 1:].argmin(1)]
+        weights[:trials] = np.where(harmless, _DECLINED_WEIGHT, 1)
+        return replace(self, _weights=weights)
 
     def merit(self, accepted: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Merit of `[K]` settings, from how far each accepts each sample: `[K, N]`, 0 to 1."""
         members = labels[:, None] == np.arange(NEAR_MISS, labels.max() + 1)
-        counts, totals = accepted @ members.astype(float), members.sum(0)
+        counts, totals = (accepted * self._weights) @ members, members.sum(0)
         diverted = counts[:, 0] / max(totals[0], 1)
         accepts, general = counts[:, 1], totals[1]
         misses, sizes = totals[2:] - counts[:, 2:], totals[2:]
