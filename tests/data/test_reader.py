@@ -211,7 +211,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.xlsx", "a.parquet"])
 def test_the_limit_holds_for_what_a_file_unpacks_to(save, monkeypatch, name):
-    monkeypatch.setattr("cmfjax.data.records._MAX_BYTES", 20_000)
+    monkeypatch.setattr("cmfjax.data.records.MAX_BYTES", 20_000)
     texts = [letter * 30_000 for letter in "ab"]
     data = {
         "a.jsonl.gz": gzip.compress(jsonl(texts).encode()),

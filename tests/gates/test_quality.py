@@ -121,7 +121,8 @@ def test_the_router_s_misses_count_against_the_score(judge, taker):
 
 def test_one_answer_to_everything_fails_and_so_do_random_labels(judge):
     constant = judge(["k"] * 52 + ["x"] * 8, ["k"] * 60)
-    assert (constant.report["failures"], "commonest" in constant.evidence) == (["commonest"], True)
+    assert constant.report["failures"] == ["commonest", "label"]
+    assert "commonest" in constant.evidence and "'x' (0 of 8 right)" in constant.evidence
     expected, answers = (
         np.random.default_rng(0).choice([*"abcdefghijklmnopqrstuvwxyz"], (2, 150)).tolist()
     )

@@ -24,9 +24,12 @@ def skill_as_adapter(taught, folder, strength):
     return adapters.write(folder, factors, rank_pattern=ranks, alpha_pattern=ranks)
 
 
-def test_an_adapter_is_gated_and_routed_without_training(genome, lesson, taught, tmp_path):
+@pytest.mark.parametrize("encoder", [None, "none"])
+def test_an_adapter_is_gated_and_routed_without_training(genome, lesson, taught, tmp_path, encoder):
     folder = skill_as_adapter(taught, tmp_path / "adapter", 1)
-    report = teach(tiny.teach_config(genome, lesson, tmp_path / "p.cmf", adapter=folder))
+    report = teach(
+        tiny.teach_config(genome, lesson, tmp_path / "p.cmf", adapter=folder, encoder=encoder)
+    )
     assert (report["status"], report["training"]) == ("active", None)
     assert list(report["seconds"]) == ["convert", "preflight", "adopt", "fit", "gate", "activate"]
     lanes = Lanes(tmp_path / "p.cmf")
@@ -36,8 +39,10 @@ def test_an_adapter_is_gated_and_routed_without_training(genome, lesson, taught,
         ("parcels", "s"),
     ]
     assert replies[1].text == Lanes(genome).run(PROMPTS[1:2], 6)[0].text
-    # The adapter changes layer 0, yet φ is that of a file with the same backbone and no adapter.
-    np.testing.assert_array_equal(lanes.phi(PROMPTS), Lanes(taught.path).phi(PROMPTS))
+    assert ("encoder" in lanes.file.header) == (encoder is None)
+    if encoder == "none":
+        # The adapter changes layer 0, yet φ is that of the same backbone with no adapter.
+        np.testing.assert_array_equal(lanes.phi(PROMPTS), Lanes(taught.path).phi(PROMPTS))
     assert "rank 4, 64 on 6 matrices" in Path(report["reports"][0]).read_text("utf-8")
 
 

@@ -59,6 +59,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(
         "--id": "p",
         "--examples": lesson["examples"],
         "--out": tmp_path / "out/p.cmf",
+        "--method": "lora",  # a label skill reads rows of any length
     }
     outcome = cli("teach", *(word for pair in (flags | {flag: given}).items() for word in pair))
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)

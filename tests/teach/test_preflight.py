@@ -5,27 +5,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from cmfjax import cmf
 from cmfjax._io.files import sha256_file
 from cmfjax._io.progress import silent
 from cmfjax.errors import InputError
 from cmfjax.model import bf16_compute
 from cmfjax.routing import Lanes
-from cmfjax.routing.evidence import Evidence
 from cmfjax.teach import teach
-from cmfjax.teach.inputs import read_inputs
-from cmfjax.teach.methods.choice import choose_method
 from cmfjax.teach.preflight import costs, machine
 from cmfjax.teach.preflight.estimate import few_examples, preflight
+from cmfjax.teach.preparation import Prepared
 from cmfjax.teach.report.provenance import gate_uses
-from cmfjax.teach.workshop import Workshop
 from tests.support import tiny
 
 
 def estimate(config):
-    inputs, base = read_inputs(config, config, Evidence({})), cmf.open(config.model)
-    shop = Workshop(config, config, inputs, base, config.out.parent, None, False, silent)
-    return preflight(shop, choose_method(config, inputs.train)[0], config.identity_tokens)
+    prepared = Prepared.of(config)
+    shop = prepared.workshop(config.out.parent, None, False, silent)
+    return preflight(shop, prepared.method, config.identity_tokens)
 
 
 def test_the_report_holds_the_estimate_and_where_everything_came_from(taught, genome):

@@ -10,9 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import best_seconds, describe_machine
-
 from cmfjax import cmf
+from tools.support.timing import best_seconds, describe_machine
 
 IMPORT = "import sys, jax, cmfjax.model as m; jax.numpy.ones(1).block_until_ready()"
 LOAD = (

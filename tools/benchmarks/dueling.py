@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import rlax
-from timing import best_seconds, describe_machine
 
 from cmfjax import dueling
+from tools.support.timing import best_seconds, describe_machine
 
 ATOMS = dueling.linear_atoms(-10, 10, 51)
 SAMPLES_PER_TIMING = 8192

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import Partial
-from timing import describe_machine, seconds_by_round
 
 from cmfjax.cli.allocator import keep_freed_memory
 from cmfjax.data import read_examples, read_prompts
@@ -29,6 +28,7 @@ from cmfjax.teach.examples import ordinary_prompts, task_examples
 from cmfjax.teach.methods.ffn import TO_CHOOSE
 from cmfjax.teach.settings import RunSettings
 from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors, guarded
+from tools.support.timing import describe_machine, seconds_by_round
 
 
 def default_lesson(backbone, args):

@@ -13,12 +13,12 @@ import time
 from pathlib import Path
 
 import areev
-from timing import best_seconds, describe_machine
 
 from cmfjax._io.files import write_json
 from cmfjax.replay import Budgets, Plan, Recording, Runner, load, verify
 from cmfjax.replay.journals.areev_store import import_runs
 from cmfjax.replay.sweep import OUTCOMES, sweep
+from tools.support.timing import best_seconds, describe_machine
 
 NODES = [f"n{i}" for i in range(10)]
 LINKS = [(0, 1), (1, 2), (1, 3), (2, 4), (3, 4), (4, 5), (5, 6), (5, 7), (6, 8), (7, 8), (8, 9)]

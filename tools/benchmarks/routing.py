@@ -15,7 +15,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from timing import best_seconds, describe_machine
 
 from cmfjax import cmf
 from cmfjax.cmf.genome import binding
@@ -26,6 +25,7 @@ from cmfjax.model.chat.frames import Frames
 from cmfjax.routing import Lanes
 from cmfjax.routing.descriptors import Descriptor, skills_hash
 from cmfjax.routing.phi import phi_spec
+from tools.support.timing import best_seconds, describe_machine
 
 RANK, PROMPTS = 64, 128
 
