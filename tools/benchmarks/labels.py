@@ -15,7 +15,8 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 
 from cmfjax.cli.runtime import cache_folder, configure_jax
 from cmfjax.data import Columns, Row, read_examples, read_prompts
@@ -80,9 +81,18 @@ SETS = {f.__name__.replace("_", "-"): f for f in (banking77, ten_each, clinc150,
 def frozen_with_regression(lanes, train, test):
     """The same encoder's vectors, which `make test-peers` compares with transformers'."""
     known, asked = (lanes.phi([row.prompt for row in rows]) for rows in (train, test))
-    peer = LogisticRegressionCV(Cs=[3, 10, 30, 100], cv=3, max_iter=300)
+    peer = GridSearchCV(LogisticRegression(max_iter=300), {"C": [3, 10, 30, 100]}, cv=3)
     peer.fit(known, [row.response for row in train])
     return peer.score(asked, [row.response for row in test])
+
+
+def without_the_router(lanes, test, outside):
+    """As CLINC150 is usually scored, by the classifier's own thresholds."""
+    own, others = (lanes.decide(texts, "labels") for texts in ([r.prompt for r in test], outside))
+    pairs = zip(own, test, strict=True)
+    right = [not d.choice.doubt and d.choice.label == row.response for d, row in pairs]
+    declined = [bool(d.choice.doubt) for d in others]
+    return {"by the head alone": np.mean(right), "which declines": np.mean(declined)}
 
 
 def measure(name, args, folder):
@@ -111,6 +121,7 @@ def measure(name, args, folder):
         )
     if outside:
         found["out of scope declined"] = np.mean([not d.skill for d in lanes.decide(outside)])
+        found |= without_the_router(lanes, distinct(sets["gate_examples"]), outside)
     print(f"{name}, {quality['n']} to test:", *(f"{k} {v:.3f};" for k, v in found.items()), end=" ")
     print(
         f"{report['status']} in {seconds:.0f} s, of which the head {report['seconds']['head']:.0f}"

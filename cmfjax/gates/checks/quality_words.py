@@ -79,6 +79,7 @@ def advise(report: Json) -> str:
         advice.append("Train for more --steps or --epochs, or add examples like the wrong ones.")
     if "label" in failures:
         advice.append("Add examples of the labels that it misses, or merge them into others.")
+        advice.append("If general prompts ask the same, remove those, as --exclude-general does.")
     if "tfidf" in failures:
         advice.append("Try another --encoder, such as a multilingual one, or --tune-encoder.")
     if "commonest" in failures and "by_label" in report:
