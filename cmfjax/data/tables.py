@@ -43,7 +43,7 @@ def headers(rows: Sequence[Sequence[str]], columns: Columns) -> Iterator[Header]
 def no_header(path: Path, start: str, columns: Columns) -> InputError:
     return InputError(
         f'{path}: no header row with a "{columns.prompt or "prompt"}" column; the file starts '
-        f"{start[:80]!r}. Add a header, or pass --prompt-column and --response-column"
+        f"{start[:80]!r}. Add a header, or name the column with --prompt-column"
     )
 
 

@@ -55,7 +55,7 @@ class Table:
         by_line, names = dict(cells), list[str]()
         for number, name in zip_longest(range(1, _width(cells) + 1), by_line[header]):
             names.append(name if name and name not in names else f"column {number}")
-        records: list[Json] = [dict(zip(names, by_line[line], strict=False)) for line in lines]
+        records: list[Json] = [dict(zip_longest(names, by_line[n], fillvalue="")) for n in lines]
         return cls(kind, content, records, cells, header, lines, part)
 
 
@@ -150,6 +150,9 @@ def _as_workbook(table: Table, new: Mapping[str, Sequence[Any]]) -> bytes:
     if table.kind == "workbook" and isinstance(table.content, bytes):
         book = openpyxl.load_workbook(io.BytesIO(table.content), rich_text=True)
         sheet, rows, first = book[table.part], _added(table, new), _width(table.cells) + 1
+        # A formula with no saved value was read as an empty cell.
+        while any(sheet.cell(line, first + n).value for line in rows for n in range(len(new))):
+            first += 1
     else:
         book = openpyxl.Workbook()
         sheet, rows, first = book.worksheets[0], dict(enumerate(_grid(table, new), 1)), 1

@@ -94,6 +94,20 @@ def test_a_workbook_keeps_its_sheets_types_and_formats(labelled, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*not read")
+def test_columns_that_hold_no_value_are_kept(labelled, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["text", "Label"], [NORTH, None, "=LEN(A2)"]):
+        book.active.append(row)
+    book.save(tmp_path / "in.xlsx")
+    for name in ("out.xlsx", "out.jsonl"):
+        label_file(labelled.path, tmp_path / "in.xlsx", out=tmp_path / name)
+    header, row = openpyxl.load_workbook(tmp_path / "out.xlsx").active.values
+    assert (header[3], row[1:4]) == ("predicted_label", (None, "=LEN(A2)", "n"))
+    [written] = tiny.read_jsonl(tmp_path / "out.jsonl")
+    assert (written["Label"], written["predicted_label"]) == ("", "n")
+
+
+@pytest.mark.filterwarnings("ignore:.*not read")
 def test_json_and_parquet_keep_their_values(labelled, tmp_path):
     line = f'{{"Text": "{NORTH}", "price": 1.50, "more": {{"a": [1e3, null, "é"]}}'
     (tmp_path / "in.jsonl").write_text(line + "}\n", "utf-8")
