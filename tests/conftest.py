@@ -11,7 +11,7 @@ import pytest
 from cmfjax.cli import main
 from cmfjax.gates.checks import identity
 from cmfjax.model import convert
-from cmfjax.model.encoder import checkpoint as encoders
+from cmfjax.model.encoder import choosing
 from cmfjax.teach import teach
 from tests.support import peers, tiny, tiny_encoder
 
@@ -51,10 +51,11 @@ def long_prompts():
 
 @pytest.fixture(scope="session", autouse=True)
 def encoder(tmp_path_factory):
-    """The folder of a tiny encoder, which stands in for the default so that nothing downloads."""
+    """The folder of a tiny encoder, which stands in for the defaults so that nothing downloads."""
     folder = tiny_encoder.write(tmp_path_factory.mktemp("encoder") / "tiny-encoder")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoders, "DEFAULT", str(folder))
+        patch.setattr(choosing, "ENGLISH", str(folder))
+        patch.setattr(choosing, "MULTILINGUAL", str(folder))
         yield folder
 
 

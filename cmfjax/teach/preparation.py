@@ -38,7 +38,8 @@ class Prepared:
         config = _with_earlier_exclusions(_resolve_ids(config, base), base)
         inputs = _read_inputs(config, base)
         method, why = choose_method(config, inputs.train)
-        return cls(config, base, inputs, method, why, choose_encoder(config, method, base))
+        encoder = choose_encoder(config, method, base, inputs.train)
+        return cls(config, base, inputs, method, why, encoder)
 
     @property
     def remarks(self) -> list[str]:

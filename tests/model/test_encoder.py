@@ -9,8 +9,11 @@ from scipy import special
 from tokenizers import Tokenizer
 
 from cmfjax import cmf, gates
+from cmfjax.data import builtin
 from cmfjax.errors import FormatError, InputError, UnsupportedError
-from cmfjax.model.encoder.checkpoint import encoder_for, open_encoder
+from cmfjax.model.encoder import choosing
+from cmfjax.model.encoder.checkpoint import open_encoder
+from cmfjax.model.encoder.choosing import encoder_for
 from cmfjax.model.encoder.network import embed
 from cmfjax.model.encoder.reading import Reader, padded
 from cmfjax.model.encoder.stored import StoredEncoder
@@ -177,3 +180,19 @@ def test_the_published_encoders_equal_transformers(name):
     found = Reader.of(open_encoder(name)).read(texts)
     np.testing.assert_allclose(found, wanted, atol=1e-5)
     assert (found[0] @ found[1] > 0.6) == (name == peers.MULTILINGUAL)
+
+
+@pytest.mark.transformers
+@pytest.mark.hub
+def test_the_default_follows_the_language_of_the_examples(monkeypatch):
+    monkeypatch.setattr(choosing, "ENGLISH", peers.MINILM)
+    monkeypatch.setattr(choosing, "MULTILINGUAL", peers.MULTILINGUAL)
+
+    def chosen(keep):
+        prompts = [row.prompt for row in builtin.general_prompts() if keep(row)]
+        return encoder_for(None, None, prompts).settings["name"]
+
+    for topic in ("programming", "travel", "maths"):
+        assert chosen(lambda row, topic=topic: (row.lang, row.src) == ("en", topic)) == peers.MINILM
+    for lang in ("de", "fr", "ru", "zh", "th"):
+        assert chosen(lambda row, lang=lang: row.lang == lang) == peers.MULTILINGUAL

@@ -75,7 +75,7 @@ def test_without_an_encoder_it_reads_the_backbone(genome, lesson, tmp_path):
 
 
 def test_an_encoder_that_cannot_be_had_names_the_way_out(genome, lesson, tmp_path, monkeypatch):
-    monkeypatch.setattr("cmfjax.model.encoder.checkpoint.DEFAULT", "missing")
+    monkeypatch.setattr("cmfjax.model.encoder.choosing.ENGLISH", "missing")
     with pytest.raises(InputError, match="pass --encoder none"):
         teach(tiny.label_config(genome, lesson, tmp_path / "p.cmf"))
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cmfjax import cmf
 from cmfjax._io.files import Json, StrPath, read_bytes, read_json, read_json_object
 from cmfjax.cmf.encoder import MATRICES, VERSION, tensor_shapes
 from cmfjax.errors import InputError, UnsupportedError
@@ -16,7 +15,6 @@ from cmfjax.model.hf.chat_files import optional_json
 from cmfjax.model.hf.hub import download
 from cmfjax.model.hf.stored_tensors import StoredTensor, float_tensors
 
-DEFAULT = "sentence-transformers/all-MiniLM-L6-v2"
 _FILES = ("config.json", "tokenizer.json", "modules.json", "sentence_bert_config.json")
 _POOLS = {"mean_tokens": "mean", "mean": "mean", "cls_token": "first", "cls": "first"}
 # Longer windows cost attention's square, and few encoders were trained on them.
@@ -64,22 +62,6 @@ _FAMILIES = {
 _WORDS, _POSITIONS = "embeddings.word_embeddings.weight", "embeddings.position_embeddings.weight"
 _TYPES = "embeddings.token_type_embeddings.weight"
 _DISTANCES = "encoder.relative_attention_bias.weight"
-
-
-def encoder_for(file: cmf.CmfFile | None, source: StrPath | None) -> StoredEncoder:
-    """The one that `file` holds, which `source` must then be. Otherwise that, or the default."""
-    if file is None or "encoder" not in file.header:
-        return open_encoder(source or DEFAULT)
-    held = StoredEncoder.of(file)
-    if (
-        source not in (None, held.settings["name"])
-        and open_encoder(source or "").digest != held.digest
-    ):
-        raise InputError(
-            f"{file.path} holds the encoder {held.settings['name']}, which its skills rely on, and "
-            "a file has only one; leave --encoder out, or start from the base model"
-        )
-    return held
 
 
 def open_encoder(source: StrPath) -> StoredEncoder:

@@ -8,7 +8,7 @@ from cmfjax._io.progress import Progress, silent
 from cmfjax.data import Row
 from cmfjax.data.builtin import general_splits
 from cmfjax.errors import InputError
-from cmfjax.model.encoder.checkpoint import encoder_for
+from cmfjax.model.encoder.choosing import encoder_for
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.fitting import fit
 from cmfjax.routing.fitting.thresholds import Goal

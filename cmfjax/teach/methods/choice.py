@@ -12,7 +12,7 @@ from cmfjax.data.answers import CALL, END_THINK
 from cmfjax.data.conversations import features
 from cmfjax.data.labelling import Labelling
 from cmfjax.errors import InputError
-from cmfjax.model.encoder.checkpoint import encoder_for
+from cmfjax.model.encoder.choosing import encoder_for
 from cmfjax.model.encoder.stored import StoredEncoder
 from cmfjax.routing.descriptors import scored_classes
 from cmfjax.teach.config import TeachConfig
@@ -79,7 +79,7 @@ def _against_labels(config: TeachConfig, train: Sequence[Row]) -> str:
 
 
 def choose_encoder(
-    config: TeachConfig, method: Method, base: CmfFile | None
+    config: TeachConfig, method: Method, base: CmfFile | None, train: Sequence[Row]
 ) -> StoredEncoder | None:
     """The one that the new skill or its router will read, if either will."""
     routed_at = router_layer(base.header) if base and scored_classes(base.header) else None
@@ -89,7 +89,7 @@ def choose_encoder(
         return None
     if for_router or method.reads_encoder or routed_at == ENCODER:
         try:
-            return encoder_for(base, config.encoder)
+            return encoder_for(base, config.encoder, [row.prompt for row in train])
         except InputError as error:
             if config.encoder:
                 raise
