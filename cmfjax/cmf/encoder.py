@@ -83,7 +83,7 @@ def router_layer(header: Json) -> int | None:
 
 
 def phi_width(header: Json, layer: int | None) -> int:
-    return header["encoder"]["hidden"] if layer == ENCODER else header["arch"]["hidden_size"]
+    return 2 * header["encoder"]["hidden"] if layer == ENCODER else header["arch"]["hidden_size"]
 
 
 def describe_layer(layer: int | None) -> str:

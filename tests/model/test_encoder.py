@@ -14,7 +14,7 @@ from cmfjax.errors import FormatError, InputError, UnsupportedError
 from cmfjax.model.encoder import choosing
 from cmfjax.model.encoder.checkpoint import open_encoder
 from cmfjax.model.encoder.choosing import encoder_for
-from cmfjax.model.encoder.network import embed
+from cmfjax.model.encoder.network import embed, meaning
 from cmfjax.model.encoder.reading import Reader, padded
 from cmfjax.model.encoder.stored import StoredEncoder
 from tests.support import peers, tiny, tiny_encoder
@@ -32,6 +32,10 @@ def unit(vector):
     return vector / np.linalg.norm(vector, axis=-1, keepdims=True)
 
 
+def joined(halves):
+    return unit(np.array(halves)).reshape(len(halves), -1) / 2**0.5
+
+
 def in_float64(ids):
     tensors = {name: x.astype(float) for name, x in tiny_encoder.random_tensors().items()}
 
@@ -46,7 +50,7 @@ def in_float64(ids):
         tensors[f"embeddings.{n}_embeddings.weight"] for n in ("word", "position", "token_type")
     )
     words, positions, types = tables
-    x = norm(words[[0, *ids, 2]] + positions[: len(ids) + 2] + types[0], "embeddings")
+    x = first = norm(words[[0, *ids, 2]] + positions[: len(ids) + 2] + types[0], "embeddings")
     for at in (f"encoder.layer.{n}" for n in range(tiny_encoder.LAYERS)):
         parts = (dense(x, f"{at}.attention.self.{name}") for name in ("query", "key", "value"))
         heads = zip(*(np.split(part, tiny_encoder.HEADS, 1) for part in parts), strict=True)
@@ -56,7 +60,7 @@ def in_float64(ids):
         x = norm(x + dense(mixed, f"{at}.attention.output.dense"), f"{at}.attention.output")
         wide = dense(x, f"{at}.intermediate.dense")
         x = norm(x + dense(wide * special.ndtr(wide), f"{at}.output.dense"), f"{at}.output")
-    return unit(x.mean(0))
+    return unit(np.stack([x.mean(0), first.mean(0)]))
 
 
 def test_short_texts_and_every_window_of_a_long_one(reader):
@@ -64,7 +68,7 @@ def test_short_texts_and_every_window_of_a_long_one(reader):
     ids, room = reader.encode(LONG), tiny_encoder.WINDOW - 2
     windows = [ids[start : start + room] for start in range(0, len(ids), room)]
     assert len(windows) == 3
-    wanted.append(unit(sum(len(w) / (1 + n) * in_float64(w) for n, w in enumerate(windows))))
+    wanted = joined([*wanted, sum(len(w) / (1 + n) * in_float64(w) for n, w in enumerate(windows))])
     texts = [*SHORT, LONG, " "]
     np.testing.assert_allclose(reader.read(texts), [*wanted, 0 * wanted[0]], atol=2e-6)
     with jax.numpy_dtype_promotion("strict"):
@@ -132,8 +136,9 @@ def by_transformers(model, rows, first=False):
     import torch
 
     with torch.inference_mode():
-        states = [model(torch.tensor([ids])).last_hidden_state[0].numpy() for ids in rows]
-    return unit(np.stack([own[0] if first else own.mean(0) for own in states]))
+        runs = [model(torch.tensor([ids]), output_hidden_states=True) for ids in rows]
+    ends = [(run.last_hidden_state[0].numpy(), run.hidden_states[0][0].numpy()) for run in runs]
+    return joined([[last[0] if first else last.mean(0), given.mean(0)] for last, given in ends])
 
 
 @pytest.mark.transformers
@@ -179,7 +184,7 @@ def test_the_published_encoders_equal_transformers(name):
     wanted = by_transformers(transformers.AutoModel.from_pretrained(name), rows)
     found = Reader.of(open_encoder(name)).read(texts)
     np.testing.assert_allclose(found, wanted, atol=1e-5)
-    assert (found[0] @ found[1] > 0.6) == (name == peers.MULTILINGUAL)
+    assert (np.dot(*meaning(found[:2])) > 0.6) == (name == peers.MULTILINGUAL)
 
 
 @pytest.mark.transformers

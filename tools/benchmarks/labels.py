@@ -22,6 +22,7 @@ from cmfjax.cli.runtime import cache_folder, configure_jax
 from cmfjax.data import Columns, Row, read_examples, read_prompts
 from cmfjax.data.rows import distinct, shuffled
 from cmfjax.data.values import MAX_CHARACTERS
+from cmfjax.model.encoder.network import meaning
 from cmfjax.routing import Lanes
 from cmfjax.teach import TeachConfig, teach
 from tests.support import tiny
@@ -80,7 +81,7 @@ SETS = {f.__name__.replace("_", "-"): f for f in (banking77, ten_each, clinc150,
 
 def frozen_with_regression(lanes, train, test):
     """The same encoder's vectors, which `make test-peers` compares with transformers'."""
-    known, asked = (lanes.phi([row.prompt for row in rows]) for rows in (train, test))
+    known, asked = (meaning(lanes.phi([row.prompt for row in rows])) for rows in (train, test))
     peer = GridSearchCV(LogisticRegression(max_iter=300), {"C": [3, 10, 30, 100]}, cv=3)
     peer.fit(known, [row.response for row in train])
     return peer.score(asked, [row.response for row in test])

@@ -7,7 +7,7 @@ from pydantic import Field
 from cmfjax._io.files import Json
 from cmfjax._io.validation import Count, Shape, check
 from cmfjax.cmf import schema
-from cmfjax.cmf.encoder import ENCODER, matrix_shapes, phi_width
+from cmfjax.cmf.encoder import ENCODER, matrix_shapes
 from cmfjax.cmf.kinds.kind import (
     PROOF,
     QUALITY,
@@ -57,8 +57,9 @@ def reads_encoder(skill: Json) -> bool:
 def head_shapes(head: Json, header: Json) -> Shapes:
     """Of the tensors that are the fields of its head."""
     labels, buckets = len(head["names"]), head["buckets"]
-    width = sum(phi_width(header, layer) for layer in head["state_layers"])
-    width *= 2 if head.get("tuning_rank") else 1
+    width = header["arch"]["hidden_size"] * len(head["state_layers"])
+    if ENCODER in head["state_layers"]:
+        width = header["encoder"]["hidden"] * (2 if head.get("tuning_rank") else 1)
     shapes: Shapes = dict.fromkeys(("centre", "scales", "allowance"), (width,))
     shapes |= {"rarity": (buckets,), "lexicon": (buckets, labels)}
     if head["version"] == 1:

@@ -78,9 +78,10 @@ def adapted(encoder: Encoder, factors: Factors) -> Encoder:
 
 
 def embed(encoder: Encoder, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
-    """φ `[B, D]` of texts of any length, given as `tokens` `[B, T]` padded on the right.
+    """φ `[B, 2 * D]` of texts of any length, given as `tokens` `[B, T]` padded on the right.
 
-    A text is cut into windows, and φ is the sum of their weighted vectors, at unit length.
+    A text is cut into windows. φ is the weighted sums of their meaning and of their wording, side
+    by side and equally long, at unit length.
     """
     chex.assert_rank([tokens, lengths], [2, 1])
     rows, width = tokens.shape[0], min(tokens.shape[1], encoder.room)
@@ -90,7 +91,13 @@ def embed(encoder: Encoder, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
     sizes = jnp.clip(lengths[:, None] - width * places, 0, width)
     vectors = embed_windows(encoder, windows.reshape(-1, width), sizes.reshape(-1))
     weights = window_weights(sizes.astype(jnp.float32), places.astype(jnp.float32))
-    return unit((vectors.reshape(rows, count, -1) * weights[..., None]).sum(1))
+    sums = (vectors.reshape(rows, count, *vectors.shape[1:]) * weights[..., None, None]).sum(1)
+    return unit(sums).reshape(rows, 2 * sums.shape[-1]) * 0.5**0.5
+
+
+def meaning(phi: np.ndarray) -> np.ndarray:
+    """The half of φ that is the encoder's own sentence vector, at unit length."""
+    return phi[:, : phi.shape[1] // 2] * np.float32(2**0.5)
 
 
 def window_weights(sizes: chex.Array, places: chex.Array) -> chex.Array:
@@ -103,12 +110,17 @@ def unit(vectors: jax.Array) -> jax.Array:
 
 
 def embed_windows(encoder: Encoder, tokens: chex.Array, lengths: chex.Array) -> jax.Array:
-    """A unit vector for each row. Outside `jit`, one compiled block serves every layer."""
+    """`[B, 2, D]`: unit vectors of each row's meaning, and of its wording.
+
+    The wording is the mean of what the first layer is given. It keeps the small words that say what
+    is asked, which names drown in the meaning. Outside `jit`, one compiled block serves each layer.
+    """
     tables = encoder.words, encoder.positions, encoder.norm, encoder.distances
-    x, real, bias = _begin(*tables, tokens, lengths, encoder.marks, encoder.eps)
+    first, real, bias = _begin(*tables, tokens, lengths, encoder.marks, encoder.eps)
+    x = first
     for block in encoder.blocks:
         x = _block(block, x, bias, encoder.heads, encoder.eps, encoder.precision)
-    return _pool(x, real, encoder.pool)
+    return _pool(x, first, real, encoder.pool)
 
 
 @partial(jax.jit, static_argnames=("marks", "eps"))
@@ -162,6 +174,7 @@ def _block(
 
 
 @partial(jax.jit, static_argnames="pool")
-def _pool(x: jax.Array, real: jax.Array, pool: str) -> jax.Array:
-    states = x.reshape(*real.shape, x.shape[-1])
-    return unit(states[:, 0] if pool == "first" else jnp.where(real[..., None], states, 0).sum(1))
+def _pool(last: jax.Array, first: jax.Array, real: jax.Array, pool: str) -> jax.Array:
+    states = jnp.stack([x.reshape(*real.shape, x.shape[-1]) for x in (last, first)], 1)
+    sums = jnp.where(real[:, None, :, None], states, 0).sum(2)
+    return unit(sums.at[:, 0].set(states[:, 0, 0]) if pool == "first" else sums)

@@ -56,7 +56,7 @@ class Reader:
         return min(max(1 << (tokens + 1).bit_length(), _NARROWEST) - 2, self.encoder.room)
 
     def read(self, texts: Sequence[str], progress: Progress = silent) -> np.ndarray:
-        """φ `[len(texts), D]`, as `embed` gives it. A text with no tokens has zeros."""
+        """φ `[len(texts), 2 * D]`, as `embed` gives it. A text with no tokens has zeros."""
         room, by_width = self.encoder.room, defaultdict(list)
         for row, ids in enumerate(map(self.encode, texts)):
             for place, start in enumerate(range(0, len(ids), room)):
@@ -69,13 +69,13 @@ class Reader:
             for start in range(0, len(windows), self._rows(width))
         ]
         found = overlapped(lambda step: self._run(step[0], [ids for *_, ids in step[1]]), steps)
-        sums = np.zeros((len(texts), self.encoder.words.shape[1]))
+        sums = np.zeros((len(texts), 2, size := self.encoder.words.shape[1]))
         for done, ((_, windows), vectors) in enumerate(zip(steps, found, strict=True), 1):
             for (row, place, ids), vector in zip(windows, np.asarray(vectors), strict=False):
                 sums[row] += window_weights(len(ids), place) * vector
             progress("Reading with the encoder", done, len(steps))
-        lengths = np.linalg.norm(sums, axis=1, keepdims=True)
-        return (sums / np.where(lengths == 0, 1, lengths)).astype(np.float32)
+        lengths = 2**0.5 * np.linalg.norm(sums, axis=2, keepdims=True)
+        return (sums / np.where(lengths == 0, 1, lengths)).astype(np.float32).reshape(-1, 2 * size)
 
     def _rows(self, width: int) -> int:
         return max(self.step_tokens // (width + 2), 1)

@@ -35,7 +35,7 @@ class CachedFeatures(Features):
     ) -> dict[int, np.ndarray]:
         if ENCODER in layers:
             encoder = self.reader().encoder
-            every, width = [ENCODER], encoder.words.shape[1]
+            every, width = [ENCODER], 2 * encoder.words.shape[1]
             source: list = [self.encoder_digest, encoder.precision, jax.default_backend()]
         else:
             config = self.backbone().config

@@ -13,7 +13,7 @@ from cmfjax.cmf.encoder import ENCODER, MATRICES
 from cmfjax.cmf.kinds.labels import head_shapes
 from cmfjax.data.labelling import AS_JSON, Labelling
 from cmfjax.data.passages import FEWEST_OF_A_LETTER, passages
-from cmfjax.model.encoder.network import adapted
+from cmfjax.model.encoder.network import adapted, meaning
 from cmfjax.routing.features import Features, ReadPhi
 from cmfjax.routing.labels.first_head import FirstHead
 from cmfjax.routing.labels.head import LabelHead, classify
@@ -45,6 +45,11 @@ class Choice:
 
 def labelling_of(head: Json) -> Labelling:
     return Labelling(tuple(head["names"]), head.get("separator"))
+
+
+def states_of(phi: Mapping[int, np.ndarray]) -> np.ndarray:
+    """What a head reads. It has the spelling, so it needs no more of the encoder than meaning."""
+    return np.concatenate([meaning(x) if layer == ENCODER else x for layer, x in phi.items()], 1)
 
 
 def pick(shares: np.ndarray, several: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -83,8 +88,8 @@ class LabelSkill:
         self, texts: Sequence[str], phi: Mapping[int, np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
         """What `classify` takes. `phi` is by layer, and the encoder's is -1."""
-        parts = [phi[layer] for layer in self.settings["state_layers"]]
-        parts += [self._tuned.read(texts)] if self._tuned else []
+        parts = [states_of({layer: phi[layer] for layer in self.settings["state_layers"]})]
+        parts += [meaning(self._tuned.read(texts))] if self._tuned else []
         spelling = spelling_features(texts, self.settings["buckets"]).toarray()
         return np.concatenate(parts, 1), spelling
 
@@ -105,7 +110,7 @@ class LabelSkill:
         if self._asking is None or len(parts := passages(text)) < FEWEST_OF_A_LETTER:
             return None
         ends = [parts[0], parts[-1]]
-        asks = read(ends, [ENCODER], [])[ENCODER] @ self._asking[:-1] + self._asking[-1] > 0
+        asks = states_of(read(ends, [ENCODER], [])) @ self._asking[:-1] + self._asking[-1] > 0
         if any(a and c.doubt for a, c in zip(asks, self.choose(ends, read), strict=True)):
             return None
         sure = self._sure_of(parts, read)

@@ -105,7 +105,7 @@ def _loss(params: Params, given: tuple[Encoder, list[_Batch]]) -> Any:
     (factors, directions), (encoder, batches) = params, given
 
     def of(batch: _Batch) -> jax.Array:
-        phi = embed_windows(adapted(encoder, factors), batch.tokens, batch.lengths)
+        phi = embed_windows(adapted(encoder, factors), batch.tokens, batch.lengths)[:, 0]
         logits = _SCALE * jnp.dot(phi, unit(directions).T, precision="highest")
         return optax.softmax_cross_entropy(logits, batch.targets).mean()
 

@@ -15,9 +15,10 @@ from cmfjax.data.labelling import Labelling
 from cmfjax.data.rows import distinct
 from cmfjax.errors import InputError
 from cmfjax.model.chat.frame import Frame
-from cmfjax.model.encoder.network import adapted
+from cmfjax.model.encoder.network import adapted, meaning
 from cmfjax.routing.fitting.fit import last_fifth, trial_layers
 from cmfjax.routing.fitting.widening import SKILL_VARIANTS, readable_variants
+from cmfjax.routing.labels.skill import states_of
 from cmfjax.routing.phi import phi_spec
 from cmfjax.skills.labels import letters, tuning
 from cmfjax.skills.labels.fitting import Declining, FittedHead, Lesson, cross_validate, fit_head
@@ -143,7 +144,7 @@ class Labels(Method):
         if log["failure"]:
             return replace(frozen, measured=frozen.measured | {"log": log})
         tuned = replace(reader, encoder=adapted(reader.encoder, factors))
-        both = np.concatenate([states, tuned.read(lesson.texts, shop.progress)], 1)
+        both = np.concatenate([states, meaning(tuned.read(lesson.texts, shop.progress))], 1)
         head = fit_head(lesson, both, limits, unseen=unseen)
         # Tuning learns wrong labels too, so only the frozen head can find them.
         kept = {key: frozen.measured[key] for key in ("suspects", "mislabelled")}
@@ -165,4 +166,4 @@ def _source(shop: Workshop) -> tuple[list[int], list[int]]:
 def _states(shop: Workshop, texts: Sequence[str]) -> np.ndarray:
     for_router = trial_layers(last_fifth(shop.reference.config.layers).start)
     phi = replace(shop.features, also=for_router).read(texts, *_source(shop), shop.progress)
-    return np.concatenate([*phi.values()], 1)
+    return states_of(phi)

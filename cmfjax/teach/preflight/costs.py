@@ -311,8 +311,8 @@ class Workload:
         rows["train"] = min(self._taught, ROUTER_PROMPTS[self.routes_by_encoder])
         rows["train"] += self._variants(self.routes_by_encoder)
         rows["general"] += GENERAL_VARIANTS * self.router_variants
-        # The encoder's φ is searched at one depth, and not at four.
-        width = self.encoder["hidden"] / 4 if self.encoder and self.routes_by_encoder else None
+        # The encoder's φ has two halves, and is searched once, and not at four depths.
+        width = self.encoder["hidden"] / 2 if self.encoder and self.routes_by_encoder else None
         search = SEARCH_OPERATIONS * sum(rows.values()) * (width or self.model.hidden)
         if not self.demand.generates and bool(self.encoder) == self.routes_by_encoder:
             del rows["train"]  # the head has read them
