@@ -193,11 +193,13 @@ def test_the_default_follows_the_language_of_the_examples(monkeypatch):
     monkeypatch.setattr(choosing, "ENGLISH", peers.MINILM)
     monkeypatch.setattr(choosing, "MULTILINGUAL", peers.MULTILINGUAL)
 
-    def chosen(keep):
-        prompts = [row.prompt for row in builtin.general_prompts() if keep(row)]
+    def chosen(keep, ending=""):
+        prompts = [row.prompt + ending for row in builtin.general_prompts() if keep(row)]
         return encoder_for(None, None, prompts).settings["name"]
 
     for topic in ("programming", "travel", "maths"):
         assert chosen(lambda row, topic=topic: (row.lang, row.src) == ("en", topic)) == peers.MINILM
-    for lang in ("de", "fr", "ru", "zh", "th"):
+    log = " Steps to reproduce are below." * 7 + " xnnpack_dlopen(libcudnn) ENOENT" * 99
+    assert chosen(lambda row: row.lang == "en", log) == peers.MINILM
+    for lang in ("de", "fr", "ru", "zh", "th", "hi"):
         assert chosen(lambda row, lang=lang: row.lang == lang) == peers.MULTILINGUAL

@@ -12,8 +12,11 @@ from cmfjax.model.encoder.stored import StoredEncoder
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-# English has 0.8 of its words in that vocabulary even among names and code, and others under 0.5.
-_LEAST_KNOWN = 0.7
+# By these, under a tenth of English prompts look foreign, and over two thirds of any others.
+_LEAST_KNOWN, _MOST_FOREIGN = 0.6, 0.25
+# Code and logs come later in a message.
+_OPENING = 200
+_WORD = re.compile(r"(?:[a-z]|[^\x00-\x7f\s]){3,}")
 
 
 def encoder_for(
@@ -35,6 +38,6 @@ def _for_language(prompts: Sequence[str]) -> StoredEncoder:
     """To an English encoder, another language is all one topic, so its skill would take it all."""
     english = open_encoder(ENGLISH)
     vocabulary = parse_tokenizer(english.tokenizer).get_vocab()
-    words = [word for text in prompts for word in re.findall(r"[^\W\d_]{3,}", text.lower())]
-    known = sum(word in vocabulary for word in words)
-    return english if known >= _LEAST_KNOWN * len(words) else open_encoder(MULTILINGUAL)
+    openings = (_WORD.findall(text[:_OPENING].lower()) for text in prompts)
+    foreign = sum(sum(w in vocabulary for w in own) < _LEAST_KNOWN * len(own) for own in openings)
+    return english if foreign <= _MOST_FOREIGN * len(prompts) else open_encoder(MULTILINGUAL)
