@@ -13,6 +13,7 @@ from cmfjax.cmf.encoder import PREFIX
 from cmfjax.data import Row, read_examples
 from cmfjax.errors import FormatError, InputError, UnsupportedError
 from cmfjax.gates import audit, genome_verify, quality_eval
+from cmfjax.model.encoder.network import meaning
 from cmfjax.model.encoder.reading import Reader
 from cmfjax.model.loading import Loader
 from cmfjax.routing import Lanes, RoutedModel
@@ -246,7 +247,7 @@ def test_tuning_changes_its_own_skill_and_no_other(labelled, lesson, tmp_path, m
     assert [d.choice for d in before.decide(ASKED)] == [d.choice for d in lanes.decide(ASKED)]
     texts = [*map(tiny.weather, range(900, 940))]
     frozen, tuned = np.split(lanes.labels("weather").inputs(texts, {-1: lanes.phi(texts)})[0], 2, 1)
-    np.testing.assert_array_equal(frozen, before.phi(texts))
+    np.testing.assert_array_equal(frozen, meaning(before.phi(texts)))
     apart = [np.linalg.norm(x[::2].mean(0) - x[1::2].mean(0)) for x in (frozen, tuned)]
     assert apart[1] > 1.3 * apart[0]
 

@@ -151,9 +151,8 @@ def _measure(trial: Trial) -> Json:
         answered = scores["skill"][[target == skill for target in targets]] == 1
         report["precision"] = proportion(int(answered.sum()), len(answered))
         report["min_precision"] = head.get("min_precision")
-        failures += ["precision"] * (
-            not report["precision"]["rate"] >= (head.get("min_precision") or 0)
-        )
+        if report["min_precision"] and not report["precision"]["rate"] >= report["min_precision"]:
+            failures.append("precision")
         confidences = [d.choice.confidence for d in _pinned(trial, skill, rows) if d.choice]
         report["coverage_curve"] = _coverage_curve(confidences, scores["skill"] == 1)
     elif isinstance(scorer, Chrf) or trial.metric == "loss":

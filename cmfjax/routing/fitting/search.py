@@ -36,6 +36,7 @@ _FOLDS, _RANKS = 5, (8, 16, 32, 64, 128)
 _RANK_TOLERANCE = 0.002
 # The curved boundary carries over better to unfamiliar prompts, so the flat one must clearly win.
 _FLAT_MUST_GAIN = 0.05
+_NOVELTY_ROOM = 0.05
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ def _calibrate(
     by_fold = [separation.descriptors(scale, handicaps) for separation in folds]
     errors, classes = _held_out_errors(by_fold, phi, fold_of), range(labels.max() + 1)
     own = [errors[labels == row, row] for row in classes]
-    temperature = best_temperature(errors, labels)
+    temperature, routable = best_temperature(errors, labels), [row > 0 for row in classes]
 
     def with_statistics(
         descriptors: Sequence[Descriptor], spread: Sequence[np.ndarray]
@@ -201,7 +202,7 @@ def _calibrate(
         ]
 
     def held_out(theta: float) -> Scores:
-        routable, parts = [row > 0 for row in classes], []
+        parts = []
         for fold, descriptors in enumerate(by_fold):
             router = Router.build(
                 with_statistics(descriptors, own), routable, margin, temperature, theta
@@ -217,4 +218,10 @@ def _calibrate(
         goal, np.asarray(unlimited.novelty), accepted, labels, fixed.target_fpr
     )
     descriptors = with_statistics(final.descriptors(scale, handicaps), own)
+    if fixed.target_fpr is None:
+        # The folds' errors lie a little off the final ones, which is far for prompts all alike.
+        router = Router.build(descriptors, routable, margin, temperature, np.inf)
+        novelty = np.asarray(decide_all(router, phi).novelty)
+        usual = max(float(np.median(novelty[labels == row])) for row in classes[1:])
+        theta = min(max(theta, usual + _NOVELTY_ROOM), 0.999)
     return Fit(layer, descriptors, margin, temperature, theta, labels, held_out(theta))
