@@ -135,3 +135,12 @@ def test_left_out_scores_match_training_without_the_sample(trained):
         actual = without.scores(np.r_[inputs[rest], inputs[[sample]]])[-1]
         assert abs(estimated[sample] - actual) < 0.1
     assert np.abs(estimated - machine.scores(inputs)).mean() > 0.5
+
+
+def test_novelty_is_measured_from_the_errors_of_the_descriptors_that_are_stored():
+    rng = np.random.default_rng(0)
+    fit = search({0: [draw(rng, 600, 0), draw(rng, 300, 0.04)]}, Goal(), Fixed())
+    for descriptor, offset in zip(fit.descriptors, (0, 0.04), strict=True):
+        errors = descriptor.errors(draw(rng, 2000, offset)).astype(float)
+        assert errors.mean() == pytest.approx(descriptor.err_mean, abs=0.2 * errors.std())
+        assert errors.std() == pytest.approx(descriptor.err_std, rel=0.2)

@@ -92,9 +92,4 @@ def in_territory(stored: np.ndarray, skill: np.ndarray, general: np.ndarray) -> 
     first = len(known) - len(stored)
     likeness = centred[first:] @ centred.T
     np.fill_diagonal(likeness[:, first:], -np.inf)
-    neighbours = np.argsort(-likeness, 1)[:, :_NEIGHBOURS]
-    taken = np.arange(len(known)) < len(skill)
-    # Such prompts shield each other, and one that is left sets the margin of a strict router.
-    for _ in range(2):
-        taken[first:] = taken[neighbours].sum(1) >= _MOST
-    return taken[first:]
+    return (np.argsort(-likeness, 1)[:, :_NEIGHBOURS] < len(skill)).sum(1) >= _MOST

@@ -36,7 +36,6 @@ _FOLDS, _RANKS = 5, (8, 16, 32, 64, 128)
 _RANK_TOLERANCE = 0.002
 # The curved boundary carries over better to unfamiliar prompts, so the flat one must clearly win.
 _FLAT_MUST_GAIN = 0.05
-_NOVELTY_ROOM = 0.05
 
 
 @dataclass(frozen=True)
@@ -190,22 +189,24 @@ def _calibrate(
     margin, handicaps[0] = max(threshold, 0.0), max(-threshold, 0.0)
     by_fold = [separation.descriptors(scale, handicaps) for separation in folds]
     errors, classes = _held_out_errors(by_fold, phi, fold_of), range(labels.max() + 1)
-    own = [errors[labels == row, row] for row in classes]
     temperature, routable = best_temperature(errors, labels), [row > 0 for row in classes]
+    # Each fit adds a constant of its own to all errors. Leads ignore it, and novelty does not.
+    last = final.descriptors(scale, handicaps)
+    levels = np.array([np.mean([d.errors(phi) for d in fitted]) for fitted in (last, *by_fold)])
+    shifts = levels[1:] - levels[0]
+    own = [(errors[:, row] - shifts[fold_of])[labels == row] for row in classes]
 
-    def with_statistics(
-        descriptors: Sequence[Descriptor], spread: Sequence[np.ndarray]
-    ) -> list[Descriptor]:
+    def with_statistics(descriptors: Sequence[Descriptor], shift: float) -> list[Descriptor]:
         return [
-            replace(d, err_mean=float(e.mean()), err_std=max(float(e.std()), 1e-4))
-            for d, e in zip(descriptors, spread, strict=True)
+            replace(d, err_mean=float(e.mean() + shift), err_std=max(float(e.std()), 1e-4))
+            for d, e in zip(descriptors, own, strict=True)
         ]
 
     def held_out(theta: float) -> Scores:
         parts = []
         for fold, descriptors in enumerate(by_fold):
             router = Router.build(
-                with_statistics(descriptors, own), routable, margin, temperature, theta
+                with_statistics(descriptors, shifts[fold]), routable, margin, temperature, theta
             )
             parts.append(decide_all(router, phi[fold_of == fold]))
         order = np.argsort(np.argsort(fold_of, kind="stable"))
@@ -217,11 +218,5 @@ def _calibrate(
     theta = best_novelty_limit(
         goal, np.asarray(unlimited.novelty), accepted, labels, fixed.target_fpr
     )
-    descriptors = with_statistics(final.descriptors(scale, handicaps), own)
-    if fixed.target_fpr is None:
-        # The folds' errors lie a little off the final ones, which is far for prompts all alike.
-        router = Router.build(descriptors, routable, margin, temperature, np.inf)
-        novelty = np.asarray(decide_all(router, phi).novelty)
-        usual = max(float(np.median(novelty[labels == row])) for row in classes[1:])
-        theta = min(max(theta, usual + _NOVELTY_ROOM), 0.999)
+    descriptors = with_statistics(last, 0)
     return Fit(layer, descriptors, margin, temperature, theta, labels, held_out(theta))
