@@ -47,13 +47,18 @@ def refuse_existing(path: StrPath, overwrite: bool, inputs: Iterable[StrPath | N
 
 
 @contextmanager
-def publish(path: StrPath) -> Iterator[BinaryIO]:
-    """Write beside `path`, and rename into place only once the whole file is on disk."""
+def publish(path: StrPath, shared: bool = False) -> Iterator[BinaryIO]:
+    """Write beside `path`, and rename into place only once the whole file is on disk.
+
+    Most outputs hold users' prompts, so only the owner can read one that is not `shared`.
+    """
     path = Path(path)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     _remove_abandoned(path)
     try:
         with explain_os_errors("write", path):
+            partial.unlink(missing_ok=True)
+            partial.touch(0o666 if shared else 0o600, exist_ok=False)
             with partial.open("w+b") as stream:
                 yield stream
                 stream.flush()
@@ -62,6 +67,12 @@ def publish(path: StrPath) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):  # a read-only disk refuses even this
             partial.unlink()
+
+
+def private_folder(folder: Path) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_uid == os.getuid():
+        folder.chmod(0o700)
 
 
 def publish_copy(source: Path, folder: Path) -> Path:

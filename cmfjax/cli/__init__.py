@@ -28,6 +28,7 @@ from cmfjax.cli import (
     traces,
 )
 from cmfjax.cli.output import note
+from cmfjax.cli.runtime import forget_damaged_program
 from cmfjax.cli.sections import InSections
 from cmfjax.cli.variables import cortiq_variables
 from cmfjax.errors import CmfjaxError
@@ -87,7 +88,7 @@ def main(args: list[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            warnings.showwarning = _show_warning
             app(args, prog_name="cmfjax")
     except CmfjaxError as error:
         _stop(str(error))
@@ -106,6 +107,11 @@ def main(args: list[str] | None = None) -> None:
         if stopped.code == _INTERRUPTED:
             note("\nInterrupted. No output is half-written. `teach` continues when run again.")
         raise
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    if not forget_damaged_program(str(message)):
+        note(f"warning: {message}")
 
 
 def _stop(cause: str) -> NoReturn:

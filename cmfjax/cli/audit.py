@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from cmfjax.cli.options import (
+    METRIC_HELP,
     Bound,
     Encoding,
     FrameName,
@@ -44,7 +45,11 @@ def audit(
         int, typer.Option("--max-tokens", min=0, help="Greedy tokens that G2 compares.")
     ] = 4,
     frame: FrameName = None,
+    metric: Annotated[str, typer.Option(help=METRIC_HELP)] = "auto",
     min_score: MinScore = None,
+    allow_incomplete: Annotated[
+        bool, typer.Option("--allow-incomplete", help="Exit 0 although some gates were not run.")
+    ] = False,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
     encoding: Encoding = None,
@@ -69,7 +74,9 @@ def audit(
             false_accept_bound=false_accept_bound,
             max_error=max_error,
             tokens=tokens,
+            metric=metric,
             min_score=min_score,
+            allow_incomplete=allow_incomplete,
             frame=frame,
             columns=Columns(prompt_column, response_column, encoding=encoding),
             progress=progress,
@@ -90,6 +97,8 @@ def audit(
             )
     if failed := [label for label, check in labelled if check["status"] == "fail"]:
         fail(f"the audit failed: {', '.join(failed)}")
+    if not report["pass"]:
+        fail("some gates were not run; give their --examples, or pass --allow-incomplete")
 
 
 def _label(check: dict[str, Any]) -> str:

@@ -128,6 +128,9 @@ def export(
     general: Annotated[
         Path | None, typer.Option(help="Prompts for measuring agreement. Default: built in.")
     ] = None,
+    allow_inactive: Annotated[
+        bool, typer.Option("--allow-inactive", help="Export a skill that has not passed its gates.")
+    ] = False,
     prompt_column: PromptColumn = None,
     encoding: Encoding = None,
     as_json: JsonFlag = False,
@@ -138,7 +141,10 @@ def export(
     from cmfjax.model import export
 
     rows = read_prompts(general, Columns(prompt_column, encoding=encoding)) if general else []
-    summary = export(file, out, skill, general=[row.prompt for row in rows] or None, format=format)
+    prompts = [row.prompt for row in rows] or None
+    summary = export(
+        file, out, skill, general=prompts, format=format, allow_inactive=allow_inactive
+    )
     if as_json:
         say_json(summary)
     else:

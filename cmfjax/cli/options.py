@@ -36,7 +36,7 @@ ResponseColumn = Annotated[str | None, typer.Option(help="The column that holds 
 Encoding = Annotated[
     str | None, typer.Option(help="Of text files that are not UTF-8, such as cp1252.")
 ]
-METRIC_HELP = "auto, labels, exact_match, json, chrf or loss."
+METRIC_HELP = "auto, labels, exact_match, json, chrf, loss, or your own module:function."
 MinScore = Annotated[
     float | None, typer.Option(help="The least score. Default: 0.5, and none for free text.")
 ]

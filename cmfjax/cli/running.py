@@ -60,7 +60,10 @@ def run(
     drop_unseen: DropUnseen = False,
     otherwise: Otherwise = None,
     max_tokens: Annotated[
-        int | None, typer.Option("--max-tokens", "-n", min=1, help="[default: 128, if it fits]")
+        int | None,
+        typer.Option(
+            "--max-tokens", "-n", min=1, help="[default: 128; 1024 under a learned schema]"
+        ),
     ] = None,
     greedy: Annotated[
         bool, typer.Option("--greedy", help="Always take the likeliest token.")

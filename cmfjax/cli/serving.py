@@ -23,7 +23,7 @@ def serve(
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="CMFJAX_API_KEY")] = None,
     rows: Rows = None,
-    drop_unseen: DropUnseen = True,
+    drop_unseen: DropUnseen = False,
     otherwise: Otherwise = None,
     max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
     max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
@@ -83,6 +83,7 @@ def serve(
 def chat(
     file: ModelFile,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    drop_unseen: DropUnseen = False,
     otherwise: Otherwise = None,
     max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", min=1)] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
@@ -100,7 +101,7 @@ def chat(
     from cmfjax.gates.table import other_path_warning
     from cmfjax.routing import Lanes
 
-    lanes = Lanes(file, packed=packed, frame=frame, drop_unseen=True, otherwise=otherwise)
+    lanes = Lanes(file, packed=packed, frame=frame, drop_unseen=drop_unseen, otherwise=otherwise)
     rows, key = rows or ONE_USER_ROWS, jax.random.key(seed)
     if warning := other_path_warning(lanes, rows):
         note(f"warning: {warning}")

@@ -97,6 +97,23 @@ def update_header(path: StrPath, edit: Callable[[Json], object]) -> Appended:
         return _commit(descriptor, old, header, None)
 
 
+def drop_drafts(path: StrPath) -> None:
+    """Remove the earlier headers that lie after the last tensor, from a file that is not yet out.
+
+    Each holds every skill's descriptor and reports, and one `teach` writes a few for each skill.
+    """
+    with _locked(Path(path)) as (descriptor, old):
+        _commit(descriptor, old, old.header, [])  # first out of the way, so that a crash is safe
+    with _locked(Path(path)) as (descriptor, old):
+        spans = old.envelope
+        header = Span(spans.data.end, spans.header.length)
+        moved = replace(spans, header=header, directory=Span(header.end, spans.directory.length))
+        text, listing = (old.span(span).tobytes() for span in (spans.header, spans.directory))
+        if moved.directory.end <= spans.header.offset:
+            _write_then_repoint(descriptor, old, [(header.offset, text + listing)], moved.pack())
+            os.ftruncate(descriptor, moved.directory.end)
+
+
 def _segment(kind: str, owner: str, start: int, end: int) -> Json:
     return {"kind": kind, "id": owner, "data_start": start, "data_end": end}
 

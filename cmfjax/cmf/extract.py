@@ -29,7 +29,7 @@ def extract(
         refuse_existing(path, overwrite, [part.path for part in file.parts])
     for tensor, path in targets.items():
         data = file.raw(tensor) if dtype == "raw" else encode(dtype, file.dequantize(tensor))
-        with publish(path) as stream:
+        with publish(path, shared=True) as stream:
             stream.write(data.data)
     return [
         {

@@ -72,7 +72,7 @@ def write(
     _, header_bytes, listing = finish([Entry(t.name, "f32", (), 0, 0, 0) for t in tensors])
     listing_span = Span(envelope.SIZE + len(header_bytes), len(listing))
     data_offset = listing_span.end + -listing_span.end % envelope.DATA_ALIGNMENT
-    with publish(path) as stream:
+    with publish(path, shared=True) as stream:
         entries, end = [], 0
         for tensor in tensors:
             entry, payload = tensor.encode_after(end)

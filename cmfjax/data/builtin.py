@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 
 from cmfjax.data.rows import Row
-from cmfjax.data.splits import split
 
 _FOLDER = Path(__file__).with_name("sets")
 # Leaves the gate well above its minimum of 500, so that some prompts can be excluded.
@@ -37,7 +36,12 @@ def general_prompts() -> tuple[Row, ...]:
 
 def general_splits() -> dict[str, list[Row]]:
     """The built-in prompts as `calibration` and `gate`."""
-    return split(general_prompts(), {"gate": _GATE_SHARE}, "calibration")
+    parts: dict[str, list[Row]] = {"gate": [], "calibration": []}
+    for row in general_prompts():
+        # By its own digest, so that a prompt never changes sides between releases.
+        gates = int(row.digest[:13], 16) < _GATE_SHARE * 16**13
+        parts["gate" if gates else "calibration"].append(row)
+    return parts
 
 
 def is_excluded(row: Row, terms: Sequence[str]) -> bool:
@@ -62,6 +66,16 @@ def courtesies() -> list[Row]:
 def instructions() -> list[Row]:
     """Requests to do something with a text, which then is no request of its own."""
     return _lines("instructions")
+
+
+def manners() -> list[Row]:
+    """System prompts that change no answer. They only ever gate."""
+    return _lines("manners")
+
+
+def other_tasks() -> list[Row]:
+    """System prompts, or first turns, under which a skill's usual answer is wrong. Likewise."""
+    return _lines("other-tasks")
 
 
 def _lines(name: str) -> list[Row]:

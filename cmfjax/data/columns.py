@@ -23,12 +23,8 @@ LAST_RESORTS = {*_PROMPT_NAMES[-1], *_RESPONSE_NAMES[-1]}
 """Beside a conversation, these are only what it was made from."""
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 CALL_NAMES = ("tool_calls", "tool_call", "function_call", "tool calls", "tool call")
-# These come with the material that they ask about in a column of its own.
-_MATERIAL = {
-    "prompt": ("input",),
-    "instruction": ("input", "context"),
-    "question": ("input", "context"),
-}
+# These hold the material that a prompt asks about.
+_MATERIAL = ("input", "context")
 
 
 def column_name(written: str) -> str:
@@ -83,7 +79,10 @@ def usual_prompt(columns: Columns, present: Collection[str]) -> list[str]:
     if (name := _usual("prompt", _PROMPT_NAMES, free)) is None:
         return []
     # Beside both, the material belongs to the instruction, and the prompt is made from the two.
-    material = () if name == "prompt" and "instruction" in free else _MATERIAL.get(name, ())
+    if name == "prompt" and "instruction" in free:
+        return [name]
+    # Beside the other names, an input is more often the same question in a frame.
+    material = _MATERIAL if name in ("prompt", "instruction", "question") else ("context",)
     return [name, *(more for more in material if more in free)]
 
 

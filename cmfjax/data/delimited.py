@@ -86,7 +86,8 @@ def _parse(path: Path, text: str, skip: int, delimiter: str, quoted: bool = True
         skipinitialspace=True,
         strict=True,
     )
-    records, start = [], 0
+    # A field that is too long is named later, and costs only its own row.
+    records, start, usual_limit = [], 0, csv.field_size_limit(len(text) + 1)
     try:
         for cells in reader:
             records.append(_Record(skip + start + 1, cells, lines[start : reader.line_num]))
@@ -96,6 +97,8 @@ def _parse(path: Path, text: str, skip: int, delimiter: str, quoted: bool = True
         if quoted and delimiter == "\t":
             return _parse(path, text, skip, delimiter, quoted=False)
         raise InputError(f"{path} line {skip + start + 1}: not valid CSV: {error}") from None
+    finally:
+        csv.field_size_limit(usual_limit)
     return records
 
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from cmfjax.data.columns import USUAL, Columns, column_name, response_names
 from cmfjax.data.conversations import as_conversation
 from cmfjax.data.records import read_records
 from cmfjax.data.rows import Row
-from cmfjax.data.shapes import BlankError, to_row
-from cmfjax.data.values import is_blank
+from cmfjax.data.shapes import BlankError, Shaped, to_row
+from cmfjax.data.values import Noted, TooLongError, is_blank, list_lines
 from cmfjax.errors import InputError
 
 _BOOKKEEPING = re.compile(
@@ -30,8 +31,9 @@ class Reading(NamedTuple):
 def read_prompts(path: StrPath, columns: Columns = USUAL) -> list[Row]:
     """The prompts of a JSONL, JSON, CSV, TSV, Excel, Parquet or text file, gzipped or not.
 
-    A row that cannot be read raises an `InputError` that names its line. A column that is not read,
-    and could hold part of a prompt, is named in a warning.
+    A row that cannot be read raises an `InputError` that names its line. A warning names the
+    rows that are left out, as too long or for a formula with no value, and any column that is not
+    read and could hold part of a prompt.
     """
     return read(path, columns, answered=False).rows
 
@@ -42,22 +44,24 @@ def read_examples(path: StrPath, columns: Columns = USUAL) -> list[Row]:
 
 
 def read(path: StrPath, columns: Columns, answered: bool, keep_blank: bool = False) -> Reading:
-    """With `keep_blank`, a row whose prompt is empty is no error."""
+    """With `keep_blank`, a row that has no usable prompt is kept, with an empty one."""
     expected = set() if answered else {*response_names(columns), "rejected"}
     columns = columns if answered else replace(columns, response=None)
     rows: list[Row] = []
     unused: dict[str, None] = {}
     lost: dict[str, int] = {}
-    giveaways = []
+    giveaways, noted = [], defaultdict[str, list[int]](list)
     for line, record in read_records(path, columns):
         try:
-            row, left, giveaway = to_row(record, columns, answered)
+            (row, left, giveaway), notes = _shaped(record, columns, answered, keep_blank)
         except InputError as error:
-            if not (keep_blank and isinstance(error, BlankError)):
-                raise InputError(f"{path} line {line}: {error}") from None
-            row, left, giveaway = Row(""), {}, None
+            raise InputError(f"{path} line {line}: {error}") from None
         except RecursionError:
             raise InputError(f"{path} line {line}: nested too deeply") from None
+        for note in notes:
+            noted[note].append(line)
+        if not (row.prompt or keep_blank):
+            continue
         rows.append(replace(row, file=str(path), line=line))
         giveaways += [f"{path} line {line}: {giveaway}"] if giveaway else []
         answers = [row.response or "", *(str(left[k]) for k in left if column_name(k) in expected)]
@@ -66,14 +70,38 @@ def read(path: StrPath, columns: Columns, answered: bool, keep_blank: bool = Fal
                 unused[name] = None
                 if name not in lost and _could_be_part(name, value, row, answers):
                     lost[name] = line
+    remarks = [f"{path} {list_lines(lines)}: {note}" for note, lines in noted.items()]
     if not rows:
-        raise InputError(f"{path} holds no prompts")
+        raise InputError("; ".join(remarks) or f"{path} holds no prompts")
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=3)
     # A prompt that lists the labels ends with the right one only now and then.
     if len(giveaways) >= 0.9 * len(rows):
         raise InputError(giveaways[0])
     if lost and not (columns.prompt and columns.required):
         warnings.warn(_not_read(path, lost), stacklevel=3)
     return Reading(rows, [*unused])
+
+
+def _shaped(
+    record: Any, columns: Columns, answered: bool, keep_blank: bool
+) -> tuple[Shaped, set[str]]:
+    """The record's row, whose prompt is empty if it cannot be used; and what to say about it."""
+    nothing = Shaped(Row(""), {}, None)
+    cells = record.items() if isinstance(record, dict) else ()
+    noted = {name: cell for name, cell in cells if isinstance(cell, Noted)}
+    try:
+        shaped = to_row(record, columns, answered)
+    except TooLongError as error:
+        return nothing, {f"left out, as {error}"}
+    except InputError as error:
+        if keep_blank and isinstance(error, BlankError):
+            return nothing, set()
+        raise
+    used = [cell for name, cell in noted.items() if name not in shaped.left]
+    if void := {f"left out, as {cell.note}" for cell in used if cell.is_void}:
+        return nothing, void
+    return shaped, {cell.note for cell in used}
 
 
 def _could_be_part(name: str, value: Any, row: Row, answers: list[str]) -> bool:

@@ -5,13 +5,13 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from cmfjax._io.files import Json, StrPath, decode_text, explain_os_errors
 from cmfjax.data.columns import Columns, known_names
 from cmfjax.data.delimited import find_header, read_delimited
-from cmfjax.data.parquet import read_parquet
 from cmfjax.data.values import Number
 from cmfjax.errors import InputError
 
@@ -29,6 +29,10 @@ def read_records(path: StrPath, columns: Columns) -> Iterator[tuple[int, Any]]:
     kind, content = open_records(path, columns)
     if isinstance(content, bytes):
         if kind == "parquet":
+            if not find_spec("pyarrow"):
+                raise InputError(f"{path}: Parquet needs `pip install 'cmfjax[parquet]'`")
+            from cmfjax.data.parquet import read_parquet
+
             return read_parquet(path, content, MAX_BYTES)
         from cmfjax.data.workbooks import read_workbook  # openpyxl is slow to import
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 
 from cmfjax.data.conversations import Conversation, Request, as_conversation, context
@@ -115,7 +115,21 @@ def repeats(rows: Iterable[Row]) -> tuple[int, list[list[int]]]:
     return repeated, conflicts
 
 
+def decided_by_context(rows: Sequence[Row]) -> list[Row]:
+    """Those whose last message gets other responses under other contexts, and one under each."""
+    said: dict[str, dict[object, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for row in rows:
+        said[row.digest][context(row.request)].add(normalise(row.response or ""))
+    decided = {
+        digest
+        for digest, by_context in said.items()
+        if len(set().union(*by_context.values())) > 1
+        and all(len(own) == 1 for own in by_context.values())
+    }
+    return [row for row in rows if row.digest in decided]
+
+
 def shuffled(rows: Iterable[Row]) -> list[Row]:
     """`rows` in an order fixed by their prompts, so that the first few are an even sample."""
-    # Splits go by the digest's first digits, so this goes by its last.
+    # The built-in prompts are split by the digest's first digits, so this goes by its last.
     return sorted(rows, key=lambda row: row.digest[::-1])

@@ -1,6 +1,5 @@
 """Comparing prompts by their spelling alone."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -8,7 +7,6 @@ from scipy import sparse
 
 from cmfjax.data.rows import Row, normalise
 
-_NEAR_COPY = 0.8
 _BLOCK = 512
 
 
@@ -42,23 +40,3 @@ def nearest(known: Sequence[Row], rows: Sequence[Row]) -> list[Row]:
         matrix[start : start + _BLOCK] for start in range(len(known), matrix.shape[0], _BLOCK)
     )
     return [known[i] for block in blocks for i in (block @ stored.T).toarray().argmax(1)]
-
-
-def _words(text: str) -> list[str]:
-    return re.sub(r"[#(\[]?\d+[)\]]?", " ", text).split() or [""]
-
-
-def near_copies(rows: Sequence[Row]) -> list[list[int]]:
-    """Indices in groups, each of prompts that share nearly all their words, numbers aside."""
-    matrix = _incidence(rows, _words)
-    sizes, groups = matrix.sum(1), []
-    free = np.ones(len(rows), bool)
-    for start in range(0, len(rows), _BLOCK):
-        for index, common in enumerate(
-            (matrix[start : start + _BLOCK] @ matrix.T).toarray(), start
-        ):
-            if free[index]:
-                alike = free & (common >= _NEAR_COPY * (sizes + sizes[index] - common))
-                groups.append(np.flatnonzero(alike).tolist())
-                free &= ~alike
-    return groups

@@ -1,5 +1,6 @@
 """A table's header, and its rows by heading, whether it came from text or from a workbook."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
@@ -7,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cmfjax.data.columns import Columns, column_name, known_names, prompt_names
-from cmfjax.data.values import trimmed
+from cmfjax.data.values import Noted, trimmed
 from cmfjax.errors import InputError
 
 MAX_TITLE_ROWS = 20
+# Excel writes these into CSV too.
+_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC)!)")
 
 
 class Header(NamedTuple):
@@ -68,12 +71,18 @@ def by_heading(
         if _filled(cells) and [*map(column_name, cells)] != names:
             record: dict[str, str | None] = {}
             for number, (name, cell) in enumerate(zip_longest(names, cells), 1):
-                text = cell and trimmed(cell)
+                text = cell and _cleaned(cell)
                 if name and name not in record:
                     record[name] = text
                 elif text:
                     record[f"column {number}"] = text
             yield line, record
+
+
+def _cleaned(cell: str) -> str:
+    if _ERROR.fullmatch(cell.strip()):
+        return Noted.of(cell, f"a formula failed with {cell.strip()}", is_void=True)
+    return cell if isinstance(cell, Noted) else trimmed(cell)
 
 
 def _filled(cells: Sequence[str]) -> int:

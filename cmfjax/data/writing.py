@@ -150,7 +150,7 @@ def _as_workbook(table: Table, new: Mapping[str, Sequence[Any]]) -> bytes:
     if table.kind == "workbook" and isinstance(table.content, bytes):
         book = openpyxl.load_workbook(io.BytesIO(table.content), rich_text=True)
         sheet, rows, first = book[table.part], _added(table, new), _width(table.cells) + 1
-        # A formula with no saved value was read as an empty cell.
+        # A formula whose value is an empty text was read as an empty cell.
         while any(sheet.cell(line, first + n).value for line in rows for n in range(len(new))):
             first += 1
     else:

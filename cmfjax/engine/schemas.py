@@ -4,28 +4,41 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from llguidance import LLMatcher, LLTokenizer
 
 from cmfjax._io.files import Json
-from cmfjax.errors import InputError, UnsupportedError
+from cmfjax.data.conversations import Request
+from cmfjax.errors import InputError
+from cmfjax.model.chat.grammar import reply_grammar
 from cmfjax.model.loading import Model
+
+SCHEMA_TOKENS = 1024
+"""The room that a reply gets by default under a learned schema, which bounds it anyway."""
 
 
 class Constraint:
-    """One reply's progress through a schema."""
+    """One reply's progress through a grammar."""
 
-    def __init__(self, model: Model, schema: Json) -> None:
-        try:
-            from llguidance import LLMatcher
-        except ImportError:
-            message = "a JSON schema needs llguidance; install cmfjax[serve]"
-            raise UnsupportedError(message) from None
-        self._vocab, frame = model.config.vocab, model.frame
-        tokenizer = _tokenizer(frame.tokenizer_json, self._vocab, frame.end_of_turn)
-        spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        grammar = LLMatcher.grammar_from_json_schema(schema, defaults=spacing)
-        self._matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    def __init__(self, model: Model, grammar: str) -> None:
+        self._vocab = model.config.vocab
+        self._matcher = LLMatcher(_tokenizer_of(model), grammar, log_level=0)
         if self._matcher.is_error():
             raise InputError(f"the JSON schema cannot be used: {self._matcher.get_error():.200}")
+
+    @classmethod
+    def of(cls, model: Model, request: Request, schema: Json | None = None) -> "Constraint | None":
+        """To the `schema` that was asked for, or else to the one that a skill learned, if any."""
+        if schema is not None:
+            spacing: Any = {
+                "whitespace_flexible": False,
+                "item_separator": ", ",
+                "key_separator": ": ",
+            }
+            return cls(model, LLMatcher.grammar_from_json_schema(schema, defaults=spacing))
+        grammar = reply_grammar(
+            model.frame, request, lambda t: _tokenizer_of(model).is_special_token(t)
+        )
+        return cls(model, grammar) if grammar else None
 
     def allowed(self) -> np.ndarray:
         return np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: self._vocab] != 0
@@ -35,8 +48,10 @@ class Constraint:
             raise InputError(f"the JSON schema cannot be met: {self._matcher.get_error():.200}")
 
 
-@lru_cache(2)
-def _tokenizer(tokenizer_json: bytes, vocabulary: int, stop: int | None) -> Any:
-    from llguidance import LLTokenizer
+def _tokenizer_of(model: Model) -> LLTokenizer:
+    return _tokenizer(model.frame.tokenizer_json, model.config.vocab, model.frame.end_of_turn)
 
+
+@lru_cache(2)
+def _tokenizer(tokenizer_json: bytes, vocabulary: int, stop: int | None) -> LLTokenizer:
     return LLTokenizer(tokenizer_json.decode(), n_vocab=vocabulary, eos_token=stop)

@@ -3,11 +3,13 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from cmfjax import cmf
@@ -16,6 +18,8 @@ from cmfjax.cmf import dtypes
 from cmfjax.cmf.directory import is_trunk
 from cmfjax.cmf.kinds import LABELS, LORA, kind_of
 from cmfjax.cmf.kinds.kind import Overlay
+from cmfjax.cmf.status import Status
+from cmfjax.cmf.versions import current_id
 from cmfjax.data import builtin
 from cmfjax.data.rows import shuffled
 from cmfjax.engine.scoring import agreement
@@ -44,6 +48,7 @@ def export(
     *,
     general: Sequence[str] | None = None,
     format: str = "hf",
+    allow_inactive: bool = False,
 ) -> Json:
     """Write a new `folder` for transformers (`hf`), `peft` or llama.cpp (`gguf`).
 
@@ -51,11 +56,13 @@ def export(
 
     With `skill`, it is merged into the backbone for every request, as there is no router.
     The result and the model card then give its agreement with the backbone on `general` prompts,
-    by default some of the built-in gate prompts.
+    by default some of the built-in gate prompts. A skill that has not passed its gates is refused,
+    unless you `allow_inactive`.
     """
     folder, file = Path(folder), cmf.open(model)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists; name a new or empty folder")
+    skill = skill and current_id(file, skill)
     kind = None if skill is None else kind_of(file.skill(skill))
     if format not in _LIBRARIES:
         raise InputError(f"unknown format {format!r}; choose {', '.join(_LIBRARIES)}")
@@ -65,6 +72,12 @@ def export(
         )
     if format == "peft" and kind is not LORA:
         raise InputError("the peft format holds one LoRA skill; name it with --skill")
+    status = file.skill(skill).get("status", Status.ACTIVE) if skill else Status.ACTIVE
+    if status != Status.ACTIVE and not allow_inactive:
+        raise InputError(
+            f"{skill!r} is not active: its status is {status}. Make it pass its gates, or pass "
+            "--allow-inactive"
+        )
     loader = Loader(file, Settings.resolve())
     frame = loader.frame_of(skill)
     if format == "gguf":
@@ -92,10 +105,12 @@ def export(
     summary["notice"] = "These are the backbone's weights, with no skill and no router."
     if skill is not None:
         summary |= _measure(loader, skill, general)
+    if status != Status.ACTIVE:
+        summary["notice"] += f" The skill is not active: its status was {status}."
     tensors = {
         name: partial(_values, file, overlay, dtype, source) for name, source in sources.items()
     }
-    with staging(folder) as staged:
+    with staging(folder) as staged, _explaining_full_disk(folder):
         staged.mkdir()
         if format == "gguf":
             template = None if frame.contract == RAW else frame.standalone_template()
@@ -117,10 +132,18 @@ def export(
             write_json(staged / "config.json", config)
             write_json(staged / "generation_config.json", recommended_sampling(file) | tokens)
         (staged / "README.md").write_text(_model_card(file, frame, summary), "utf-8")
-        for weights in staged.glob("*.safetensors"):  # the library makes them private
-            shutil.copymode(staged / "README.md", weights)
+        for written in staged.glob("*.*"):  # some were made private
+            shutil.copymode(staged / "README.md", written)
         staged.replace(folder.resolve())
     return summary
+
+
+@contextmanager
+def _explaining_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise InputError(f"cannot write {folder}: {error}") from None
 
 
 def _measure(loader: Loader, skill: str, general: Sequence[str] | None) -> Json:

@@ -24,7 +24,7 @@ from cmfjax.gates.checks.growth_eval import growth_eval
 from cmfjax.gates.checks.identity import LONG_TOKENS
 from cmfjax.gates.checks.trunk import Trunk, compare_trunk
 from cmfjax.gates.fingerprint import Fingerprint
-from cmfjax.gates.gate import Gate, Sample, Trial, gate_lanes, without_skills
+from cmfjax.gates.gate import Gate, Metric, Sample, Trial, gate_lanes, without_skills
 from cmfjax.gates.uses import recorded_uses, set_digest
 from cmfjax.routing import Lanes
 from cmfjax.routing.evidence import Evidence
@@ -50,20 +50,24 @@ def audit(
     false_accept_bound: float = FALSE_ACCEPT_BOUND,
     max_error: float = 0.0,
     tokens: int = 4,
+    metric: str | Metric = "auto",
     min_score: float | None = None,
+    allow_incomplete: bool = False,
     frame: str | None = None,
     columns: Columns = USUAL,
     progress: Progress = silent,
 ) -> Json:
     """Compare the trunk of `path` with the original model `base`, and rerun the gates.
 
-    The verdict is `pass`. `complete` is false if some gate could not be rerun.
+    The verdict is `pass`. `complete` is false if some gate could not be rerun, and then so is the
+    verdict, unless you `allow_incomplete`.
 
     Args:
         general: Prompts that no skill should take. By default, the built-in gate prompts.
         examples: By skill, the reviewer's own examples, for recall and quality.
         max_error: The relative error to allow in any row of a tensor that another tool quantised.
-        min_score: The quality gate's. A lower one that the file records is not taken on trust.
+        metric: The quality gate's. One that the file names is never run.
+        min_score: Likewise. A lower one that the file records is not taken on trust.
         tokens: How many greedy tokens G2 compares after each prompt. It follows some for 32.
         frame: The backbone's frame. By default, the one that `run` uses.
     """
@@ -97,17 +101,19 @@ def audit(
             reference,
             false_accept_bound,
             tokens,
+            metric=metric,
             min_score=min_score,
             trust_sidecar=False,
         )
         checks += [*_general_gates(trial), *_skill_gates(trial, own)]
     else:
         checks.append(Check("gates", "not_run", "they mean nothing on another trunk"))
+    complete = all(check.status != "not_run" for check in checks)
     return {
         "version": 1,
         "tool": f"cmfjax {cmfjax.__version__}",
-        "pass": all(check.status != "fail" for check in checks),
-        "complete": all(check.status != "not_run" for check in checks),
+        "pass": all(check.status != "fail" for check in checks) and (complete or allow_incomplete),
+        "complete": complete,
         "file": {"path": str(path), "sha256": sha256_file(path)},
         "base": {"model": str(base)} | original.describe(),
         "general": _describe_set(file, general, rows),

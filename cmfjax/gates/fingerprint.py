@@ -67,6 +67,7 @@ def decision_digest(header: Json) -> str:
             for skill in scored_classes(header)
         ],
     }
-    if any(rules := [origin_field(skill, "follow_ups") for skill in scored_classes(header)]):
-        decision["follow_ups"] = rules
+    for name in ("follow_ups", "earlier_turns"):
+        if any(rules := [origin_field(skill, name) for skill in scored_classes(header)]):
+            decision[name] = rules
     return sha256_json(decision)

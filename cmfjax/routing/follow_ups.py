@@ -40,6 +40,17 @@ class FollowUps:
     direction: list[float]
     threshold: float
 
+    @classmethod
+    def from_json(cls, stored: object, header: Json) -> "FollowUps":
+        if isinstance(stored, dict) and stored.get("version") != VERSION:
+            raise UnsupportedError("its rule for follow-ups is of a later kind; upgrade cmfjax")
+        rule = cls(**vars(check(_Stored, stored, "origin.follow_ups")))
+        depth = header["arch"]["num_layers"]
+        readable = rule.layer < depth and (rule.layer >= 0 or "encoder" in header)
+        if not readable or len(rule.direction) != phi_width(header, rule.layer):
+            raise FormatError("its rule for follow-ups does not fit this model")
+        return rule
+
     def to_json(self) -> Json:
         return {"version": VERSION} | vars(self)
 
@@ -50,20 +61,11 @@ class FollowUps:
 
 
 def stored_rules(file: CmfFile, skills: Collection[str]) -> dict[str, FollowUps]:
-    rules, arch = {}, file.header["arch"]
+    rules = {}
     for skill in skills:
-        if (stored := origin_field(file.skill(skill), "follow_ups")) is None:
-            continue
-        with naming(f"{file.path}: skill {skill!r}"):
-            if isinstance(stored, dict) and stored.get("version") != VERSION:
-                raise UnsupportedError("its rule for follow-ups is of a later kind; upgrade cmfjax")
-            check(_Stored, stored, "origin.follow_ups")
-            rule = rules[skill] = FollowUps(**{key: stored[key] for key in _Stored.model_fields})
-            readable = rule.layer < arch["num_layers"] and (
-                rule.layer >= 0 or "encoder" in file.header
-            )
-            if not readable or len(rule.direction) != phi_width(file.header, rule.layer):
-                raise FormatError("its rule for follow-ups does not fit this model")
+        if (stored := origin_field(file.skill(skill), "follow_ups")) is not None:
+            with naming(f"{file.path}: skill {skill!r}"):
+                rules[skill] = FollowUps.from_json(stored, file.header)
     return rules
 
 

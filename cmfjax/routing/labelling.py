@@ -9,6 +9,7 @@ from cmfjax._io.files import Json, StrPath, refuse_existing
 from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.cmf.status import Status
+from cmfjax.cmf.versions import current_id
 from cmfjax.data.columns import USUAL, Columns
 from cmfjax.data.conversations import Request, last_text
 from cmfjax.data.reader import read
@@ -72,6 +73,7 @@ def label_skills(lanes: Lanes, asked: str | None) -> list[str]:
     """The label skills that may answer."""
     file = lanes.file
     if asked is not None:
+        asked = current_id(file, asked)
         if kind_of(file.skill(asked)) is not LABELS:
             raise InputError(f"{asked!r} is not a label skill, so its answers must be generated")
         return [asked]

@@ -11,6 +11,7 @@ from cmfjax import cmf, engine
 from cmfjax._io.files import Json, StrPath
 from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.encoder import router_layer
+from cmfjax.cmf.versions import current_id
 from cmfjax.data.conversations import (
     Conversation,
     Request,
@@ -20,7 +21,7 @@ from cmfjax.data.conversations import (
     with_text,
 )
 from cmfjax.engine import generation
-from cmfjax.engine.schemas import Constraint
+from cmfjax.engine.schemas import SCHEMA_TOKENS, Constraint
 from cmfjax.errors import InputError
 from cmfjax.model import Model
 from cmfjax.model.hf.chat_files import recommended_sampling
@@ -28,6 +29,7 @@ from cmfjax.model.loading import Loader
 from cmfjax.model.nn.forward import check_prompts
 from cmfjax.model.sampling import GREEDY, Sampling, check_request
 from cmfjax.model.settings import Settings
+from cmfjax.routing.context import ContextRule
 from cmfjax.routing.features import Features, Readings
 from cmfjax.routing.follow_ups import follow, stored_rules
 from cmfjax.routing.labels.skill import LabelSkill
@@ -51,8 +53,9 @@ class Lanes:
     `answer`, `context` or `off`. `task`, `packed`, `growth` and `frame` are as in
     `cmfjax.model.load`.
 
-    A request that holds a system prompt, earlier turns or tools that its skill never saw goes to
-    the backbone. With `drop_unseen` it stays with the skill, whose lane leaves those out.
+    A request goes to the backbone if it holds earlier turns, tools or a system prompt that its
+    skill never saw, unless that prompt only sets a manner. With `drop_unseen` it stays with the
+    skill, whose lane leaves those out.
     `otherwise` is the reply to whatever no skill takes, in place of the backbone's.
     """
 
@@ -79,6 +82,7 @@ class Lanes:
         self.policy = Policy.of(self.file, include_quarantine)
         self.follow_ups = stored_rules(self.file, self.policy.candidates)
         self.lookup = LookupStep(self.file, self.settings.lookup_mode)
+        self._context = ContextRule(file, self.policy.candidates, self.lookup, drop_unseen)
         self.features = Features.of(self.file, partial(_lane, self._lanes, file, None))
         self._labels = LabelStep(self.file, self.features)
 
@@ -89,12 +93,13 @@ class Lanes:
 
     def labels(self, skill: str) -> LabelSkill:
         """A label skill's `head`, and the `inputs` that `classify` takes."""
-        if self.file.skill(skill)["id"] not in self._labels.settings:
+        if (skill := current_id(self.file, skill)) not in self._labels.settings:
             raise InputError(f"{skill!r} is not a label skill")
         return self._labels.skill(skill)
 
     def lane(self, skill: str | None = None) -> Model:
         """The model that runs `skill`, or the backbone."""
+        skill = skill and current_id(self.file, skill)
         skill = None if self.lookup.is_table(skill) or skill in self._labels.settings else skill
         return _lane(self._lanes, self._loader, skill)
 
@@ -143,15 +148,14 @@ class Lanes:
                 return self.policy.decide(phi)
 
         if route != "auto":
-            skill = None if route in ("backbone", "none") else self.file.skill(route)["id"]
+            skill = None if route in ("backbone", "none") else current_id(self.file, route)
             decisions = [Decision(skill, f"forced: --route {route}", pinned=True)] * len(prompts)
             decisions = self._labels.apply(decisions, texts, read, pick, ())
         elif self.policy.router is not None and prompts:
             picks = pick(texts)
             if self.follow_ups:
                 picks = follow(self.follow_ups, read, pick, prompts, picks)
-            picks = self._labels.apply(picks, texts, read, pick, self.policy.candidates)
-            decisions = [*map(self._enforce_contract, picks, prompts)]
+            decisions = self._labels.apply(picks, texts, read, pick, self.policy.candidates)
             tables = key_first_records(self.file) if key_first else []
             may_take = [table for table in tables if table in self.policy.candidates]
         elif self.policy.candidates and prompts:
@@ -159,15 +163,14 @@ class Lanes:
             decisions = decide_legacy(self.file.header, self.lane(), texts, limit)
         else:
             decisions = [Decision(None, str(self.policy.obstacle))] * len(prompts)
-        requests = zip(decisions, history or map(user_turns, prompts), prompts, strict=True)
-        return [
-            self.lookup.apply(
-                decision,
-                [*earlier, last_text(last)],
-                [table for table in may_take if not self._objection(table, last)],
-            )
-            for decision, earlier, last in requests
+        requests = zip(decisions, history or map(user_turns, prompts), texts, strict=True)
+        decisions = [
+            self.lookup.apply(d, [*earlier, last], may_take) for d, earlier, last in requests
         ]
+        if route != "auto" or self.policy.router is None:
+            return decisions
+        pairs = zip(decisions, prompts, strict=True)
+        return [self._context.enforce(*pair, self.follow_ups, read, pick) for pair in pairs]
 
     def job(self, request: Request, decision: Decision) -> Job:
         """The lane that runs a routed request, the exact ids that it runs, and how to read them."""
@@ -199,7 +202,7 @@ class Lanes:
     ) -> list[Reply]:
         """Route and answer each prompt.
 
-        `max_tokens` is by default 128, or the room that a prompt leaves if that is less.
+        `max_tokens` is by default 128, or 1,024 for a skill with a schema, if that fits.
         With `sampling=None` a skill answers greedily, as it was gated, and the backbone samples.
         Prompt `i` draws from `fold_in(key, i)`, whichever lanes its neighbours take.
         Replies follow the JSON `schema`, if there is one. `rows` is as in `cmfjax.model.generate`.
@@ -275,7 +278,8 @@ class Lanes:
                 giver = target if job.decision.skill else "--otherwise"
                 raise InputError(f"{giver} gives stored answers, which cannot follow a schema")
             return None
-        usual = max(min(_USUAL_TOKENS, context - len(job.ids)), 1)
+        has_schema = job.frame.habits and job.frame.habits.schema
+        usual = max(min(SCHEMA_TOKENS if has_schema else _USUAL_TOKENS, context - len(job.ids)), 1)
         return engine.Request(
             job.ids,
             usual if max_tokens is None else max_tokens,
@@ -283,7 +287,9 @@ class Lanes:
             job.frame.stop_ids,
             self.sampling_for(job.lane, sampling),
             key,
-            None if schema is None else Constraint(self.lane(job.lane), schema),
+            Constraint.of(self.lane(job.lane), job.request, schema)
+            if schema is not None or has_schema
+            else None,
         )
 
     def _requests(
@@ -303,25 +309,6 @@ class Lanes:
                 check_request(request.max_tokens, request.sampling, key)
                 found[index] = request
         return found
-
-    def _objection(self, skill: str, request: Request) -> str | None:
-        """Why `skill` cannot take `request`, and what to do about it."""
-        contract = self.file.skill(skill).get("prompt_contract")
-        if contract is None:
-            return None
-        if (frame := self._loader.learned_frame(skill)) and frame.habits:
-            whole = as_conversation(request)
-            cause = frame.habits.objection(
-                frame.habits.trimmed(whole) if self.drop_unseen else whole
-            )
-        else:
-            cause = "this model has no such frame; upgrade cmfjax, or teach the skill again"
-        return cause and f"prompt contract {contract} not satisfied for {skill}: {cause}"
-
-    def _enforce_contract(self, decision: Decision, request: Request) -> Decision:
-        if decision.skill and (objection := self._objection(decision.skill, request)):
-            return replace(decision, skill=None, reason=objection, choice=None)
-        return decision
 
 
 def _lane(loaded: dict[str | None, Model], loader: Loader, skill: str | None) -> Model:

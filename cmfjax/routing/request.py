@@ -116,7 +116,11 @@ class RoutedModel:
         loaded = [_Lane.of(lanes.lane(), 0)]
         for row, name in enumerate(policy.skills, 1):
             has_lane = kind_of(lanes.file.skill(name)).overlay is not None
-            if has_lane and name in policy.candidates and not lanes._objection(name, _PROBES[0]):
+            if (
+                has_lane
+                and name in policy.candidates
+                and not lanes._context.objection(name, _PROBES[0])
+            ):
                 loaded.append(_Lane.of(lanes.lane(name), row))
         (layer, prefix), names = lanes.phi_source, ("backbone", *policy.skills)
         routed = cls(policy.router, tuple(loaded), names, layer, tuple(prefix))

@@ -18,6 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from cmfjax._io.files import Json
+from cmfjax.cmf.versions import current_id
 from cmfjax.errors import CmfjaxError, InputError
 from cmfjax.routing import Decision, Lanes, Reply
 from cmfjax.routing.labelling import label_of, label_skills
@@ -231,7 +232,9 @@ class _Api:
         return order, receive
 
     def _routes(self) -> dict[str, str]:
-        lanes = ("backbone", *self.dispatcher.served.lanes.policy.candidates)
+        served = self.dispatcher.served.lanes
+        file, active = served.file, served.policy.candidates
+        lanes = ("backbone", *(name for name in file.skills if current_id(file, name) in active))
         return {self.name: "auto"} | {f"{self.name}:{lane}": lane for lane in lanes}
 
     def _authorise(self, request: Request) -> None:

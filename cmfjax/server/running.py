@@ -33,7 +33,7 @@ class ServeConfig:
     api_key: str | None = None
     rows: int | None = None
     packed: bool = False
-    drop_unseen: bool = True
+    drop_unseen: bool = False
     max_requests: int = 64
     max_context: int = 2048
     max_body_bytes: int = 1 << 20

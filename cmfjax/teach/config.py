@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from cmfjax._io.files import StrPath, read_bytes
 from cmfjax.errors import InputError
+from cmfjax.gates.checks.scorers import METRICS
 from cmfjax.teach.methods.adoption import AdoptionSettings
 from cmfjax.teach.methods.labels import LabelSettings
 from cmfjax.teach.methods.lora import LoraSettings
@@ -51,6 +52,10 @@ class TeachConfig(
             raise InputError(
                 f"the id {self.id!r} cannot be used: give up to 64 letters, digits, '_' or '-', "
                 f"and none of {', '.join(_RESERVED_IDS)}"
+            )
+        if self.metric not in METRICS and ":" not in self.metric:
+            raise InputError(
+                f"metric must be {', '.join(METRICS)} or module:function, not {self.metric!r}"
             )
         if self.steps and self.epochs:
             raise InputError("give steps or epochs, not both")

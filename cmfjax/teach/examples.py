@@ -11,8 +11,6 @@ from cmfjax.model import Model
 from cmfjax.model.chat.frame import Frame
 from cmfjax.model.packing import Example
 
-MAX_EXAMPLE_TOKENS = 2048
-
 
 def ordinary_prompts(
     backbone: Model, rows: Sequence[Row], count: int, reply_tokens: int

@@ -1,7 +1,7 @@
 """A run's data: read, split, and checked before any long work."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,10 +15,10 @@ from cmfjax.data.conversations import (
     with_arguments,
     with_system,
 )
+from cmfjax.data.families import copies_of, families, near_copies
 from cmfjax.data.reader import read
 from cmfjax.data.responses import without_thinking
 from cmfjax.data.rows import distinct, prompt_digest, repeats
-from cmfjax.data.similarity import near_copies
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
 from cmfjax.gates.checks.route_eval import MIN_OWN_PROMPTS
@@ -31,10 +31,11 @@ from cmfjax.routing.fitting.thresholds import MIN_GENERAL_PROMPTS
 from cmfjax.teach.preflight.topics import overlapping_topics
 from cmfjax.teach.settings import DataSettings, RouterSettings
 
-# Fixed places on the hash line, so that giving one split as a file does not move the other.
 _SHARES = {"gate": 0.15, "calibration": 0.10}
 NEAR_MISS_SHARES = {"gate": 0.4}
 _MIN_TRAIN, _MIN_GENERAL = 10, 50
+# Up to this share of the gate may have a context of its own, and counts against recall.
+_MOST_UNLEARNED = 0.02
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Inputs:
     near_miss_gate: list[Row] = field(default_factory=list)
     follow_up_gate: list[Row] = field(default_factory=list)
     """New conversations that end in a message of training. They measure only follow-ups."""
+    copies: list[Row] = field(default_factory=list)
+    """Those of `gate` that count in no score, as near copies of what is taught."""
+    too_long: list[Row] = field(default_factory=list)
+    """Rows that are left out, as they do not fit the model."""
     unused: dict[str, list[str]] = field(default_factory=dict)
     """The columns that were not read, by the name of their file."""
     overlap: list[str] = field(default_factory=list)
@@ -98,6 +103,9 @@ class Inputs:
             },
             "sha256": self.sha256,
             "repeats": self.repeats(),
+            "left_out": {
+                name: lines_by_file(getattr(self, name)) for name in ("copies", "too_long")
+            },
             "unused_columns": self.unused,
             "overlapping_topics": self.overlap,
             "excluded": [{"topic": row.src, "prompt": row.prompt} for row in self.excluded],
@@ -117,18 +125,14 @@ class Inputs:
 
     def _split(self, name: str) -> str:
         """How the set was taken from its source."""
-        if name.startswith("near_miss"):
-            share = NEAR_MISS_SHARES["gate"]
-            return f"{share if name.endswith('gate') else 1 - share:.0%} by hash"
-        if name == "train":
-            carved = sum(s for part, s in _SHARES.items() if not self.sha256[f"{part}_examples"])
-            return f"{1 - carved:.0%} by hash" if carved else "the whole file"
-        if self.sha256[f"{name}_examples" if name in _SHARES else name]:
-            return "the whole file"
-        if name in _SHARES:
-            return f"{_SHARES[name]:.0%} by hash"
-        built_in = _source(self.sets[name]).startswith("built-in")
-        return "by hash" if built_in else "from the sidecar"
+        rows = self.sets[name]
+        if name.startswith("general"):
+            is_built_in = _source(rows).startswith("built-in")
+            origin = "by hash" if is_built_in else "from the sidecar"
+            return "the whole file" if self.sha256[name] else origin
+        files = {row.file for row in rows}
+        whole = sum(row.file in files for own in self.sets.values() for row in own)
+        return "the whole file" if len(rows) == whole else f"{len(rows) / whole:.0%} of the file"
 
 
 def _source(rows: Sequence[Row]) -> str:
@@ -162,7 +166,9 @@ def read_inputs(
 
     given = {"gate": data.gate_examples, "calibration": data.calibration_examples}
     examples = under_system(rows_of(data.examples, answered=True))
-    parts = split(examples, _SHARES, "train")
+    gating = {row.digest for kept in earlier.classes.values() for row in kept.gate_rows}
+    # Both are always cut, so that giving one as a file does not move the other.
+    parts = split(examples, _SHARES, "train", gating, earlier.used)
     carved = {row.digest for name, path in given.items() if path is None for row in parts[name]}
     train = [row for row in examples if row.digest not in carved]
     gate, calibration = (
@@ -170,8 +176,12 @@ def read_inputs(
         for name, path in given.items()
     )
     gate, follow_up_gate = _set_follow_ups_apart(gate, [*train, *calibration])
-    _require(data.examples, "to train on", train, _MIN_TRAIN, "add examples")
-    _require(given["gate"] or data.examples, "for the gate", gate, MIN_OWN_PROMPTS, "add examples")
+    refuse_reuse(gate, {row.digest for row in (*train, *calibration)})
+    copies = copies_of([*train, *calibration], gate)
+    _require_families(data.examples, "to train on", train, _MIN_TRAIN)
+    _require_families(
+        given["gate"] or data.examples, "for the gate", without(gate, copies), MIN_OWN_PROMPTS
+    )
     _refuse_unlearned(train, gate)
 
     own = [*examples, *calibration, *gate]
@@ -212,6 +222,8 @@ def read_inputs(
         near_miss,
         near_miss_gate,
         follow_up_gate,
+        copies,
+        [],
         unused,
         overlap,
         [row for row in built_in if row.src not in overlap] if data.general else [],
@@ -240,9 +252,10 @@ def _set_follow_ups_apart(
 def _refuse_unlearned(train: Sequence[Row], gate: Sequence[Row]) -> None:
     """The skill's prompt contract comes from `train`, and would turn such a gate row away."""
     habits = Habits.of(train)
-    for row in gate:
-        if unseen := habits.unseen(as_conversation(row.request)):
-            raise InputError(f"{row.place} has {unseen}, and no training example does; add some")
+    refused = [(row, why) for row in gate if (why := habits.unseen(as_conversation(row.request)))]
+    if len(refused) > _MOST_UNLEARNED * len(gate):
+        row, unseen = refused[0]
+        raise InputError(f"{row.place} has {unseen}, and no training example does; add some")
 
 
 def _split_near_misses(
@@ -258,7 +271,7 @@ def _split_near_misses(
                 f"{row.place}: this near miss is also an example, at "
                 f"{examples[row.digest].place}; remove it from one of the two"
             )
-    held = {row.digest for row in split(rows, NEAR_MISS_SHARES, "fit")["gate"]} - used
+    held = {row.digest for row in split(rows, NEAR_MISS_SHARES, "fit", used=used)["gate"]}
     fit, gate = ([r for r in rows if (r.digest in held) == kept] for kept in (False, True))
     _require(data.near_miss, "near misses for the router", fit, MIN_PROMPTS, "add some")
     _require(data.near_miss, "near misses held out", gate, MIN_PROMPTS, "add new ones")
@@ -293,6 +306,27 @@ def _general_sets(
     general = general or built_in("calibration", gating | {row.digest for row in gate})
     gate = gate or built_in("gate", earlier.used | {row.digest for row in general})
     return general, gate, excluded
+
+
+def without(rows: Sequence[Row], unwanted: Iterable[Row]) -> list[Row]:
+    dropped = {*unwanted}
+    return [row for row in rows if row not in dropped]
+
+
+def lines_by_file(rows: Iterable[Row]) -> dict[str, list[int]]:
+    lines = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.line):
+        lines[Path(row.file).name].append(row.line)
+    return dict(lines)
+
+
+def _require_families(source: Path, purpose: str, rows: Sequence[Row], least: int) -> None:
+    if (count := len(families(distinct(rows)))) < least:
+        raise InputError(
+            f"{source}: too few examples: {count} different prompts ({purpose}), and {least} are "
+            "needed; add examples. Near copies, such as one wording with other numbers, count once "
+            "and stay in one split, and the gate takes none that was taught"
+        )
 
 
 def _require(

@@ -11,7 +11,7 @@ from cmfjax._io.files import Json, StrPath, model_stem, publish_copy, refuse_exi
 from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.status import Status
 from cmfjax.errors import CmfjaxError
-from cmfjax.gates.checks.scorers import Custom
+from cmfjax.gates.checks.scorers import Custom, imported_metric
 from cmfjax.gates.gate import Metric
 from cmfjax.gates.table import read_all
 from cmfjax.model.settings import Settings, computing_in
@@ -78,6 +78,7 @@ def _teach(
         refuse_existing(config.out, overwrite, paths)
         prepared = Prepared.of(config)
     config, inputs, method = prepared.config, prepared.inputs, prepared.method
+    metric = metric or imported_metric(config.metric)
     if metric:  # so that a faulty one fails now, and not after training
         Custom(metric).score(inputs.train[0].response or "", inputs.train[0])
     chosen = vars(config) | method.describe() | {"method": method.name}
@@ -106,7 +107,7 @@ def _teach(
             "skill": config.id,
             "config": settings,
             "method": {"name": method.name, "why": prepared.why},
-            "data": inputs.describe(),
+            "data": shop.inputs.describe(),
             "model": done["convert"] | {"sha256": hashes},
         }
         report |= _findings(done, config.out.parent)

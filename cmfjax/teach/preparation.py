@@ -20,7 +20,7 @@ from cmfjax.teach.inputs import Inputs, read_inputs
 from cmfjax.teach.methods.choice import choose_encoder, choose_method, unused_settings
 from cmfjax.teach.methods.method import Method
 from cmfjax.teach.settings import DataSettings, RouterSettings, RunSettings, part
-from cmfjax.teach.workshop import Workshop
+from cmfjax.teach.workshop import Needs, Workshop
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Prepared:
         self, folder: Path, cache: Path | None, keeps_work: bool, progress: Progress
     ) -> Workshop:
         run, router = part(self.config, RunSettings), part(self.config, RouterSettings)
-        given = self.inputs, self.base, self.encoder
+        method, tokens = self.method, self.config.identity_tokens
+        needs = Needs(method.is_adopted, method.reads_encoder, method.generates, tokens)
+        given = self.inputs, needs, self.base, self.encoder
         return Workshop(run, router, *given, folder, cache, keeps_work, progress)
 
 

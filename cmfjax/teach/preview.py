@@ -10,6 +10,7 @@ from cmfjax._io.files import Json, StrPath, finite_json
 from cmfjax._io.progress import Progress, silent
 from cmfjax._numeric.stats import mean_interval, proportion
 from cmfjax.data import Row, responses
+from cmfjax.data.families import near_copies
 from cmfjax.data.labelling import Labelling
 from cmfjax.data.rows import shuffled
 from cmfjax.gates.checks.baselines import baseline_answers, tidied
@@ -36,12 +37,14 @@ def dry_run(
     """
     with computing_in(config.precision), tempfile.TemporaryDirectory() as scratch:
         prepared = Prepared.of(config)
-        inputs, method = prepared.inputs, prepared.method
+        method = prepared.method
         shop = prepared.workshop(Path(scratch), Path(cache) if cache else None, False, progress)
         seal_backbone(shop)
-        estimate = preflight(shop, method, config.identity_tokens)
+        inputs, estimate = shop.inputs, preflight(shop, method, config.identity_tokens)
         rows = _sample(inputs.taught)
-        folds = np.unique([row.digest for row in rows], return_inverse=True)[1] % _FOLDS
+        folds = np.zeros(len(rows), int)
+        for number, family in enumerate(near_copies(rows, weighs=True)):
+            folds[family] = number % _FOLDS
         right = method.cross_validate(shop, rows, folds)
     labelling = Labelling.of(inputs.taught)
     if isinstance(method, Labels):

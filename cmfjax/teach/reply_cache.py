@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cmfjax._io.caching import open_cache
+from cmfjax._io import caching
 from cmfjax._io.files import sha256_json
 from cmfjax._io.progress import Progress, silent
 from cmfjax.engine.paths import describe_path
@@ -29,12 +29,12 @@ class ReplyCache:
         path, stops = describe_path(backbone.config), [*backbone.frame.stop_ids]
         run = sha256_json([self.backbone_digest, path, stops, tokens])
         keys = [f"reply:{sha256_json([run, [*ids]])}" for ids in prompts]
-        with open_cache(self.folder) as cache:
-            stored = [cache.get(key) for key in keys]
-            missing = [index for index, reply in enumerate(stored) if reply is None]
-            found = generate(backbone, [prompts[i] for i in missing], tokens, progress=progress)
-            with cache.transact():
-                for index, reply in zip(missing, found, strict=True):
-                    stored[index] = np.array(reply, np.int32).tobytes()
-                    cache.set(keys[index], stored[index])
-        return [np.frombuffer(reply, np.int32).tolist() for reply in stored]
+        stored = caching.recall(self.folder, keys)
+        missing = [index for index, reply in enumerate(stored) if reply is None]
+        found = generate(backbone, [prompts[i] for i in missing], tokens, progress=progress)
+        new = {
+            keys[i]: np.array(r, np.int32).tobytes() for i, r in zip(missing, found, strict=True)
+        }
+        caching.keep(self.folder, new)
+        replies = (reply or new[key] for key, reply in zip(keys, stored, strict=True))
+        return [np.frombuffer(reply, np.int32).tolist() for reply in replies]

@@ -70,7 +70,7 @@ class RouterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class GateSettings:
-    metric: Literal["auto", "labels", "exact_match", "json", "chrf", "loss"] = "auto"
+    metric: str = "auto"
     min_score: Number | None = None
     allow_worse: StrictBool = False
     identity_tokens: Annotated[StrictInt, Field(ge=4)] = 4

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import cmfjax
 from cmfjax import cmf
@@ -25,6 +26,7 @@ from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import find_sidecar
 from cmfjax.routing.fitting.states import CachedFeatures
 from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.lengths import fitting
 from cmfjax.teach.preflight.costs import ROUTER_PROMPTS
 from cmfjax.teach.reply_cache import ReplyCache
 from cmfjax.teach.settings import RouterSettings, RunSettings
@@ -37,13 +39,24 @@ def learns_in_bf16(run: RunSettings) -> bool:
     return run.precision is None and has_bf16_units()
 
 
+class Needs(NamedTuple):
+    """What the method and the gates ask of the backbone."""
+
+    is_adopted: bool
+    reads_encoder: bool
+    generates: bool
+    identity_tokens: int
+
+
 @dataclass(frozen=True)
 class Workshop:
     """Each part is made when a stage first asks, so a resumed run loads only what it needs."""
 
     run: RunSettings
     router: RouterSettings
-    inputs: Inputs
+    given: Inputs
+    """Before the model is at hand to say which rows fit it."""
+    needs: Needs
     base: cmf.CmfFile | None
     encoder: StoredEncoder | None
     folder: Path
@@ -69,6 +82,27 @@ class Workshop:
     @cached_property
     def reference(self) -> Lanes:
         return gate_lanes(self.sealed, packed=self.run.packed)
+
+    @cached_property
+    def frame(self) -> Frame:
+        """The one that the skill learns, with all that it remembers of its examples."""
+        frames, needs = self.reference.frames, self.needs
+        return frames.for_learning(
+            self.given.train, self.run.frame, needs.is_adopted, needs.generates
+        )
+
+    @cached_property
+    def set_frames(self) -> dict[str, Frame]:
+        own = ("train", "calibration", "gate", "general")
+        return {n: self.frame if n in own else self.reference.frame for n in self.given.sets}
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        frames, context = self.set_frames, self.reference.config.max_positions
+        # The encoder reads a message of any length, so only what the backbone must run has a limit.
+        if self.needs.reads_encoder and self.encoder and self.routes_by_encoder:
+            frames = {"general_gate": frames["general_gate"]}
+        return fitting(self.given, frames, context, self.needs.identity_tokens + 1)
 
     @cached_property
     def learner(self) -> Lanes:
@@ -122,9 +156,9 @@ class Workshop:
     def _cache_folder(self) -> Path:
         return self.cache or self.folder / "states"
 
-    def start_candidate(self, frame: Frame) -> tuple[str, Json]:
+    def start_candidate(self) -> tuple[str, Json]:
         """Copy the earlier file, and return the new skill's prompt contract and origin."""
-        file, inputs = self.reference.file, self.inputs
+        file, inputs, frame = self.reference.file, self.inputs, self.frame
         shutil.copyfile(file.path, self.candidate)
         if self.encoder and "encoder" not in file.header:
             self.encoder.append_to(self.candidate)

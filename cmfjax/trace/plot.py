@@ -44,5 +44,5 @@ def plot_errors(report: Json, path: StrPath) -> None:
     if lines:
         axes.set_yscale("log")
         figure.legend(loc="outside right upper", fontsize=8, frameon=False)
-    with publish(path) as stream:
+    with publish(path, shared=True) as stream:
         figure.savefig(stream, format=kind, dpi=110)

@@ -87,8 +87,10 @@ def test_thinking_is_off_for_learning_unless_the_rows_think(tmp_path):
 def test_the_gate_reads_the_answer_after_a_think_block(tmp_path, monkeypatch):
     frame = write_chat_files(tmp_path, TEMPLATES["thinking"]).classic
     said = frame.encode("<think>\n\n</think>\n\nk<|im_end|>")
-    monkeypatch.setattr(answers, "generate", lambda _, rows, n, **__: [said[:n]] * len(rows))
-    model = Model(SimpleNamespace(max_positions=512, layout=ONE_DEVICE), None, frame)
+    monkeypatch.setattr(
+        answers.generation, "replies", lambda _, rows, *__: [said[: r.max_tokens] for r in rows]
+    )
+    model = Model(SimpleNamespace(max_positions=512, vocab=10**6, layout=ONE_DEVICE), None, frame)
     assert answers.answer_all(model, [Row("?", "k")], ExactMatch(), None) == [("k", True)]
 
 

@@ -75,8 +75,8 @@ def test_it_runs_in_the_short_frame_under_its_system_prompt(report):
 @pytest.mark.parametrize(
     ("chat", "tools", "cause", "dropped"),
     [
-        (messages(("system", "Hm."), ("user", PARCEL)), TOOLS, "this system prompt; pass", True),
-        (OPENING[:1], [*TOOLS, {"name": "w"}], "this set of tools; pass --drop-unseen", True),
+        (messages(("system", "Hm."), ("user", PARCEL)), TOOLS, "this system prompt; teach", True),
+        (OPENING[:1], [*TOOLS, {"name": "w"}], "this set of tools; teach", True),
         (OPENING[:1], TOOLS[:1], "may call s(), which the request does not offer", False),
         ([OPENING[0], CALLED, *messages(("tool", "ok"))], TOOLS, "a tool's result; teach", False),
     ],

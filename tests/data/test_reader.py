@@ -165,7 +165,6 @@ def test_other_columns_can_be_named(save):
         (b'{"prompt": "\xe9"}', "not UTF-8"),
         (b'{"prompt": "\\ud800"}', '"prompt" is not valid Unicode'),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
-        pytest.param(b'"%s"' % (b"a" * 131_073), '"prompt" has 131073 characters', id="long"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(save, bad, message):
@@ -188,7 +187,7 @@ def test_a_bad_row_is_named_by_its_line(save, bad, message):
         ("a.zip", "PK", "unpack it first"),
         ("a.xlsx", "PK", "cannot be read as an Excel workbook"),
         ("a.xlsx", workbook(rows=PAIRS), "no header row"),
-        ("a.xlsx", workbook(rows=[("text", "label"), ("a", "=A2")]), 'line 2: no "response"'),
+        ("a.xlsx", workbook(rows=[("text", "label"), ("a", "=A2")]), "line 2: .*no saved value"),
         ("a.parquet", parquet(ROWS)[:-9], "cannot be read as Parquet"),
         ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-9], "is damaged"),
         ("a.jsonl.gz", CLEAN, "Not a gzipped file"),
@@ -235,7 +234,11 @@ def test_the_limit_holds_for_what_a_file_unpacks_to(save, monkeypatch, name):
             workbook(May=[("text", "label"), "ab"], June=["cd"]),
             "'May' is read, not .'June'",
         ),
-        ("a.xlsx", workbook(rows=[("text", "label"), ("a", "#N/A")]), "B2 is #N/A"),
+        (
+            "a.xlsx",
+            workbook({"B2": "# ?/?"}, rows=[("text", "label"), ("a", 0.5)]),
+            "as it is stored",
+        ),
     ],
     ids=lambda value: "bytes" if isinstance(value, bytes) else None,
 )
@@ -269,7 +272,8 @@ def test_a_workbooks_cells_are_read_as_they_are_shown(save):
 def test_parquet_does_not_lend_one_row_the_keys_of_another(save):
     values = [{"city": "Oslo"}, {"days": 2}]
     path = save("a.parquet", parquet([{"prompt": "a", "response": value} for value in values]))
-    assert [json.loads(row.response) for row in read_examples(path)] == values
+    with pytest.warns(UserWarning, match=r"\['city', 'days'\] are left out where they are null"):
+        assert [json.loads(row.response) for row in read_examples(path)] == values
 
 
 def test_another_encoding_is_named_and_never_guessed(save):

@@ -154,7 +154,6 @@ def test_the_parts_of_a_prompt_stay_apart(file):
     [
         ({"instruction": "Sort this", "text": "my card", "label": "lost"}, "text"),
         ({"question": "Which?", "Choices": ["a", "b"], "answer": "a"}, "Choices"),
-        ({"prompt": "Why?", "context": "42", "response": "a"}, "context"),
         ({"prompt": "Why?", "response": "a", "history": "We met"}, "history"),
         ({"prompt": "Why?", "response": "a", "messages": [ASK]}, "messages"),
         ({"messages": [*EARLIER, ASK, REPLY], "system": "Be long"}, "system"),

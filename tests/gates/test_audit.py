@@ -43,7 +43,8 @@ def test_an_honest_file_passes_without_its_sidecar(taught, checkpoint, lesson, t
     command = ["audit", shutil.copy(taught.path, tmp_path), "--base", checkpoint]
     command += ["--general", lesson["general_gate"]]
     partial = cli(*command)
-    assert partial.code == 0
+    assert partial.code == 1 and "--allow-incomplete" in partial.err
+    assert cli(*command, "--allow-incomplete").code == 0
     assert partial.out.count("needs your own examples: --examples parcels=FILE") == 2
     report = cli(*command, "--examples", f"parcels={lesson['gate_examples']}", "--json").json
     names = ("hashes", "trunk", "stored_gates", "g2", "g3_false_accepts", "g3_recall", "quality")

@@ -4,16 +4,19 @@ import numpy as np
 import pytest
 
 from cmfjax import cmf
-from cmfjax.data import Row, read_examples
+from cmfjax.data import Conversation, Row, read_examples
 from cmfjax.engine.scoring import agreement
+from cmfjax.errors import InputError
 from cmfjax.gates import quality_eval
 from cmfjax.gates.checks import quality
 from cmfjax.gates.checks.answers import Answer
 from cmfjax.gates.checks.scorers import JsonMatch, choose_scorer
+from cmfjax.gates.checks.values import values_of
 from cmfjax.gates.gate import Sample, Trial
 from cmfjax.gates.table import QUALITY
 from cmfjax.routing import Decision, Lanes
 from tests.support import edits
+from tools.datasets import lessons
 
 
 @pytest.mark.parametrize("metric", ["exact_match", "loss"])
@@ -77,23 +80,42 @@ def test_fields_and_labels_are_counted():
     assert found["confusions"] == [{"expected": "a", "answer": "b", "count": 1}]
 
 
+def prompt(number):
+    return "row " + "".join("abcdefghij"[int(digit)] for digit in str(number))
+
+
 @pytest.fixture
 def judge(taught, monkeypatch):
     """The gate's verdict on planted answers. The backbone's are all wrong."""
     lanes = Lanes(taught.path)
 
-    def run(expected, answers, previous=None, missed=0, taker=None, stopped=True, **settings):
-        def planted(model, *_, give_up):
+    def run(
+        expected,
+        answers,
+        previous=None,
+        missed=0,
+        taker=None,
+        stopped=True,
+        prompts=None,
+        **settings,
+    ):
+        def planted(model, rows, *_, give_up):
             texts = ["?"] * len(expected) if give_up else remaining.pop(0)
-            return [Answer(text, stopped) for text in texts]
+            return [Answer(texts[own.rows.index(row)], stopped) for row in rows]
 
         remaining = [answers, previous]
         monkeypatch.setattr(quality, "answer_all", planted)
-        own = Sample(lanes, [Row(f"row {n}", text) for n, text in enumerate(expected)])
+        asked = zip(prompts or map(prompt, range(len(expected))), expected, strict=True)
+        own = Sample(lanes, [Row("", text).asking(request) for request, text in asked])
         picks = [taker] * missed + ["parcels"] * (len(expected) - missed)
         vars(own)["decisions"] = [Decision(pick, "planted") for pick in picks]
         trial = Trial(own, own, "parcels", lanes, previous=previous and "parcels", **settings)
         return QUALITY.run(trial)
+
+    def learned(model, rows):
+        return np.linspace(0.9, 1.1, len(rows)) * (3 if model is lanes.lane() else 0.3)
+
+    monkeypatch.setattr(quality, "losses", learned)
 
     return run
 
@@ -107,6 +129,7 @@ def test_calls_that_are_mostly_wrong_fail_unless_the_user_accepts_that(judge):
         "min_score",
         "backbone",
         "commonest",
+        "copied_input",
     ]
     failed, allowed = judge(CALLS, answers), judge(CALLS, answers, min_score=0.3)
     assert (failed.report["failures"], "--min-score" in failed.advice) == (["min_score"], True)
@@ -152,11 +175,102 @@ def test_free_text_must_stop_and_lower_the_loss(judge, monkeypatch):
     assert "unfinished" in failures(2.0, [f"{text} " * 4 for text in texts[:2]] + texts[2:])
 
 
-def test_the_nearest_example_is_shown_beside_the_score(judge):
-    known = [Row(f"Row {n}!", text) for n, text in enumerate(CALLS[:45])]
-    assert (
-        judge(CALLS, CALLS, train_rows=known).report["baselines"]["nearest_example"]["rate"] == 0.5
+def test_copies_count_once_and_not_at_all_if_they_were_taught(judge):
+    prompts = [f"{prompt(n)} ticket {copy}" for n in range(30) for copy in range(1 + 20 * (n < 5))]
+    expected = ["ab"[len(text.split()[1]) - 1] for text in prompts]
+    answers = expected[:105] + ["?"] * 25
+    report = judge(expected, answers, prompts=prompts).report
+    assert (report["routed"]["count"], report["n"], report["near_copies"]) == (5, 30, 100)
+    taught = [Row(f"{prompt(n)} ticket 99", "a") for n in range(5)]
+    report = judge(expected, answers, prompts=prompts, train_rows=taught).report
+    assert (report["routed"]["count"], report["n"]) == (0, 25)
+
+
+def texts(rows):
+    return [row["prompt"] for row in rows], [row["response"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("sound", "junk", "failures"),
+    [
+        (lessons.queries(), lessons.queries(stuck_at=1111), {"values"}),
+        (lessons.redactions(), lessons.redactions(hides=False), {"values", "copied_input"}),
+    ],
+)
+def test_a_text_with_the_right_words_and_the_wrong_values_fails(judge, sound, junk, failures):
+    (prompts, expected), known = texts(sound[1]), [Row(*row.values()) for row in sound[0]]
+    assert judge(expected, expected, prompts=prompts, train_rows=known).passed
+    report = judge(expected, texts(junk[1])[1], prompts=prompts, train_rows=known).report
+    assert report["routed"]["mean"] > 0.8 and report["values"]["count"] == 0
+    assert {*report["failures"]} == failures
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected", "answer", "is_right"),
+    [
+        ("move 3 to shelf 5", "Moved 3 to 5.", "Shelf 5 now has 3.", True),
+        ("move 3 to shelf 5", "Moved 3 to 5.", "Moved 5 to 3.", False),
+        ("order 15", "We ordered 15.", "We ordered 150.", False),
+        ("order 15", "We ordered 15.", "We ordered 15.5.", False),
+        ("add 12 and 30", "12 and 30 make 42.", "12 and 30 make 41.", False),
+        ("rows of pumps", "WHERE item = 'pumps';", "WHERE item = 'pump';", False),
+        ("Please write to Graz", "Sent to Graz.", "Please note: sent to GRAZ.", True),
+        ("Please write to Graz", "Sent to Graz.", "Sent to Brno.", False),
+        ("Graz called at noon", "[TOWN] called at noon", "Graz called at noon", False),
+        ("mail a@b.example now", "mail [ADDRESS] now", "mail a@b.example now", False),
+        ("订单15号到了", "已收到15号。", "收到了15号。", True),
+    ],
+)
+def test_values_are_checked_in_any_wording(asked, expected, answer, is_right):
+    [values] = values_of([Row(asked, expected)])
+    assert values.are_right(expected) and values.are_right(answer) == is_right
+
+
+def test_a_vague_text_that_fits_every_prompt_fails(judge):
+    words = np.random.default_rng(0).choice(lessons.ITEMS[:30], (60, 4))
+    expected = [f"Here we keep {', '.join(own)}." for own in words]
+    vague = [f"Here we keep {', '.join(np.roll(lessons.ITEMS[:30], n))}." for n in range(60)]
+    assert judge(expected, vague).report["failures"] == ["other_prompt"]
+
+
+def test_the_nearest_example_must_be_beaten_unless_answers_are_a_closed_set(judge):
+    known = [Row(f"{prompt(n)} again, please", text) for n, text in enumerate(CALLS)]
+    assert judge(CALLS, CALLS, train_rows=known).report["failures"] == ["nearest_example"]
+    labels = [*"ab" * 45]
+    known = [Row(row.prompt, label) for row, label in zip(known, labels, strict=True)]
+    assert judge(labels, labels, train_rows=known).passed
+    worse = judge(labels, labels[:70] + ["?"] * 20, train_rows=known)
+    assert worse.report["failures"] == ["below_nearest"]
+
+
+def test_answers_must_follow_a_system_prompt_that_decides_them(judge):
+    def under(system, text):
+        return Conversation.of(
+            [{"role": "system", "content": system}, {"role": "user", "content": text}]
+        )
+
+    prompts = [under(shop, prompt(n)) for n in range(40) for shop in ("Shop 1", "Shop 2")]
+    expected = [*"aabc" * 20]
+    assert judge(expected, expected, prompts=prompts).passed
+    assert judge(expected, [*"aabbaacc" * 10], prompts=prompts).report["failures"] == [
+        "without_context"
+    ]
+
+
+def test_a_metric_of_the_users_own_is_named_by_its_module(judge, tmp_path, monkeypatch):
+    (tmp_path / "own_judge.py").write_text(
+        "import json\ndef odd(answer, row): return json.loads(answer)['n'] % 2\n"
+        "def same(answer, row): return answer == row.response\n"
     )
+    monkeypatch.chdir(tmp_path)
+    passed = judge(CALLS, CALLS, metric="own_judge:same")
+    assert passed.passed and passed.report["metric"] == "custom:same"
+    assert judge(CALLS, CALLS[:30] + ["{}"] * 60, metric="own_judge:same").report["failures"] == [
+        "min_score"
+    ]
+    for name, cause in (("own_judge:odd", "raised JSONDecodeError"), ("own_judge:no", "imported")):
+        with pytest.raises(InputError, match=cause):
+            judge(CALLS, CALLS, metric=name)
 
 
 def test_agreement_is_whole_only_for_the_backbone_itself(taught):

@@ -284,9 +284,10 @@ def test_a_changed_file_is_swapped_in_only_if_it_verifies(taught, tmp_path, capl
 
 
 def test_chat_shows_each_turns_route(taught, cli, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO(f"{QUESTION}\n\n{PARCEL}\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{QUESTION}\n\n{PARCEL}\n/reset\n{PARCEL}\n"))
     outcome = cli("chat", taught.path, "-n", 4)
-    assert (outcome.code, outcome.out[:10], outcome.out[-12:]) == (0, "[backbone]", "[parcels] n\n")
+    assert (outcome.code, outcome.out.count("[backbone]")) == (0, 2)
+    assert outcome.out.endswith("[parcels] n\n")
 
 
 def test_labels_come_in_batches_and_need_no_backbone(labelled, monkeypatch):

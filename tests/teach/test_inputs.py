@@ -24,11 +24,15 @@ def inputs_of(config):
         ("--examples", None, "No such file"),
         ("--examples", [*EXAMPLES[:2], {"prompt": "x"}], 'line 3: no "response"'),
         ("--examples", EXAMPLES[:5], "too few examples"),
-        ("--examples", [*EXAMPLES, {"prompt": "é" * 400, "response": "n"}], "line 201: 8"),
         (
             "--examples",
-            [*EXAMPLES, *({"prompt": mark * 400, "response": "n"} for mark in "éèê")],
-            "Other rows too long: 2 (given line 202, given line 203)",
+            [*EXAMPLES, *({"prompt": chr(0xC0 + n) * 400, "response": "n"} for n in range(60))],
+            "rows are too long; shorten",
+        ),
+        (
+            "--examples",
+            [{"prompt": f"Ticket {n} is {w}", "response": w} for n in range(90) for w in "ab"],
+            "2 different prompts (to train on), and 10 are needed",
         ),
         ("--prompt-column", None, "line 1: no column"),
         ("--gate-examples", tiny.parcel_examples(range(1, 8)), "line 7: the gate prompt"),

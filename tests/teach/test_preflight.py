@@ -35,7 +35,7 @@ def test_the_report_holds_the_estimate_and_where_everything_came_from(taught, ge
     assert "source_revision" in report["model"]["provenance"]
     assert report["forward_path"]["rows"] == 16
     splits = [part["split"] for part in report["data"]["sets"].values()]
-    assert splits == ["90% by hash", "10% by hash", *["the whole file"] * 3]
+    assert splits == ["90% of the file", "10% of the file", *["the whole file"] * 3]
 
 
 def test_a_run_that_cannot_fit_is_refused_with_a_setting_that_does(genome, lesson, tmp_path):

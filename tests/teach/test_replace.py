@@ -154,3 +154,9 @@ def test_after_the_router_changed_rollback_gates_again(replaced_copy, cli):
     assert (outcome.code, outcome.json["refitted"]) == (0, True)
     assert [d.skill for d in Lanes(replaced_copy).decide(PROMPTS)] == ["parcels", None]
     assert Evidence.of(cmf.open(replaced_copy)) is not None
+
+
+def test_the_first_name_gives_the_version_in_service(replaced):
+    lanes = Lanes(replaced["out"])
+    [reply] = lanes.run([CHAT], 4, route="parcels")
+    assert (reply.decision.target, reply.text) == ("parcels-v2", "a")

@@ -7,7 +7,7 @@ from pathlib import Path
 from cmfjax import cmf
 from cmfjax._io.files import sha256_file
 from cmfjax.data import read_examples
-from cmfjax.data.similarity import near_copies
+from cmfjax.data.families import near_copies
 from cmfjax.routing import Lanes
 from cmfjax.teach import teach
 from cmfjax.teach.report.page import render
@@ -129,3 +129,23 @@ def test_the_lesson_tells_learning_from_memory(taught, genome, lesson, tmp_path)
     }
     report = teach(tiny.teach_config(genome, lesson | files, tmp_path / "p.cmf"))
     assert [v["gate"] for v in report["verdicts"] if not v["pass"]] == ["Quality"]
+
+
+def test_one_long_row_is_named_and_left_out(genome, lesson, tmp_path):
+    rows = tiny.read_jsonl(lesson["examples"])
+    rows.insert(122, {"prompt": "é" * 400, "response": "n"})
+    files, said = {"examples": tiny.write_jsonl(tmp_path / "rows", rows)}, []
+    config = tiny.label_config(genome, lesson | files, tmp_path / "a.cmf", encoder="none")
+    report = teach(config, notify=said.append)
+    assert report["status"] == "active" and "left out: rows line 123." in " ".join(said)
+    assert sum(report["data"]["sets"][name]["rows"] for name in ("train", "calibration")) == 200
+
+
+def test_a_run_leaves_one_header_in_the_file(taught, genome):
+    file = cmf.open(taught.path)
+    spans, own = (
+        file.parts[0].envelope,
+        [e for n, e in file.tensors.items() if n.startswith("skill.")],
+    )
+    needed = spans.header.length + spans.directory.length + sum(entry.nbytes for entry in own)
+    assert 0 <= taught.path.stat().st_size - genome.stat().st_size - needed < 4096

@@ -70,7 +70,7 @@ def make_cases(prompts, count):
 
 
 def lone_runs(file, cases):
-    lanes = Lanes(file, drop_unseen=True)
+    lanes = Lanes(file)
     replies = (lanes.run([Conversation.of(case.messages)], case.max_tokens)[0] for case in cases)
     return [(r.decision.target, r.text, r.finish_reason) for r in replies]
 

@@ -10,9 +10,12 @@ from cmfjax._io.progress import Progress
 from cmfjax.data import Row
 from cmfjax.data.answers import with_calls
 from cmfjax.data.responses import without_thinking
+from cmfjax.engine import Request, generation
+from cmfjax.engine.schemas import SCHEMA_TOKENS, Constraint
 from cmfjax.engine.scoring import score_replies
 from cmfjax.gates.checks.scorers import Scorer
-from cmfjax.model import Model, generate
+from cmfjax.model import Model
+from cmfjax.model.nn.forward import check_prompts
 from cmfjax.model.packing import Example
 
 _FIRST_LOOK = 8
@@ -57,20 +60,31 @@ def answer_all(
     model = _unthinking(model)
     examples = framed(model, rows)
     room = model.config.max_positions - max(len(example.prompt) for example in examples)
+    stops, has_schema = model.frame.stop_ids, model.frame.habits and model.frame.habits.schema
     tokens = min(scorer.room(max(len(example.reply) for example in examples)), room)
 
     thought: set[int] = set()
 
     def generated(indices: Sequence[int], limit: int) -> dict[int, Answer]:
-        prompts = [examples[index].prompt for index in indices]
-        replies = generate(model, prompts, limit, progress=progress)
+        requests = [
+            Request(
+                examples[i].prompt,
+                limit,
+                None,
+                stops,
+                constraint=Constraint.of(model, rows[i].request),
+            )
+            for i in indices
+        ]
+        check_prompts(model.config, [request.ids for request in requests], max(limit, 1))
+        replies = generation.replies({None: model}, requests, None, progress)
         found = {}
         for index, reply in zip(indices, replies, strict=True):
             reader, text = model.frame.reader(rows[index].request), model.frame.decode(reply)
             thought.update([index] * reader.has_thought(text))
             answer = reader.read(text)
             written = with_calls(answer.text.strip(), answer.tool_calls)
-            found[index] = Answer(written, reply[-1] in model.frame.stop_ids)
+            found[index] = Answer(written, reply[-1] in stops)
         return found
 
     def run(indices: Sequence[int], limit: int) -> dict[int, Answer]:
@@ -79,6 +93,9 @@ def answer_all(
         for extra in _THINKING_TOKENS:
             if cut := [i for i in indices if i in thought and not found[i].stopped]:
                 found |= generated(cut, min(limit + extra, room))
+        # Under a schema every answer ends, and service waits for that.
+        if has_schema and limit < room and (cut := [i for i in indices if not found[i].stopped]):
+            found |= generated(cut, min(max(limit, SCHEMA_TOKENS), room))
         return found
 
     everything = range(len(rows))

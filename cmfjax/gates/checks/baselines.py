@@ -1,7 +1,7 @@
 """Answers that need no language model, which a skill must be worth more than."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from cmfjax.data import Row, responses
 from cmfjax.data.labelling import Labelling
+from cmfjax.data.rows import decided_by_context
 from cmfjax.data.similarity import nearest
 from cmfjax.routing.labels.skill import pick
 
@@ -26,11 +27,23 @@ def baseline_answers(
     found = {
         "commonest": [Counter(responses.answers(known or rows)).most_common(1)[0][0]] * len(rows)
     }
+    if not labelling:
+        found["copied_input"] = [row.prompt.strip() for row in rows]
+    if decided_by_context(rows):
+        found["without_context"] = _by_last_message(rows)
     if known:
         found["nearest_example"] = responses.answers(nearest(known, rows))
     if known and labelling and len(labelling.names) > 1:
         found["tfidf"] = by_tfidf(known, rows, labelling)
     return found
+
+
+def _by_last_message(rows: Sequence[Row]) -> list[str]:
+    """The best that can be done without reading the system prompt and the earlier turns."""
+    said = defaultdict[str, Counter[str]](Counter)
+    for row, answer in zip(rows, responses.answers(rows), strict=True):
+        said[row.digest][answer] += 1
+    return [said[row.digest].most_common(1)[0][0] for row in rows]
 
 
 def by_tfidf(known: Sequence[Row], rows: Sequence[Row], labelling: Labelling) -> list[str]:

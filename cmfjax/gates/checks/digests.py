@@ -6,7 +6,7 @@ The candidate always runs. Where it does not match what is remembered, the refer
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cmfjax._io.caching import open_cache
+from cmfjax._io import caching
 from cmfjax._io.files import sha256_json
 from cmfjax.engine import Request
 from cmfjax.engine.paths import describe_path
@@ -23,10 +23,7 @@ class ReferenceDigests:
         self.keys = [f"g2:{sha256_json([run, [*r.ids], r.max_tokens])}" for r in requests]
 
     def recall(self) -> dict[int, bytes]:
-        with open_cache(self.folder) as cache:
-            return {i: found for i, key in enumerate(self.keys) if (found := cache.get(key))}
+        return {i: found for i, found in enumerate(caching.recall(self.folder, self.keys)) if found}
 
     def keep(self, digests: Mapping[int, bytes]) -> None:
-        with open_cache(self.folder) as cache, cache.transact():
-            for index, digest in digests.items():
-                cache.set(self.keys[index], digest)
+        caching.keep(self.folder, {self.keys[index]: digest for index, digest in digests.items()})

@@ -1,6 +1,6 @@
 """The quality gate: a user's answers are right, and beat those that need no learning."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from cmfjax._io.files import Json
 from cmfjax._io.progress import Progress, silent
-from cmfjax._numeric.stats import lower95, mean_interval, proportion
+from cmfjax._numeric.stats import mean_interval, proportion
 from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.data import Row, responses
 from cmfjax.data.conversations import earlier_messages
+from cmfjax.data.families import copies_of, one_of_each_family
 from cmfjax.data.labelling import Labelling
 from cmfjax.data.rows import distinct_requests, shuffled
 from cmfjax.errors import InputError
@@ -19,7 +20,9 @@ from cmfjax.gates.checks import quality_words
 from cmfjax.gates.checks.answers import Answer, answer_all, losses
 from cmfjax.gates.checks.baselines import baseline_answers, tidied
 from cmfjax.gates.checks.by_label import by_label, weak_labels
+from cmfjax.gates.checks.comparing import asked, estimate, is_clear, paired, shortfalls
 from cmfjax.gates.checks.scorers import Chrf, ExactMatch, Scorer, choose_scorer
+from cmfjax.gates.checks.values import values_of
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Metric, Sample, Trial
 from cmfjax.gates.leakage import refuse_leaks
@@ -27,6 +30,7 @@ from cmfjax.routing import Decision, Lanes
 from cmfjax.routing.labels.skill import labelling_of
 
 _LOSS_MARGIN, _MOST_UNFINISHED, _LEAST_OF_A_LABEL = 0.1, 0.1, 0.5
+_LEAST_VALUES, _FEWEST_WITH_VALUES = 0.5, 3
 BACKBONE_TOKENS, _FEWEST_ASKED, _REPLY_ROOM = 8192, 30, 8
 _NOT_ASKED = Answer("")
 
@@ -64,16 +68,18 @@ def quality_eval(
 ) -> Json:
     """Generate answers to `rows`, with the router choosing the lane. The verdict is `gate.pass`.
 
-    They must clearly beat the backbone's answers and the commonest answer. A skill in quarantine
-    is routed as it would be once active; one that the router does not rank yet is pinned.
+    They must clearly beat the backbone's answers and those that need no learning. Near copies count
+    once. A skill in quarantine is routed as it would be once active; one that the router does not
+    rank yet is pinned.
 
     Args:
         metric: `auto`, `labels`, `exact_match`, `json`, `chrf`, `loss`, or a function
-            `(answer, row)` whose higher scores are better.
+            `(answer, row)` whose higher scores are better, or its name as `module:function`.
         previous: An earlier version. The skill must not be clearly worse, and `worse` lists the
             examples on which it is.
         min_score: The least routed score. By default 0.5 where answers are right or wrong.
-        train_rows: The training examples, for the nearest example's score and TF-IDF's.
+        train_rows: The training examples, for the nearest example's score and TF-IDF's. Rows that
+            are near copies of one are left out.
     """
     if skill_id not in lanes.policy.candidates:
         lanes = lanes.with_quarantine
@@ -88,7 +94,10 @@ def _measure(trial: Trial) -> Json:
         raise InputError("the quality gate needs examples, each with a response")
     if Quality.name not in kind_of(lanes.file.skill(skill)).gates:
         raise InputError(f"{skill!r} is a table or grown experts, which have no quality gate")
-    rows = distinct_requests(given)
+    rows = one_of_each_family(distinct_requests(given))
+    copies = {*copies_of(trial.train_rows, rows)}
+    if not (rows := [row for row in rows if row not in copies]):
+        raise InputError("each example is a near copy of one that was taught; give new ones")
     judged, known = [*map(responses.without_thinking, rows)], trial.train_rows
     metric, labelling = trial.metric, None
     if head := lanes.file.skill(skill).get("labels"):
@@ -101,10 +110,13 @@ def _measure(trial: Trial) -> Json:
     elif known and responses.is_closed_set(known):
         labelling = Labelling(tuple(sorted({*responses.answers(known)})))
     scorer = choose_scorer(metric, judged)
-    checked = trial.trust_sidecar and refuse_leaks(lanes.file, rows, None)
+    checked = trial.trust_sidecar and refuse_leaks(lanes.file, given, None)
     answers, targets = _all_answers(trial, rows, scorer)
     # The commonest answer is the gate's own, which no constant can beat.
-    cheap = baseline_answers(known, judged, labelling) | baseline_answers((), judged, None)
+    cheap = baseline_answers(known, judged, labelling) | baseline_answers((), judged, labelling)
+    if not scorer.binary:
+        # A vague text that fits every prompt a little can beat all other baselines.
+        cheap["other_prompt"] = _moved([answer.text for answer in answers["skill"]], rows)
     cheap["expected"] = responses.answers(judged)
     answers |= {side: [*map(Answer, texts)] for side, texts in cheap.items()}
     if head and labelling and trial.previous:
@@ -118,7 +130,7 @@ def _measure(trial: Trial) -> Json:
         )
         for side, found in answers.items()
     }
-    figures = {side: _estimate(_known(values), scorer.binary) for side, values in scores.items()}
+    figures = {side: estimate(asked(values), scorer.binary) for side, values in scores.items()}
     report: Json = {
         side: figures[side]
         for side in ("routed", "skill", "backbone", "previous")
@@ -130,14 +142,27 @@ def _measure(trial: Trial) -> Json:
     routed = [answer.text for answer in answers["routed"]]
     report |= scorer.details(routed, judged)
     report |= by_label(routed, cheap["expected"], labelling) if labelling else {}
-    report |= _paired(_known(scores["skill"] - scores["backbone"]), scorer.binary)
+    report |= paired(asked(scores["skill"] - scores["backbone"]), scorer.binary)
     if scorer.binary:
         report["routed_exact_match"] = figures["routed"]["rate"]
 
-    least = scorer.min_score if trial.min_score is None else trial.min_score
-    failures = list(_shortfalls(scores, scorer, least))
-    overrides: Json = {"min_score": least} if (least or 0) < (scorer.min_score or 0) else {}
+    # A user's metric that only says right or wrong has the same least score as ours.
+    is_verdict = all(np.isin(asked(own), (0, 1)).all() for own in scores.values())
+    usual = ExactMatch.min_score if is_verdict else scorer.min_score
+    least = usual if trial.min_score is None else trial.min_score
+    is_closed = labelling is not None or responses.repeats_often(judged)
+    failures = list(shortfalls(scores, scorer, least, is_closed))
+    overrides: Json = {"min_score": least} if (least or 0) < (usual or 0) else {}
     if isinstance(scorer, Chrf):
+        pairs = zip(values_of(judged), routed, rows, strict=True)
+        right = {row: values.are_right(text) for values, text, row in pairs if values}
+        if len(right) >= _FEWEST_WITH_VALUES:
+            report["values"] = proportion(sum(right.values()), len(right))
+            report["wrong_values"] = [row.line for row in right if not right[row]]
+            enough = _LEAST_VALUES if least is None else min(least, _LEAST_VALUES)
+            failures += ["values"] * (report["values"]["rate"] < enough)
+            if enough <= report["values"]["rate"] < _LEAST_VALUES:
+                overrides["min_score"] = least
         unfinished = sum(answer.loops or not answer.stopped for answer in answers["skill"])
         report["unfinished"] = proportion(unfinished, len(rows))
         failures += ["unfinished"] * (unfinished > _MOST_UNFINISHED * len(rows))
@@ -146,7 +171,7 @@ def _measure(trial: Trial) -> Json:
         failures += ["label"] * bool(report["weak_labels"])
     if head:
         failures += ["tfidf"] * (
-            "tfidf" in scores and _is_clear(scores["tfidf"] - scores["skill"], scorer.binary)
+            "tfidf" in scores and is_clear(scores["tfidf"] - scores["skill"], scorer.binary)
         )
         answered = scores["skill"][[target == skill for target in targets]] == 1
         report["precision"] = proportion(int(answered.sum()), len(answered))
@@ -162,9 +187,7 @@ def _measure(trial: Trial) -> Json:
         by_side = {side: losses(lanes.lane(name), rows) for side, name in sides.items()}
         report["loss"] = {side: mean_interval(values) for side, values in by_side.items()}
         gains = by_side["backbone"] - by_side["skill"]
-        lower = (
-            _is_clear(gains, False) and gains.mean() >= _LOSS_MARGIN * by_side["backbone"].mean()
-        )
+        lower = is_clear(gains, False) and gains.mean() >= _LOSS_MARGIN * by_side["backbone"].mean()
         failures += ["loss"] * (not lower)
         if trial.metric == "loss":
             report |= report["loss"] | {"improvement": mean_interval(gains)}
@@ -188,7 +211,7 @@ def _measure(trial: Trial) -> Json:
         gains = scores["skill"] - scores["previous"]
         report["worse"] = [listed(i, "previous") for i in np.argsort(gains) if gains[i] < 0]
         report["better"] = int((gains > 0).sum())
-        if _is_clear(-gains, scorer.binary):
+        if is_clear(-gains, scorer.binary):
             failures += ["previous"] * (not trial.allow_worse)
             overrides |= {"allow_worse": True} if trial.allow_worse else {}
     name = "loss" if trial.metric == "loss" else scorer.name
@@ -199,6 +222,7 @@ def _measure(trial: Trial) -> Json:
         "metric": name,
         "answer_metric": scorer.name,
         "n": len(rows),
+        "near_copies": len(given) - len(rows),
         "router_chose": skill in lanes.policy.candidates,
         "min_score": least,
         "overrides": overrides,
@@ -216,17 +240,17 @@ def _all_answers(
     """The answers of each side, and the lane that the router picks for each row."""
     lanes = trial.candidate
 
-    def of(lane: str | None, asked: Sequence[Row] = rows) -> list[Answer]:
+    def of(lane: str | None, some: Sequence[Row] = rows) -> list[Answer]:
         def report(_: str, done: int, total: int) -> None:
             trial.own.progress(f"Quality: the answers of {lane or 'the backbone'}", done, total)
 
         if lane and kind_of(lanes.file.skill(lane)) is LABELS:
             return [
                 Answer(decision.choice.label)
-                for decision in _pinned(trial, lane, asked)
+                for decision in _pinned(trial, lane, some)
                 if decision.choice
             ]
-        return answer_all(lanes.lane(lane), asked, scorer, report, give_up=lane is None)
+        return answer_all(lanes.lane(lane), some, scorer, report, give_up=lane is None)
 
     is_labels = kind_of(lanes.file.skill(trial.skill)) is LABELS
     answers = {"skill": of(trial.skill)}
@@ -244,6 +268,13 @@ def _all_answers(
     return answers, [pick or "backbone" for pick in picks]
 
 
+def _moved(answers: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    """Each row gets the answer to another, whatever order the file has."""
+    order = sorted(range(len(rows)), key=lambda index: rows[index].digest)
+    source = dict(zip(order, np.roll(order, len(rows) // 2), strict=True))
+    return [answers[source[index]] for index in range(len(rows))]
+
+
 def _sampled(
     lanes: Lanes, rows: Sequence[Row], answer: Callable[[Sequence[Row]], list[Answer]]
 ) -> list[Answer]:
@@ -252,21 +283,17 @@ def _sampled(
     It is asked an even sample, against which a clear lead is only harder to show. A message that
     does not fit its context gets no answer, as it would get none in service.
     """
-    room, found, asked, tokens = lanes.config.max_positions - _REPLY_ROOM, {}, [], 0
+    room, found, sample, tokens = lanes.config.max_positions - _REPLY_ROOM, {}, [], 0
     for row in shuffled(rows):
         if len(lanes.frame.encode_prompt(row.request)) > room:
             found[row] = Answer("")
             continue
-        asked.append(row)
+        sample.append(row)
         tokens += len(lanes.frame.encode_plain(row.prompt))
-        if tokens > BACKBONE_TOKENS and len(asked) >= _FEWEST_ASKED:
+        if tokens > BACKBONE_TOKENS and len(sample) >= _FEWEST_ASKED:
             break
-    found |= zip(asked, answer(asked) if asked else (), strict=True)
+    found |= zip(sample, answer(sample) if sample else (), strict=True)
     return [found.get(row, _NOT_ASKED) for row in rows]
-
-
-def _known(scores: np.ndarray) -> np.ndarray:
-    return scores[~np.isnan(scores)]
 
 
 def _pinned(trial: Trial, skill: str, rows: Sequence[Row]) -> list[Decision]:
@@ -287,31 +314,3 @@ def _coverage_curve(confidences: Sequence[float], right: np.ndarray) -> Json:
         "coverage": (counts / len(hits)).tolist(),
         "precision": (hits[counts - 1] / counts).tolist(),
     }
-
-
-def _estimate(scores: np.ndarray, binary: bool) -> Json:
-    return proportion(int(scores.sum()), len(scores)) if binary else mean_interval(scores)
-
-
-def _paired(gains: np.ndarray, binary: bool) -> Json:
-    if binary:
-        return {"gained": int((gains > 0).sum()), "lost": int((gains < 0).sum())}
-    return {"improvement": mean_interval(gains)}
-
-
-def _is_clear(gains: np.ndarray, binary: bool) -> bool:
-    """Whether the 95% interval of an advantage, paired by example, lies above zero."""
-    if binary:
-        return lower95(int((gains > 0).sum()), int((gains != 0).sum())) > 0.5
-    return mean_interval(gains)["lower95"] > 0
-
-
-def _shortfalls(
-    scores: Mapping[str, np.ndarray], scorer: Scorer, least: float | None
-) -> Iterator[str]:
-    if least is not None and scores["routed"].mean() < least:
-        yield "min_score"
-    for baseline in ("backbone", "commonest"):
-        gains, room = (_known(scores[side] - scores[baseline]) for side in ("routed", "expected"))
-        if not _is_clear(gains, scorer.binary) or gains.mean() < scorer.margin * room.mean():
-            yield baseline

@@ -5,6 +5,9 @@ from cmfjax._io.files import Json
 BASELINES = {
     "backbone": "the backbone",
     "commonest": "the commonest answer",
+    "copied_input": "the input copied",
+    "other_prompt": "its answer to another prompt",
+    "without_context": "ignoring the context",
     "nearest_example": "the nearest example",
     "tfidf": "TF-IDF with logistic regression",
 }
@@ -18,6 +21,12 @@ _FAILURES = {
     "min_score": "it is below the least score of {min_score}",
     "backbone": "it does not clearly beat the backbone",
     "commonest": "it does not clearly beat always giving the commonest answer",
+    "copied_input": "it does not clearly beat copying the input",
+    "other_prompt": "its answers fit other prompts about as well as their own",
+    "without_context": "it follows the system prompt and earlier turns too little",
+    "nearest_example": "it does not clearly beat copying the nearest example's answer",
+    "below_nearest": "copying the nearest example's answer is clearly better",
+    "values": "too many answers have a wrong number, name or quoted string",
     "label": "{weak} missed too often",
     "tfidf": "TF-IDF with logistic regression is clearly better",
     "unfinished": "more than a tenth of its answers loop or never stop",
@@ -51,6 +60,8 @@ def describe(report: Json) -> str:
     text = f"{score} {chooser}; {', '.join(others)}"
     if "valid_json" in report:
         text += f"; {report['valid_json']['rate']:.3f} is valid JSON"
+    if values := report.get("values"):
+        text += f"; {values['count']} of {values['n']} have the right values"
     if precision := report.get("precision"):
         text += f"; {precision['count']} of the {precision['n']} that it answers are right"
     if loss := report.get("loss"):
@@ -80,6 +91,10 @@ def advise(report: Json) -> str:
     if "label" in failures:
         advice.append("Add examples of the labels that it misses, or merge them into others.")
         advice.append("If general prompts ask the same, remove those, as --exclude-general does.")
+    if "values" in failures:
+        advice.append(
+            "If a right answer may have other values, judge with --metric module:function."
+        )
     if "tfidf" in failures:
         advice.append("Try another --encoder, such as a multilingual one, or --tune-encoder.")
     if "commonest" in failures and "by_label" in report:

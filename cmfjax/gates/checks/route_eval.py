@@ -10,8 +10,10 @@ from cmfjax._io.progress import Progress, silent
 from cmfjax._numeric.stats import lower95, upper95
 from cmfjax.cmf.kinds.lookup import is_key_first
 from cmfjax.data import Row
-from cmfjax.data.similarity import near_copies
+from cmfjax.data.families import copies_of, near_copies, one_of_each_family
+from cmfjax.data.rows import distinct
 from cmfjax.errors import InputError
+from cmfjax.gates.checks.contexts import describe_contexts, measure_contexts
 from cmfjax.gates.checks.follow_ups import describe_follow_ups, measure_follow_ups
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Sample, Trial
@@ -76,26 +78,34 @@ class Recall(_Routing):
     headline = "Own prompts recognised (G3)"
 
     def measure(self, trial: Trial) -> Json:
-        report = _measure(trial.own, trial.skill, trial.false_accept_bound, trial.trust_sidecar)
+        bound, taught = trial.false_accept_bound, trial.train_rows
+        report = _measure(trial.own, trial.skill, bound, trial.trust_sidecar, taught)
         if follow_ups := measure_follow_ups(trial):
             report["follow_ups"] = follow_ups
             report["gate"]["pass"] &= follow_ups["pass"]
+        if contexts := measure_contexts(trial):
+            report["contexts"] = contexts
+            report["gate"]["pass"] &= contexts["pass"]
         return report
 
     def wrote(self, report: Json) -> bool:
         return report.get("expect", "backbone") != "backbone"
 
     def flaw(self, report: Json, record: Json) -> str | None:
-        few = isinstance(report.get("n"), int) and report["n"] < MIN_OWN_PROMPTS
+        count = report.get("prompts_distinct", report.get("n"))
+        few = isinstance(count, int) and count < MIN_OWN_PROMPTS
         too_few = f"was measured on fewer than {MIN_OWN_PROMPTS} prompts" if few else None
         return super().flaw(report, record) or too_few
 
     def describe(self, report: Json) -> str:
         low, high = report["in_scope_recall_interval"]
-        return (
+        parts = [
             f"{report['accepted']} of {report['n']} reach the skill: "
             f"{report['in_scope_recall']:.3f} ({low:.3f} to {high:.3f}); needs {MIN_RECALL}"
-        ) + (f"; {describe_follow_ups(report['follow_ups'])}" if "follow_ups" in report else "")
+        ]
+        parts += [describe_follow_ups(report["follow_ups"])] if "follow_ups" in report else []
+        parts += [describe_contexts(report["contexts"])] if "contexts" in report else []
+        return "; ".join(parts)
 
     def advise(self, report: Json) -> str:
         declined = sum("label" in row for row in report["misrouted"])
@@ -122,14 +132,16 @@ def route_eval(
     """Route `rows`, which should all go to `expect`: `backbone` or a skill's id.
 
     The verdict is `gate.pass`. A prompt that repeats is listed each time and counted once,
-    and so are near copies among general prompts.
+    and so are near copies.
     `router_only` leaves out the `key_first` step, and is then no gate for such a table.
     """
     sample = Sample(lanes, rows, prompts_sha256, progress, key_first=not router_only)
     return _measure(sample, expect, false_accept_bound, check_reuse=True)
 
 
-def _measure(sample: Sample, expect: str, bound: float, check_reuse: bool) -> Json:
+def _measure(
+    sample: Sample, expect: str, bound: float, check_reuse: bool, taught: Sequence[Row] = ()
+) -> Json:
     lanes, rows, router_only = sample.lanes, sample.rows, not sample.key_first
     file, policy = lanes.file, lanes.policy
     if not rows:
@@ -144,7 +156,7 @@ def _measure(sample: Sample, expect: str, bound: float, check_reuse: bool) -> Js
     key_first = [] if router_only or lanes.lookup.mode == "off" else key_first_records(file)
     fitted_on = router_report(file).get("phi_backend")
     measured, prompt_set = fingerprint(file), set_digest(rows)
-    report = summarise(expect, rows, sample.decisions, vacuous, bound) | {
+    report = summarise(expect, rows, sample.decisions, vacuous, bound, taught) | {
         "key_first_step": bool(key_first),
         "key_first_records": key_first,
         "router_only": router_only,
@@ -165,6 +177,15 @@ def _measure(sample: Sample, expect: str, bound: float, check_reuse: bool) -> Js
     return report | {"near_threshold": _near_threshold(report, rows)}
 
 
+def _new_families(rows: Sequence[Row], taught: Sequence[Row]) -> list[list[int]]:
+    """The spellings of one prompt from each family that was not taught."""
+    spellings, copies = defaultdict(list), {*copies_of(taught, rows)}
+    for index, row in enumerate(rows):
+        spellings[row.digest].append(index)
+    new = distinct(row for row in rows if row not in copies)
+    return [spellings[row.digest] for row in one_of_each_family(new)]
+
+
 def _near_threshold(report: Json, rows: Sequence[Row]) -> list[Json]:
     """The prompts whose scores lie nearest the margin: the first to flip on another backend."""
     scored = [item for item in report["rows"] if item["score"] is not None]
@@ -178,15 +199,13 @@ def summarise(
     decisions: Sequence[Decision],
     vacuous: str | None = None,
     bound: float = FALSE_ACCEPT_BOUND,
+    taught: Sequence[Row] = (),
 ) -> Json:
     """The counts and the verdict. `vacuous` says why no skill could have won; it fails the gate."""
     general = expect == "backbone"
     right = [decision.picked == (None if general else expect) for decision in decisions]
-    spellings = defaultdict(list)
-    for index, row in enumerate(rows):
-        spellings[row.digest].append(index)
     # Near copies are not independent trials, and would make the bound look tighter than it is.
-    groups = near_copies(rows) if general else list(spellings.values())
+    groups = near_copies(rows) if general else _new_families(rows, taught)
     # Of a prompt's spellings, one that went wrong is the one that counts.
     counted = [min(indices, key=right.__getitem__) for indices in groups]
 
@@ -212,7 +231,8 @@ def summarise(
         }
         gate |= {"min_n": MIN_GENERAL_PROMPTS, "n_ok": enough}
     else:
-        enough = n >= MIN_OWN_PROMPTS
+        # Whether there are enough families is for the quality gate to say, once.
+        enough = len(distinct(rows)) >= MIN_OWN_PROMPTS
         gate = {"metric": "in_scope_recall", "threshold": MIN_RECALL, "min_n": MIN_OWN_PROMPTS}
         gate |= {"n_ok": enough, "pass": enough and rate >= MIN_RECALL}
     gate |= {"vacuous": bool(vacuous), "reason": vacuous, "pass": gate["pass"] and not vacuous}
@@ -231,6 +251,7 @@ def summarise(
         "vacuous": bool(vacuous),
         "expect": expect,
         "duplicates": len(rows) - n,
+        "prompts_distinct": len(distinct(rows)),
         "accept_rate": rate,
         "error_rate": total["errors"] / n,
         "metric": "backbone_accept" if general else "in_scope_recall",

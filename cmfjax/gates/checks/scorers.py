@@ -3,10 +3,13 @@
 import json
 import math
 import numbers
+import pkgutil
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -152,7 +155,11 @@ class Custom(ExactMatch):
         self._metric = metric
 
     def score(self, answer: str, row: Row) -> float:
-        score = self._metric(answer, row)
+        try:
+            score = self._metric(answer, row)
+        except Exception as error:
+            said = f"{row.place}: the metric raised {error!r:.200} on the answer {answer!r:.80}"
+            raise InputError(f"{said}; it should return 0 for a bad answer") from error
         if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
             raise InputError(f"{row.place}: the metric returned {score!r:.40}, not a finite number")
         return float(score)
@@ -167,14 +174,32 @@ class Custom(ExactMatch):
 Scorer = ExactMatch
 
 
+def imported_metric(metric: str | Metric) -> Metric | None:
+    """The user's own function, which may be named as `module:function`. None for one of ours."""
+    if callable(metric) or ":" not in metric:
+        return metric if callable(metric) else None
+    sys.path.insert(0, here := str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(metric)
+    except Exception as error:  # the module is the user's, and may raise anything
+        raise InputError(f"the metric {metric} cannot be imported: {error!r}") from None
+    finally:
+        sys.path.remove(here)
+    if not callable(found):
+        raise InputError(f"the metric {metric} is not a function of (answer, row)")
+    return found
+
+
 def choose_scorer(metric: str | Metric, rows: Sequence[Row]) -> Scorer:
     """A loss does not judge answers, so under `loss` they still get a scorer of their own."""
     if metric in ("auto", "json", "loss") and responses.has_calls(rows):
         return CallMatch()
-    if callable(metric):
-        return Custom(metric)
+    if own := imported_metric(metric):
+        return Custom(own)
     if metric not in METRICS:
-        raise InputError(f"unknown metric {metric!r}; choose one of {', '.join(METRICS)}")
+        raise InputError(
+            f"unknown metric {metric!r}; choose one of {', '.join(METRICS)}, or module:function"
+        )
     for scorer in (Labels, ExactMatch, JsonMatch, Chrf):
         if metric == scorer.name:
             return scorer()

@@ -22,6 +22,7 @@ _PRIVATE_KEYS = (
     "near_threshold",
     "key_first_keys",
     "worse",
+    "wrong_values",
     "by_label",
     "weak_labels",
     "by_field",

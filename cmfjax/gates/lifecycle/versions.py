@@ -16,6 +16,7 @@ from cmfjax.cmf import jsontext
 from cmfjax.cmf.envelope import Span
 from cmfjax.cmf.genome import add_event
 from cmfjax.cmf.status import Status, bring_back, restore, retire
+from cmfjax.cmf.versions import first_version, predecessor
 from cmfjax.errors import InputError
 from cmfjax.gates.fingerprint import decision_digest
 from cmfjax.gates.lifecycle.regate import regate
@@ -30,10 +31,10 @@ _MAX_STEM = 56
 
 def current_version(file: cmf.CmfFile, skill_id: str) -> str:
     """The version that the router ranks, given the id of any version of the skill."""
-    first = _first_version(file, skill_id)
+    first = first_version(file, skill_id)
     ranked = [skill["id"] for skill in scored_classes(file.header)]
     for name in (skill_id, *ranked):
-        if name in ranked and _first_version(file, name) == first:
+        if name in ranked and first_version(file, name) == first:
             return name
     raise InputError(f"{file.path}: the router ranks no version of {skill_id!r}")
 
@@ -43,25 +44,13 @@ def next_version(file: cmf.CmfFile, skill_id: str) -> str:
     return next(name for n in count(2) if (name := f"{stem}-v{n}") not in file.skills)
 
 
-def _predecessor(file: cmf.CmfFile, skill_id: str) -> str | None:
-    origin, ids = file.skill(skill_id).get("origin"), list(file.skills)
-    replaced = origin.get("replaces") if isinstance(origin, dict) else None
-    return replaced if replaced in ids[: ids.index(skill_id)] else None
-
-
-def _first_version(file: cmf.CmfFile, skill_id: str) -> str:
-    while earlier := _predecessor(file, skill_id):
-        skill_id = earlier
-    return skill_id
-
-
 def append_version(path: StrPath, trial_path: StrPath, new_id: str) -> None:
     """Append the version that was fitted and gated in `trial_path`, a grown copy of `path`.
 
     If it is active there, it takes its predecessor's place. If not, routing stays as it is.
     """
     file, trial = cmf.open(path), cmf.open(trial_path)
-    record, old_id = trial.skill(new_id), _predecessor(trial, new_id)
+    record, old_id = trial.skill(new_id), predecessor(trial, new_id)
     assert old_id is not None
     detail, span = {"id": new_id, "replaces": old_id}, file.parts[0].envelope.header
 
@@ -94,7 +83,7 @@ def rollback(path: StrPath, skill_id: str, progress: Progress = silent) -> Json:
     """
     file = cmf.open(path)
     new_id = current_version(file, skill_id)
-    if (old_id := _predecessor(file, new_id)) is None:
+    if (old_id := predecessor(file, new_id)) is None:
         raise InputError(f"{path}: {new_id!r} replaced no skill, so there is nothing to restore")
     earlier = _header_before_swap(file, new_id)
     detail = {"restored": old_id, "retired": new_id, "refitted": earlier is None}

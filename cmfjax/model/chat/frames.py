@@ -100,13 +100,18 @@ class Frames:
         return self._own(dated=False)
 
     def for_learning(
-        self, rows: Sequence[Row], name: str | None = None, adopted: bool = False
+        self,
+        rows: Sequence[Row],
+        name: str | None = None,
+        adopted: bool = False,
+        generates: bool = True,
     ) -> Frame:
         """The frame in which to teach `rows`: the short `cmf-im-v1` unless they need more.
 
         An `adopted` skill was trained elsewhere, and so under the model's own template.
         """
         habits, fixed = Habits.of(rows, by_heart=not adopted), replace(self, dated=False)
+        habits = habits if generates else replace(habits, schema=None)
         if name == CLASSIC:
             name = CMF_IM_V1 if self._has_chatml else None
         elif name is None and self._has_chatml:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from cmfjax._io.files import Json
 from cmfjax._io.validation import Shape, check
+from cmfjax.data import schemas
 from cmfjax.data.answers import Answer, read_response
 from cmfjax.data.conversations import (
     Conversation,
@@ -15,11 +16,13 @@ from cmfjax.data.conversations import (
     has_tool_turns,
     with_system,
 )
-from cmfjax.data.messages import Message, signatures
+from cmfjax.data.manners import is_manner
+from cmfjax.data.messages import signatures
 from cmfjax.data.rows import Row
 from cmfjax.errors import UnsupportedError
+from cmfjax.model.chat.systems import Systems
 
-VERSION = 1
+VERSION = 2
 FEATURES = {
     "system": "a system prompt",
     "turns": "earlier turns",
@@ -36,6 +39,8 @@ class _Stored(Shape):
     calls: bool
     thinks: bool
     arguments: dict
+    systems: Systems | None = None
+    answers: dict | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,10 @@ class Habits:
     thinks: bool = False
     arguments: Json = field(default_factory=dict)
     """The template arguments that it always runs under."""
+    systems: Systems | None = None
+    """Version 1 did not record them, and takes any unless `fixed_system`."""
+    schema: Json | None = None
+    """What `schemas.learn` found in its answers."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], by_heart: bool = True) -> "Habits":
@@ -76,32 +85,48 @@ class Habits:
             calls=calls,
             thinks=thinks or bool(arguments["enable_thinking"]),
             arguments=arguments,
+            systems=Systems.of([r.system for r in requests if r.system is not None], len(rows)),
+            schema=schemas.learn(answers),
         )
 
     @classmethod
     def from_json(cls, stored: object, seen: frozenset[str]) -> "Habits":
-        if isinstance(stored, dict) and stored.get("version", VERSION) != VERSION:
+        if isinstance(stored, dict) and stored.get("version", VERSION) not in (1, VERSION):
             raise UnsupportedError(
                 f"a skill's frame has version {stored['version']!r:.20}; upgrade cmfjax"
             )
-        check(_Stored, stored, "origin.frame")
-        assert isinstance(stored, dict)
-        return cls(seen, **{key: stored[key] for key in _Stored.model_fields if key != "version"})
+        fields = {**vars(check(_Stored, stored, "origin.frame"))}
+        del fields["version"]
+        return cls(seen, schema=fields.pop("answers"), **fields)
 
     def to_json(self) -> Json:
-        return {"version": VERSION} | {k: v for k, v in vars(self).items() if k != "features"}
+        own = {name: getattr(self, name, None) for name in _Stored.model_fields}
+        systems = self.systems and self.systems.model_dump()
+        return own | {"version": VERSION, "systems": systems, "answers": self.schema}
 
     def applied(self, request: Conversation) -> Conversation:
         """`request` as the skill's training rows had it."""
-        request = as_conversation(with_system(request, self.system))
+        request = as_conversation(with_system(self._without_manner(request), self.system))
         return replace(request, tools=() if self.tools else request.tools, template_arguments="{}")
 
+    def knows(self, system: str) -> bool:
+        if self.systems:
+            return self.systems.include(system)
+        return system == self.system if self.fixed_system else "system" in self.features
+
+    def _without_manner(self, request: Conversation) -> Conversation:
+        """It changes no answer, and the skill was gated without it."""
+        if request.system is None or self.knows(request.system) or not is_manner(request.system):
+            return request
+        return replace(request, earlier=request.turns)
+
     def unseen(self, request: Conversation) -> str | None:
-        """Something in `request` that the skill never saw, in words."""
+        """Something in `request` that the skill never saw, and that may change the answer."""
+        request = self._without_manner(request)
         new, offered = features([request]) - self.features, signatures(request.tools)
         for feature in sorted(new):
             return FEATURES[feature]
-        if self.fixed_system and request.system not in (None, self.system):
+        if request.system is not None and not self.knows(request.system):
             return "this system prompt"
         if self.tools and offered and offered != self.tools:
             return "this set of tools"
@@ -119,20 +144,18 @@ class Habits:
         if lasting := self.unseen(self.trimmed(request)):
             return f"it never saw {lasting}; teach it with examples that have one"
         if unseen := self.unseen(request):
-            return f"it never saw {unseen}; pass --drop-unseen, or teach it with such examples"
+            return f"it never saw {unseen}; teach it with such examples, or pass --drop-unseen"
         return None
 
     def trimmed(self, request: Conversation) -> Conversation:
         """`request` without what the skill never saw, wherever it can do without."""
-        keeps_system = "system" in self.features and not self.fixed_system
-        system = request.system if keeps_system else None
-        turns = request.turns if "turns" in self.features else ()
+        knows = request.system is not None and self.knows(request.system)
+        earlier = request.earlier[:knows] + (request.turns if "turns" in self.features else ())
         tools = request.tools if "tools" in self.features else ()
         if self.tools:
             known = (tool for tool in tools if signatures([tool]).keys() <= self.tools.keys())
             tools = tuple(known) or tools
-        opening = () if system is None else (Message("system", system),)
-        return replace(request, earlier=(*opening, *turns), tools=tools)
+        return replace(request, earlier=earlier, tools=tools)
 
 
 def _called(answers: Sequence[Answer]) -> dict[str, list[str]]:

@@ -72,6 +72,11 @@ class Store:
         self._written: dict[str, Json] = {}
         """By run: the last checkpoint's state, if this connection wrote it."""
         uri = f"{Path(path).resolve().as_uri()}?mode={'rwc' if writable else 'ro'}"
+        if writable and not Path(path).exists():
+            with explain_os_errors("write", path):
+                Path(path).touch(
+                    0o600
+                )  # it holds every input, and SQLite's side files take its mode
         with self._explained():
             self._db = sqlite3.connect(uri, uri=True, timeout=30)
 

@@ -1,6 +1,7 @@
-"""Learning what a skill's follow-ups look like, from the conversations that it was taught."""
+"""Learning what a skill's follow-ups and earlier turns look like, from its conversations."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -8,12 +9,13 @@ from cmfjax import cmf
 from cmfjax._io.files import Json
 from cmfjax.data import Row
 from cmfjax.data.conversations import user_turns
-from cmfjax.data.rows import distinct, distinct_requests, shuffled
+from cmfjax.data.rows import distinct, distinct_requests, prompt_digest, shuffled
 from cmfjax.routing import Lanes
+from cmfjax.routing.earlier_turns import EarlierTurns
 from cmfjax.routing.follow_ups import FollowUps
 
 MIN_CONVERSATIONS = 6
-_MOST_GENERAL, _SHRINKAGE, _GENERAL_LEFT_OUT = 600, 0.3, 0.98
+_MOST_GENERAL, _SHRINKAGE, _MOST = 600, 0.3, 0.98
 
 
 def continuing(lanes: Lanes, skill: str, rows: Sequence[Row]) -> list[Row]:
@@ -26,27 +28,59 @@ def continuing(lanes: Lanes, skill: str, rows: Sequence[Row]) -> list[Row]:
 def fit_follow_ups(
     lanes: Lanes, skill: str, taught: Sequence[Row], general: Sequence[Row]
 ) -> FollowUps | None:
-    """Linear discriminant analysis. Other general prompts than it saw set the threshold."""
-    own = distinct(continuing(lanes, skill, taught))
+    """Other general prompts than the line saw set its threshold."""
+    own = [row.prompt for row in distinct(continuing(lanes, skill, taught))]
     if len(own) < MIN_CONVERSATIONS:
         return None
-    others = shuffled(distinct(general))[:_MOST_GENERAL]
-    phi = lanes.phi([row.prompt for row in (*own, *others)]).astype(np.float64)
-    inside, outside, held = phi[: len(own)], phi[len(own) :: 2], phi[len(own) + 1 :: 2]
+    inside, others = _phi(lanes, own), _general_phi(lanes, general)
+    direction, held = _discriminant(inside, others[::2]), others[1::2]
+    midway = (inside.mean(0) + held.mean(0)) @ direction / 2
+    threshold = max(midway, np.quantile(held @ direction, _MOST))
+    return FollowUps(*lanes.phi_source, direction.tolist(), float(threshold))
+
+
+def fit_earlier_turns(
+    lanes: Lanes, skill: str, taught: Sequence[Row], general: Sequence[Row]
+) -> EarlierTurns:
+    """Nearly all turns like those taught stay familiar, even if general prompts then are too."""
+    every = [Row(text) for row in distinct_requests(taught) for text in user_turns(row.request)]
+    counts, texts = (
+        Counter(row.digest for row in every),
+        [r.prompt for r in shuffled(distinct(every))],
+    )
+    other = [t for t, d in zip(texts, lanes.decide(texts), strict=True) if d.skill != skill]
+    repeated = sorted(digest for digest in map(prompt_digest, other) if counts[digest] > 1)
+    if len(other) - len(repeated) < MIN_CONVERSATIONS:
+        return EarlierTurns(repeated, None)
+    inside, others = _phi(lanes, other), _general_phi(lanes, general)
+    direction, held = _discriminant(inside[::2], others), inside[1::2]
+    midway = (held.mean(0) + others.mean(0)) @ direction / 2
+    threshold = min(midway, np.quantile(held @ direction, 1 - _MOST))
+    return EarlierTurns(
+        repeated, FollowUps(*lanes.phi_source, direction.tolist(), float(threshold))
+    )
+
+
+def _phi(lanes: Lanes, texts: Sequence[str]) -> np.ndarray:
+    return lanes.phi(texts).astype(np.float64)
+
+
+def _general_phi(lanes: Lanes, general: Sequence[Row]) -> np.ndarray:
+    return _phi(lanes, [row.prompt for row in shuffled(distinct(general))[:_MOST_GENERAL]])
+
+
+def _discriminant(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Fisher's, with the covariance shrunk."""
     spread = (np.cov(inside.T) + np.cov(outside.T)) / 2
     sphere = np.eye(len(spread)) * np.trace(spread) / len(spread)
     shrunk = (1 - _SHRINKAGE) * spread + _SHRINKAGE * sphere
     direction = np.linalg.solve(shrunk, inside.mean(0) - outside.mean(0))
-    direction = (direction / np.linalg.norm(direction)).round(6)
-    midway = (inside.mean(0) + held.mean(0)) @ direction / 2
-    threshold = max(midway, np.quantile(held @ direction, _GENERAL_LEFT_OUT))
-    layer, prefix = lanes.phi_source
-    return FollowUps(layer, prefix, direction.tolist(), float(threshold))
+    return (direction / np.linalg.norm(direction)).round(6)
 
 
-def store_follow_ups(file: cmf.CmfFile, skill: str, rule: FollowUps) -> None:
+def store_rules(file: cmf.CmfFile, skill: str, rules: Mapping[str, Json]) -> None:
     def store(header: Json) -> None:
         [record] = (record for record in header["skills"] if record["id"] == skill)
-        record["origin"]["follow_ups"] = rule.to_json()
+        record["origin"] |= rules
 
     cmf.update_header(file.path, store)

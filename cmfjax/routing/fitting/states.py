@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from cmfjax._io.caching import open_cache
+from cmfjax._io import caching
 from cmfjax._io.files import sha256_json
 from cmfjax._io.progress import Progress, silent
 from cmfjax.cmf.encoder import ENCODER
@@ -43,15 +43,16 @@ class CachedFeatures(Features):
             source = [self.backbone_digest, describe_path(config), [*prefix_ids]]
         context = sha256_json(source)
         keys = [sha256_json([context, text]) for text in texts]
-        with open_cache(self.folder) as cache:
-            stored = {n: [cache.get(f"{key}:{n}") for key in keys] for n in layers}
-            missing = [i for i in range(len(texts)) if any(stored[n][i] is None for n in layers)]
-            found = super().read([texts[i] for i in missing], every, prefix_ids, progress)
-            with cache.transact():
-                for layer, phi in found.items():
-                    for index, row in zip(missing, phi, strict=True):
-                        cache.set(f"{keys[index]}:{layer}", row.tobytes())
-                        if layer in stored:
-                            stored[layer][index] = row.tobytes()
-        shape = (len(texts), width)
-        return {n: np.frombuffer(b"".join(stored[n]), np.float32).reshape(shape) for n in layers}
+        names = [f"{key}:{n}" for n in layers for key in keys]
+        stored = {k: v for k, v in zip(names, caching.recall(self.folder, names), strict=True) if v}
+        missing = [i for i, k in enumerate(keys) if any(f"{k}:{n}" not in stored for n in layers)]
+        found = super().read([texts[i] for i in missing], every, prefix_ids, progress)
+        new = {
+            f"{keys[index]}:{layer}": row.tobytes()
+            for layer, phi in found.items()
+            for index, row in zip(missing, phi, strict=True)
+        }
+        caching.keep(self.folder, new)
+        stored |= new
+        joined = {n: b"".join(stored[f"{key}:{n}"] for key in keys) for n in layers}
+        return {n: np.frombuffer(joined[n], np.float32).reshape(len(texts), width) for n in layers}

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from cmfjax._io.files import Json
 from cmfjax.data import Row
-from cmfjax.model.chat.frame import Frame
 from cmfjax.skills.lora.adapter import Adapter, append_adapter
 from cmfjax.teach.methods.method import Method
 from cmfjax.teach.preflight.costs import Demand
@@ -21,6 +20,7 @@ class AdoptionSettings:
 
 class Adoption(Method):
     name, Settings = "adapter", AdoptionSettings
+    is_adopted = True
 
     def __init__(self, settings: AdoptionSettings, train: Sequence[Row]) -> None:
         assert settings.adapter is not None
@@ -28,7 +28,7 @@ class Adoption(Method):
 
     def stages(self, shop: Workshop) -> dict[str, Stage]:
         def adopt(done: Json) -> Json:
-            start = shop.start_candidate(self.frame(shop))
+            start = shop.start_candidate()
             append_adapter(shop.candidate, shop.run.id, self._adapter, *start)
             return self._adapter.describe()
 
@@ -37,9 +37,6 @@ class Adoption(Method):
     def demand(self, shop: Workshop) -> Demand:
         self._adapter.check_fits(shop.reference.file)
         return Demand(adapter_bytes=self._adapter.nbytes)
-
-    def frame(self, shop: Workshop) -> Frame:
-        return shop.reference.frames.for_learning(shop.inputs.train, shop.run.frame, True)
 
     def describe(self) -> Json:
         return super().describe() | {"adapter_sha256": self._adapter.sha256}

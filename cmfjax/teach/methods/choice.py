@@ -9,8 +9,10 @@ from cmfjax.cmf import CmfFile
 from cmfjax.cmf.encoder import ENCODER, router_layer
 from cmfjax.data import Row, responses
 from cmfjax.data.answers import CALL, END_THINK
-from cmfjax.data.conversations import features
+from cmfjax.data.conversations import as_conversation, features
 from cmfjax.data.labelling import Labelling
+from cmfjax.data.manners import is_manner
+from cmfjax.data.rows import decided_by_context
 from cmfjax.errors import InputError
 from cmfjax.model.encoder.choosing import encoder_for
 from cmfjax.model.encoder.stored import StoredEncoder
@@ -73,6 +75,9 @@ def _against_labels(config: TeachConfig, train: Sequence[Row]) -> str:
         return f", but {' or '.join(given)} was given"
     if features(row.request for row in train) & {"turns", "results"}:
         return ", but may depend on earlier turns"
+    systems = {as_conversation(row.request).system or "" for row in train}
+    if len({"" if is_manner(text) else text for text in systems}) > 1 or decided_by_context(train):
+        return ", but may depend on the system prompt"
     if any(tag in text for text in responses.answers(train) for tag in (CALL, END_THINK)):
         return ", but call tools or think"
     return ""

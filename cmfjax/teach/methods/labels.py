@@ -12,7 +12,7 @@ from cmfjax._io.files import Json
 from cmfjax.cmf.encoder import ENCODER
 from cmfjax.data import Row
 from cmfjax.data.labelling import Labelling
-from cmfjax.data.rows import distinct
+from cmfjax.data.rows import decided_by_context, distinct
 from cmfjax.errors import InputError
 from cmfjax.model.chat.frame import Frame
 from cmfjax.model.encoder.network import adapted, meaning
@@ -44,7 +44,7 @@ class Labels(Method):
     name, Settings = "labels", LabelSettings
     # The head turns them away itself, at less cost in recall than the router.
     routes_near_misses = False
-    reads_encoder = True
+    reads_encoder, generates = True, False
 
     def __init__(self, settings: LabelSettings, train: Sequence[Row]) -> None:
         count = len(Labelling.of(train).names)
@@ -54,6 +54,11 @@ class Labels(Method):
             )
         if count < 2:
             raise InputError("a label skill needs at least two different responses")
+        if conflict := next(iter(decided_by_context(train)), None):
+            raise InputError(
+                f"{conflict.place}: its label depends on its system prompt or earlier turns, and a "
+                "label head reads only the last message; pass --method lora"
+            )
         self.settings = settings
 
     def stages(self, shop: Workshop) -> dict[str, Stage]:
@@ -112,7 +117,7 @@ class Labels(Method):
             head.tensors["asking"] = letters.fit_asking(inputs.general, partial(_states, shop))
         reading = {"state_layers": layers, "prefix_ids": prefix, "by_passage": by_passage}
         head = replace(head, settings={"tuning_rank": 0} | reading | head.settings)
-        start = shop.start_candidate(self.frame(shop))
+        start = shop.start_candidate()
         append_label_skill(shop.candidate, shop.run.id, head, *start)
         return head.measured
 

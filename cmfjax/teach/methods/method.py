@@ -23,6 +23,9 @@ class Method(ABC):
     """Whether the router must turn near misses away, as the skill does not."""
     reads_encoder: ClassVar[bool] = False
     """Whether the skill does, and not only its router."""
+    generates: ClassVar[bool] = True
+    is_adopted: ClassVar[bool] = False
+    """Whether the skill was trained elsewhere."""
     settings: Any
 
     @abstractmethod
@@ -32,10 +35,6 @@ class Method(ABC):
     @abstractmethod
     def demand(self, shop: Workshop) -> Demand:
         """What those stages will need, for the preflight."""
-
-    def frame(self, shop: Workshop) -> Frame:
-        """The frame that the skill learns, with its system prompt if it has one."""
-        return shop.reference.frames.for_learning(shop.inputs.train, shop.run.frame, False)
 
     def sees(self, frame: Frame, row: Row) -> dict[str, str]:
         """An example, decoded from the very ids that are trained on."""

@@ -14,6 +14,7 @@ from cmfjax._io.files import Json
 from cmfjax._numeric.integers import ceil_div
 from cmfjax.data import Row, responses
 from cmfjax.data.rows import shuffled
+from cmfjax.data.swaps import with_swapped_values
 from cmfjax.model.packing import Example
 from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.teach.examples import general_examples, in_bare_frame, ordinary_prompts, task_examples
@@ -134,13 +135,13 @@ class Stepwise(Method):
 
     def _lesson(self, shop: Workshop) -> tuple[list[Example], Recipe]:
         if self._task is None:
-            self._task = task_examples(shop.inputs.train, self.frame(shop))
+            self._task = task_examples(shop.inputs.train, shop.frame)
         header = shop.reference.file.header
         return self._task, self.recipe(self._task, header, shop.run.seed, shop.router.phi_layer)
 
     def _replies(self, shop: Workshop, done: Json) -> Json:
         """The backbone's greedy replies to general prompts: some to train on, others as anchors."""
-        inputs, frame, length = shop.inputs, self.frame(shop), shop.run.reply_tokens
+        inputs, frame, length = shop.inputs, shop.frame, shop.run.reply_tokens
         if not self.settings.retention_weight:
             # Nothing then holds general replies, so the canaries watch the task's.
             rows = shuffled(inputs.calibration or inputs.train)[: self.pace.anchors]
@@ -161,7 +162,16 @@ class Stepwise(Method):
         return {"anchors": pairs[:anchors], "retention": pairs[anchors:]}
 
     def _train(self, shop: Workshop, done: Json) -> Json:
-        learner, frame, (task, recipe) = shop.learner, self.frame(shop), self._lesson(shop)
+        learner, frame, recipe, rows = (
+            shop.learner,
+            shop.frame,
+            self._lesson(shop)[1],
+            shop.inputs.train,
+        )
+        passes = ceil_div(recipe.steps * recipe.batch_size, len(rows)) if self.writes else 1
+        longest = max(len(example.inputs) for example in self._lesson(shop)[0])
+        varied = task_examples(with_swapped_values(rows, passes, recipe.seed), frame)
+        task = [example for example in varied if len(example.inputs) <= longest]
         trained = train_skill(
             learner.lane(),
             task,
@@ -174,7 +184,7 @@ class Stepwise(Method):
             max_seconds=60 * (self.settings.max_minutes or math.inf),
         )
         if not trained.log["failure"]:
-            contract, origin = shop.start_candidate(frame)
+            contract, origin = shop.start_candidate()
             origin |= {key: getattr(recipe, key) for key in ("steps", "learning_rate", "seed")}
             recipe.form.append(shop.candidate, shop.run.id, trained.params, contract, origin)
         shape = {"layers": list(recipe.layers), "rank": recipe.rank}

@@ -11,13 +11,15 @@ from typing import NamedTuple
 from cmfjax._io.files import Json
 from cmfjax._numeric.stats import lower95, upper95
 from cmfjax.data import Row
+from cmfjax.data.families import families
 from cmfjax.data.rows import distinct
-from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.model.chat.frame import Frame
+from cmfjax.data.values import list_lines
+from cmfjax.errors import InputError
 from cmfjax.model.settings import BF16
 from cmfjax.routing import Lanes
 from cmfjax.routing.fitting.thresholds import MIN_RECALL
-from cmfjax.teach.examples import MAX_EXAMPLE_TOKENS
+from cmfjax.teach.inputs import without
+from cmfjax.teach.lengths import framed
 from cmfjax.teach.methods.method import Method
 from cmfjax.teach.preflight import machine
 from cmfjax.teach.preflight.costs import Lengths, Size, Workload
@@ -44,17 +46,12 @@ class _Framed(NamedTuple):
 def preflight(shop: Workshop, method: Method, identity_tokens: int) -> Json:
     """The estimate, with `lines` to show the user. No weight is loaded."""
     run, inputs, lanes = shop.run, shop.inputs, shop.reference
-    demand, skill_frame = method.demand(shop), method.frame(shop)
-    framed = {
-        name: _frame(lanes, skill_frame, name, rows, identity_tokens)
+    demand, room = method.demand(shop), identity_tokens + 1
+    sets = {
+        name: _measure(lanes, [_Framed(r, *framed(shop.set_frames[name], r, room)) for r in rows])
         for name, rows in inputs.sets.items()
         if rows
     }
-    # The encoder reads a message of any length, so only what the backbone must run has a limit.
-    unlimited = method.reads_encoder and shop.encoder and shop.routes_by_encoder
-    limited = [framed["general_gate"]] if unlimited else framed.values()
-    _refuse_long_rows(lanes, [row for rows in limited for row in rows])
-    sets = {name: _measure(lanes, rows) for name, rows in framed.items()}
     size = Size.of(lanes.file, lanes.config)
     encoder = shop.file_encoder if shop.encoder or shop.routes_by_encoder else None
     routing = (
@@ -73,16 +70,18 @@ def preflight(shop: Workshop, method: Method, identity_tokens: int) -> Json:
         f"({available / _GB:.1f} GB are available)."
     )
     warnings = (
-        few_examples(len(distinct(inputs.gate))),
+        left_out(inputs.describe()["left_out"]),
+        few_examples(len(families(distinct(without(inputs.gate, inputs.copies))))),
         repeated_examples(inputs.repeats()),
         overlap_advice(inputs.overlap, inputs.gates_on_built_in),
     )
     unused = [f"Unused columns of {file}: {names}." for file, names in inputs.unused.items()]
-    first = _first_example(inputs.train[0], method.sees(skill_frame, inputs.train[0]))
+    first = _first_example(inputs.train[0], method.sees(shop.frame, inputs.train[0]))
     return {
         "lines": [
             *_sources(shop, method),
             *method.remarks(shop),
+            *_schema(shop),
             cost,
             *filter(None, warnings),
             *unused,
@@ -105,10 +104,31 @@ def _sources(shop: Workshop, method: Method) -> list[str]:
     return [f"Encoder: {shop.file_encoder.settings['name']}, for {' and '.join(readers)}.{tied}"]
 
 
+def _schema(shop: Workshop) -> list[str]:
+    if not (shop.frame.habits and (schema := shop.frame.habits.schema)):
+        return []
+    forms = {"json": "JSON of the examples' schema", "calls": "tool calls", "text": "plain text"}
+    return [f"Each answer is held to: {' or '.join(forms[f] for f in forms if schema.get(f))}."]
+
+
 def _first_example(row: Row, parts: dict[str, str]) -> str:
     """Quoted, so that spacing shows."""
     title = f"The first example ({Path(row.file).name} line {row.line}), as the model sees it:"
     return "\n".join([title, *(f"  {name:<8}{text!r}" for name, text in parts.items())])
+
+
+def left_out(lines: Json) -> str | None:
+    """From `Inputs.describe`."""
+    causes = {
+        "too_long": "Too long for this model, and left out",
+        "copies": "Near copies of taught examples, and so not counted by the gates",
+    }
+    found = [
+        f"{cause}: {file} {list_lines(own)}."
+        for name, cause in causes.items()
+        for file, own in lines[name].items()
+    ]
+    return " ".join(found) or None
 
 
 def few_examples(count: int) -> str | None:
@@ -142,38 +162,6 @@ def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{round(seconds, -1):.0f} seconds"
     return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"
-
-
-def _frame(
-    lanes: Lanes, skill_frame: Frame, name: str, rows: Sequence[Row], identity_tokens: int
-) -> list[_Framed]:
-    is_example = name in ("train", "calibration", "gate")
-    frame = skill_frame if is_example or name == "general" else lanes.frame
-
-    def framed(row: Row) -> _Framed:
-        try:
-            prompt = frame.encode_prompt(row.request)
-        except UnsupportedError as error:
-            raise InputError(f"{row.place}: {error}") from None
-        if is_example:
-            return _Framed(row, prompt, len(frame.encode_reply(row.response or "")))
-        return _Framed(row, prompt, identity_tokens + 1)
-
-    return [framed(row) for row in rows]
-
-
-def _refuse_long_rows(lanes: Lanes, rows: Sequence[_Framed]) -> None:
-    limit = min(lanes.config.max_positions, MAX_EXAMPLE_TOKENS)
-    long = sorted((r for r in rows if r.tokens > limit), key=lambda r: (r.row.file, r.row.line))
-    if not long:
-        return
-    first, *others = long
-    places = ", ".join(f"{Path(r.row.file).name} line {r.row.line}" for r in others[:_SHOWN])
-    more = f". Other rows too long: {len(others)} ({places}{', ...' * (len(others) > _SHOWN)})"
-    raise InputError(
-        f"{first.row.place}: {first.tokens} tokens, and the limit is {limit}; "
-        f"shorten or remove it{more if others else ''}"
-    )
 
 
 def _measure(lanes: Lanes, rows: Sequence[_Framed]) -> Lengths:

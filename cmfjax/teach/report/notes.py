@@ -6,7 +6,7 @@ from cmfjax._io.files import Json
 from cmfjax.cmf.status import Status
 from cmfjax.gates.checks.quality_words import central, interval, metric_label
 from cmfjax.gates.table import read_all
-from cmfjax.teach.preflight.estimate import few_examples, repeated_examples
+from cmfjax.teach.preflight.estimate import few_examples, left_out, repeated_examples
 
 _FEW_A_LABEL, _SHOWN = 20, 3
 
@@ -23,6 +23,7 @@ def notes(report: Json) -> list[Json]:
         "Cheap baseline": _cheap(report["gates"]["quality"]),
         "Replacement": report["replacement"] and _replacement(report),
         "Few examples": few_examples(report["gates"]["g3_recall"]["n"]),
+        "Left out": left_out(report["data"]["left_out"]),
         "Repeats": repeated_examples(report["data"]["repeats"]),
         "Gate reuse": _reuse(report["gate_uses"]),
     }

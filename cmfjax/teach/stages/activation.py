@@ -4,6 +4,7 @@ import shutil
 
 from cmfjax import cmf
 from cmfjax._io.files import Json
+from cmfjax.cmf.append import drop_drafts
 from cmfjax.cmf.status import Status
 from cmfjax.gates.lifecycle.activation import set_status
 from cmfjax.gates.lifecycle.regate import reactivate
@@ -25,6 +26,8 @@ def activate(shop: Workshop, measured: Json) -> Json:
     if shop.run.replace:
         shutil.copyfile(shop.sealed, shop.finished)
         append_version(shop.finished, shop.candidate, shop.run.id)
+    else:
+        drop_drafts(shop.candidate)
     skills = cmf.open(shop.finished).skills
     statuses = {name: skill.get("status") for name, skill in skills.items()}
     return {"status": status.value, "verdicts": verdicts(results, earlier), "skills": statuses}

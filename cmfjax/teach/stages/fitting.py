@@ -1,4 +1,4 @@
-"""Fitting the router, and the rule for follow-ups."""
+"""Fitting the router, and the rules for conversations."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,12 @@ from cmfjax.data.conversations import user_turns
 from cmfjax.data.rows import distinct
 from cmfjax.gates.gate import gate_lanes, share_backbone
 from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
-from cmfjax.routing.fitting.follow_ups import continuing, fit_follow_ups, store_follow_ups
+from cmfjax.routing.fitting.follow_ups import (
+    continuing,
+    fit_earlier_turns,
+    fit_follow_ups,
+    store_rules,
+)
 from cmfjax.routing.fitting.search import Fixed
 from cmfjax.routing.fitting.thresholds import Goal
 from cmfjax.teach.preflight.machine import return_freed_memory
@@ -44,21 +49,22 @@ def fit(shop: Workshop, near_misses: bool) -> Json:
         near_miss=left_alone("near_miss") if near_misses and inputs.near_miss else None,
         leave_out=[run.replace] if run.replace else [],
     )
-    _fit_follow_ups(shop, seen)
+    _fit_conversations(shop, seen)
     return fitted
 
 
-def _fit_follow_ups(shop: Workshop, taught: Sequence[Row]) -> None:
-    """Only if the gate has conversations with which to measure the rule."""
+def _fit_conversations(shop: Workshop, taught: Sequence[Row]) -> None:
     inputs, skill = shop.inputs, shop.run.id
     if not any(user_turns(row.request) for row in taught):
         return
     lanes = gate_lanes(shop.candidate, include_quarantine=True, packed=shop.run.packed)
     share_backbone(lanes, shop.reference)
-    if not continuing(lanes, skill, [*inputs.gate, *inputs.follow_up_gate]):
-        return
-    if rule := fit_follow_ups(lanes, skill, taught, inputs.general):
-        store_follow_ups(lanes.file, skill, rule)
+    rules = {"earlier_turns": fit_earlier_turns(lanes, skill, taught, inputs.general).to_json()}
+    # Only if the gate has conversations with which to measure the rule.
+    is_measured = continuing(lanes, skill, [*inputs.gate, *inputs.follow_up_gate])
+    if is_measured and (rule := fit_follow_ups(lanes, skill, taught, inputs.general)):
+        rules["follow_ups"] = rule.to_json()
+    store_rules(lanes.file, skill, rules)
 
 
 def _for_evidence(rows: Sequence[Row]) -> list[Row]:

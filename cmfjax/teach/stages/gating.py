@@ -53,7 +53,7 @@ def run_gates(shop: Workshop, settings: GateSettings, metric: Metric | None) -> 
         conversations=inputs.follow_up_gate,
         allow_worse=settings.allow_worse,
         min_score=settings.min_score,
-        train_rows=inputs.taught if is_labels else inputs.train,
+        train_rows=inputs.taught,
         cache=shop.cache,
     )
     reports = {}

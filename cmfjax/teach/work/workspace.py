@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cmfjax._io import hosts
-from cmfjax._io.files import Json, exclusive, explain_os_errors, finite_json
+from cmfjax._io.files import Json, exclusive, explain_os_errors, finite_json, private_folder
 from cmfjax.errors import InputError
 from cmfjax.replay import Plan, Runner
 
@@ -65,7 +65,7 @@ def open_workspace(folder: Path, identity: str, keep: bool = False) -> Iterator[
     if folder.exists() and not marker.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is in the way, and is not a cmfjax work folder; move it")
     with explain_os_errors("work in", folder):
-        folder.mkdir(exist_ok=True)
+        private_folder(folder)
         busy = f"{folder} is locked: another teach is writing this output"
         with ExitStack() as afterwards, marker.open("a+") as lock, exclusive(lock, busy):
 

@@ -1,0 +1,187 @@
+"""A skill's learned schema as a grammar for its whole reply, in llguidance's Lark.
+
+The model keeps the spacing and the order of keys that it learned, which llguidance's own JSON
+grammar would fix. Everything has a bound, so that even a poor model's answer ends.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from itertools import combinations
+
+from cmfjax._io.files import Json
+from cmfjax.data.answers import END_THINK, THINK, with_calls
+from cmfjax.data.conversations import Request, as_conversation
+from cmfjax.data.messages import ToolCall, json_text, signatures
+from cmfjax.errors import FormatError
+from cmfjax.model.chat.frame import Frame
+from cmfjax.model.chat.vocabulary import any_of
+
+_PROBE = '{"zq": 1}'
+_INTEGER = r"-?(0|[1-9][0-9]{0,29})"
+_SCALARS = {
+    "boolean": '("true" | "false")',
+    "null": '"null"',
+    "integer": f"/{_INTEGER}/",
+    "number": rf"/{_INTEGER}(\.[0-9]{{1,20}})?([eE][+-]?[0-9]{{1,3}})?/",
+}
+_CHARACTER = r'([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})'
+_SPACE = r"SPACE: / |\n[ \t]{0,64}/"
+_MOST_TRACKED, _LONGEST_UNKNOWN = 6, 64
+
+
+def reply_grammar(frame: Frame, request: Request, is_special: Callable[[int], bool]) -> str | None:
+    """None if the skill learned no schema, or its template writes calls other than as JSON."""
+    if not (frame.habits and (schema := frame.habits.schema)):
+        return None
+    try:
+        return _Writer(frame, request, is_special).reply(schema)
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError):
+        raise FormatError("the schema that this skill stores is damaged") from None
+
+
+class _Writer:
+    def __init__(self, frame: Frame, request: Request, is_special: Callable[[int], bool]) -> None:
+        self._frame, self._request, self._is_special = frame, as_conversation(request), is_special
+        self._rules: dict[str, str] = {}
+        # A value may be copied from the request, however long that is.
+        self._given = max(len(message.content) for message in self._request.messages)
+
+    def reply(self, schema: Json) -> str | None:
+        habits, options = self._frame.habits, []
+        assert habits is not None
+        before, after = self._around("zq", ["zq"])
+        if schema["json"]:
+            options.append(self._value(schema["json"]))
+        if schema["text"]:
+            options.append(r"/[^{\[<\s](?s:.*)/")
+        options = [f"{self._text(before)} {option} {self._text(after)}" for option in options]
+        if schema["calls"]:
+            tools = {name: self._value(own) for name, own in schema["calls"].items()}
+            if not habits.tools and (offered := signatures(self._request.tools)):
+                tools = dict.fromkeys(offered, self._anything("object"))
+            if (calls := self._calls(tools, schema["most_calls"])) is None:
+                return None
+            options.append(calls)
+        start = f"start: {self._thought() if habits.thinks else ''} {_any(options)}"
+        return "\n".join([start, _SPACE, *(f"{n}: {body}" for body, n in self._rules.items())])
+
+    def _thought(self) -> str:
+        if self._text(END_THINK).startswith("<["):
+            return f"({self._text(THINK)}? /(?s:.*)/ {self._text(END_THINK)} /\\n{{0,2}}/)?"
+        self._rules[rf"/(?s:.*){END_THINK.replace('/', '[/]')}/"] = "thought[lazy]"
+        return r"thought /\n{0,2}/"
+
+    def _around(self, reply: str, marks: Iterable[str]) -> list[str]:
+        """What the frame writes for `reply` before, between and after `marks`, less any thought."""
+        text = self._frame.decode(self._frame.encode_reply(reply))
+        if self._frame.habits and self._frame.habits.thinks:
+            text = text.rpartition(END_THINK)[2].lstrip("\n")
+        return re.split("|".join(map(re.escape, marks)), text)
+
+    def _calls(self, tools: dict[str, str], most: int) -> str | None:
+        """The text before a call's arguments holds its name, and that after them may too."""
+        first, later = [], []
+        for name, arguments in tools.items():
+            probes = [ToolCall(name, _PROBE)] * (2 if most > 1 else 1)
+            parts = self._around(with_calls("", probes), [_PROBE])
+            if len(parts) != len(probes) + 1:
+                return None
+            first.append(f"{self._text(parts[0])} {arguments}")
+            later.append(f"{self._text(parts[1])} {arguments}")
+        more = f"{self._rule(_any(later))}{{0,{2 * most}}}" if most > 1 else ""
+        return f"{_any(first)} {more} {self._text(parts[-1])}"
+
+    def _text(self, text: str) -> str:
+        pieces = re.split(f"({any_of(self._frame.vocabulary.added).pattern})", text)
+
+        def piece(part: str) -> str:
+            token = self._frame.tokenizer.token_to_id(part)
+            return f"<[{token}]>" if token is not None and self._is_special(token) else _quote(part)
+
+        return " ".join(map(piece, filter(None, pieces)))
+
+    def _rule(self, body: str) -> str:
+        return self._rules.setdefault(body, f"r{len(self._rules)}")
+
+    def _value(self, schema: Json) -> str:
+        if "anyOf" in schema:
+            return self._rule(_any(map(self._value, schema["anyOf"])))
+        if (kind := schema.get("type")) is None:
+            return self._anything(None)
+        if kind in _SCALARS:
+            return _SCALARS[kind]
+        if kind == "string":
+            return self._string(schema["longest"])
+        if "properties" in schema:
+            return self._rule(f'"{{" SPACE? {self._pairs(schema)} "}}"')
+        if kind == "array":
+            item, (opener, closer) = self._value(schema["items"]), "[]"
+        else:
+            value = self._value(schema["additionalProperties"])
+            item, (opener, closer) = _pair(self._string(_LONGEST_UNKNOWN), value), "{}"
+        most = max(2 * schema["longest"] + 2, self._given // 2)
+        return self._rule(f'"{opener}" SPACE? {self._some(item, most)}? "{closer}"')
+
+    def _string(self, longest: int) -> str:
+        return f'/"{_CHARACTER}{{0,{max(2 * longest + 8, self._given)}}}"/'
+
+    def _anything(self, kind: str | None) -> str:
+        return self._rule(f"%json {json.dumps({'type': kind} if kind else {})}")
+
+    def _some(self, item: str, most: int) -> str:
+        return f'({item} ("," SPACE? {item}){{0,{most}}} SPACE?)'
+
+    def _pairs(self, schema: Json) -> str:
+        pairs = {
+            key: self._rule(_pair(_key(key), self._value(own)))
+            for key, own in schema["properties"].items()
+        }
+        required = [key for key in pairs if key in schema["required"]]
+        if not pairs:
+            return ""
+        if schema["order"]:
+            return self._in_order([(pairs[key], key in required) for key in schema["order"]])
+        # The states double with each required key, so only the first few are tracked.
+        needed = [pairs[key] for key in required[:_MOST_TRACKED]]
+        free = [pair for pair in pairs.values() if pair not in needed]
+        if not needed:
+            return f"{self._some(self._rule(_any(free)), len(free))}?"
+        return self._in_any_order(needed, free)
+
+    def _in_order(self, pairs: list[tuple[str, bool]]) -> str:
+        openings = []
+        for place, (pair, is_required) in enumerate(pairs):
+            rest = (f'("," SPACE? {p}){"" if needed else "?"}' for p, needed in pairs[place + 1 :])
+            openings.append(f"{pair} {' '.join(rest)} SPACE?")
+            if is_required:
+                return _any(openings)
+        return f"{_any(openings)}?"
+
+    def _in_any_order(self, needed: list[str], free: list[str]) -> str:
+        other = self._rule(_any(free)) if free else None
+        before = f'({other} "," SPACE?){{0,{len(free)}}}' if other else ""
+        rules: dict[frozenset[str], str] = {}
+        for size in range(1, len(needed) + 1):
+            for left in combinations(needed, size):
+                rests = (rules.get(frozenset(left) - {pair}) for pair in left)
+                ways = (f'{p} "," SPACE? {r}' if r else p for p, r in zip(left, rests, strict=True))
+                rules[frozenset(left)] = self._rule(f"{before} {_any(ways)}")
+        after = f'("," SPACE? {other}){{0,{len(free)}}}' if other else ""
+        return f"{rules[frozenset(needed)]} {after} SPACE?"
+
+
+def _pair(key: str, value: str) -> str:
+    return f'{key} " "? ":" SPACE? {value}'
+
+
+def _key(key: str) -> str:
+    return _any(map(_quote, dict.fromkeys([json_text(key), json.dumps(key)])))
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _any(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
