@@ -87,6 +87,17 @@ def frozen_with_regression(lanes, train, test):
     return peer.score(asked, [row.response for row in test])
 
 
+def on_the_whole_file(lanes, test, judged):
+    """As published figures are. The gate leaves out near copies, and has scored the others."""
+    scores = {row["prompt"]: (row["score_routed"], row["score_after"]) for row in judged}
+    rest = [row for row in test if row.prompt not in scores]
+    sides = (lanes.decide([row.prompt for row in rest], route) for route in ("auto", "labels"))
+    for row, *both in zip(rest, *sides, strict=True):
+        scores[row.prompt] = [bool(d.skill) and d.choice.label == row.response for d in both]
+    routed, pinned = np.mean([*scores.values()], 0)
+    return {"whole file, routed": routed, "whole file, pinned": pinned}
+
+
 def without_the_router(lanes, test, outside):
     """As CLINC150 is usually scored, by the classifier's own thresholds."""
     own, others = (lanes.decide(texts, "labels") for texts in ([r.prompt for r in test], outside))
@@ -115,6 +126,7 @@ def measure(name, args, folder):
         "TF-IDF": quality["baselines"]["tfidf"]["rate"],
     }
     lanes = Lanes(report["out"], include_quarantine=True)
+    found |= on_the_whole_file(lanes, distinct(sets["gate_examples"]), quality["rows"])
     if args.peer:
         train = sets["examples"] + sets.get("calibration_examples", [])
         found["the encoder with regression"] = frozen_with_regression(

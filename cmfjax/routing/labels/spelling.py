@@ -38,6 +38,8 @@ def spelling_features(texts: Sequence[str], buckets: int) -> sparse.csr_array:
 
 def weigh(spelling: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
     """Rows of unit length in which rare pieces count for more, and each bucket's rarity."""
-    rarity = (np.log((1 + spelling.shape[0]) / (1 + spelling.sum(0))) + 1).astype(np.float32)
+    # A new prompt's own pieces must weigh as an example's do, or it would seem stranger than one.
+    holders = np.maximum(spelling.sum(0), 1)
+    rarity = (np.log((1 + spelling.shape[0]) / (1 + holders)) + 1).astype(np.float32)
     weighted = spelling @ sparse.diags_array(rarity)
     return sparse.diags_array(1 / np.sqrt(weighted.power(2).sum(1) + 1e-12)) @ weighted, rarity
