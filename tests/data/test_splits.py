@@ -1,4 +1,3 @@
-import json
 import random
 from collections import Counter
 
@@ -8,7 +7,6 @@ from cmfjax.data import Row, builtin, read_examples, read_prompts
 from cmfjax.data.families import families, near_copies
 from cmfjax.data.rows import distinct, normalise
 from cmfjax.data.splits import split
-from cmfjax.data.swaps import with_swapped_values
 
 SHARES = {"gate": 0.15, "calibration": 0.1}
 BICYCLE = read_examples(builtin.BICYCLE)
@@ -67,17 +65,6 @@ def test_near_copies_are_those_that_comparing_every_pair_finds():
         alike = (i for i in expected if len(words & sets[i]) >= 0.8 * len(words | sets[i]))
         expected.setdefault(next(alike, index), []).append(index)
     assert near_copies([Row(" ".join(words)) for words in sets]) == [*expected.values()]
-
-
-def test_values_are_swapped_only_where_nothing_else_depends_on_them():
-    towns = ("Graz", "Brno", "Cork", "Lyon")
-    copied = [Row(f"{n} days in {t}", f'{{"to": "{t}", "days": {n}}}') for n, t in enumerate(towns)]
-    derived = [Row(f"rain in {t}", f"to={t}; code={t[:2]}") for t in towns]
-    rows = with_swapped_values(copied + derived, 9)
-    assert len(rows) == 72 and rows[:8] == copied + derived
-    new = {*rows} - {*copied, *derived}
-    assert len(new) > 5
-    assert all("{days} days in {to}".format(**json.loads(r.response)) == r.prompt for r in new)
 
 
 @pytest.mark.parametrize(("a", "b"), [("2-2", "2*2"), ("1.5", "15"), ("???", "!!!")])

@@ -14,7 +14,6 @@ from cmfjax._io.files import Json
 from cmfjax._numeric.integers import ceil_div
 from cmfjax.data import Row, responses
 from cmfjax.data.rows import shuffled
-from cmfjax.data.swaps import with_swapped_values
 from cmfjax.model.packing import Example
 from cmfjax.skills.tuning.training import Recipe, train_skill
 from cmfjax.teach.examples import general_examples, in_bare_frame, ordinary_prompts, task_examples
@@ -162,16 +161,7 @@ class Stepwise(Method):
         return {"anchors": pairs[:anchors], "retention": pairs[anchors:]}
 
     def _train(self, shop: Workshop, done: Json) -> Json:
-        learner, frame, recipe, rows = (
-            shop.learner,
-            shop.frame,
-            self._lesson(shop)[1],
-            shop.inputs.train,
-        )
-        passes = ceil_div(recipe.steps * recipe.batch_size, len(rows)) if self.writes else 1
-        longest = max(len(example.inputs) for example in self._lesson(shop)[0])
-        varied = task_examples(with_swapped_values(rows, passes, recipe.seed), frame)
-        task = [example for example in varied if len(example.inputs) <= longest]
+        learner, frame, (task, recipe) = shop.learner, shop.frame, self._lesson(shop)
         trained = train_skill(
             learner.lane(),
             task,
