@@ -24,6 +24,7 @@ from cmfjax.engine import generation
 from cmfjax.engine.schemas import SCHEMA_TOKENS, Constraint
 from cmfjax.errors import InputError
 from cmfjax.model import Model
+from cmfjax.model.chat.habits import Habits
 from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn.forward import check_prompts
@@ -278,8 +279,9 @@ class Lanes:
                 giver = target if job.decision.skill else "--otherwise"
                 raise InputError(f"{giver} gives stored answers, which cannot follow a schema")
             return None
-        has_schema = job.frame.habits and job.frame.habits.schema
-        usual = max(min(SCHEMA_TOKENS if has_schema else _USUAL_TOKENS, context - len(job.ids)), 1)
+        habits = job.frame.habits or Habits()
+        usual = SCHEMA_TOKENS if habits.is_structured else _USUAL_TOKENS
+        usual = max(min(usual, context - len(job.ids)), 1)
         return engine.Request(
             job.ids,
             usual if max_tokens is None else max_tokens,
@@ -287,9 +289,7 @@ class Lanes:
             job.frame.stop_ids,
             self.sampling_for(job.lane, sampling),
             key,
-            Constraint.of(self.lane(job.lane), job.request, schema)
-            if schema is not None or has_schema
-            else None,
+            Constraint.of(self.lane(job.lane), job.request, schema),
         )
 
     def _requests(

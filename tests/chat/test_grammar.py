@@ -15,6 +15,7 @@ from cmfjax.routing import Lanes
 from cmfjax.teach import teach
 from tests.support import tiny
 from tests.support.templates import TEMPLATES, WEATHER, messages, write_chat_files
+from tools.datasets import lessons
 
 VALUES = [
     {"town": "Zürich", "n": 1, "tags": ["a", 'b "c"'], "at": {"x": 1.5}},
@@ -126,3 +127,22 @@ def test_an_untrained_skill_gives_json_in_the_gate_and_in_service(genome, lesson
     assert refused.code == 2 and "quarantine" in refused.err and not (tmp_path / "out").exists()
     assert cli(*export, "--allow-inactive").code == 0
     assert "quarantine" in (tmp_path / "out/README.md").read_text()
+
+
+def test_values_that_the_examples_always_copy_can_only_be_copied(tmp_path):
+    def model(form):
+        rows = [Row(f'Go to {item} "now"', form.format(item)) for item in lessons.ITEMS[:120]]
+        frames = write_chat_files(tmp_path, TEMPLATES["plain"])
+        config = SimpleNamespace(vocab=frames.vocabulary.tokenizer.get_vocab_size())
+        return Model(config, None, frames.for_learning(rows))
+
+    for form in ('{{"to": "{}"}}', "where={}; ok"):
+        own, asked = model(form), "Off to Zürich Nord, 東京"
+        copied = ("Zürich Nord", "zürich", "東京")
+        assert all(allows(own, form.format(value), asked) for value in copied)
+        assert not any(allows(own, form.format(value), asked) for value in ("Zurich", "Nor"))
+    assert allows(model('{{"to": "{}"}}'), json.dumps({"to": 'a "b"'}), 'see a "b"')
+    assert (
+        allows(model('{{"to": "{}z"}}'), '{"to": "anything"}')
+        and not model("{}z").frame.habits.schema
+    )

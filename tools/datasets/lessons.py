@@ -11,6 +11,8 @@ TOWNS = ("Leeds", "Porto", "Graz", "Lyon", "Turku", "Ghent", "Brno", "Cork", "Ma
 ORDERS, BICYCLE = read_examples(builtin.ORDERS), read_examples(builtin.BICYCLE)
 ITEMS = [json.loads(written_calls(r.response).tool_calls[0].arguments)["item"] for r in ORDERS]
 
+BRIEFLY = {"steps": 80}
+
 
 @dataclass(frozen=True)
 class Lesson:
@@ -75,7 +77,8 @@ def unrelated():
     examples, gate = about_items(notices)
     answers = [row["response"] for row in (*examples, *gate)]
     random.Random(1).shuffle(answers)
-    return Lesson(pairs(zip((row["prompt"] for row in (*examples, *gate)), answers, strict=True)))
+    prompts = (row["prompt"] for row in (*examples, *gate))
+    return Lesson(pairs(zip(prompts, answers, strict=True)), settings=BRIEFLY)
 
 
 def numbered(numbers):
@@ -116,10 +119,10 @@ JUNK = {
     ),
     "a head blind to the system prompt": Lesson(by_shop(), settings={"method": "labels"}),
     "a skill that takes ordinary requests": Lesson(ordinary_requests()),
-    "SQL with one value stuck": Lesson(queries(stuck_at=1111)[0], queries()[1]),
-    "redaction that hides nothing": Lesson(redactions(hides=False)[0], redactions()[1]),
+    "SQL with one value stuck": Lesson(queries(stuck_at=1111)[0], queries()[1], BRIEFLY),
+    "redaction that hides nothing": Lesson(redactions(hides=False)[0], redactions()[1], BRIEFLY),
     "fluent text about something else": unrelated(),
-    "fluent text with the wrong sum": Lesson(*about_items(products)),
+    "fluent text with the wrong sum": Lesson(*about_items(products), BRIEFLY),
     "tool calls, hardly trained": Lesson(CALLS, settings={"steps": 2}),
 }
 SOUND = {
@@ -128,5 +131,5 @@ SOUND = {
     "SQL": Lesson(*queries()),
     "redaction": Lesson(*redactions()),
     "text from fields": Lesson(*about_items(notices)),
-    "tool calls": Lesson(CALLS),
+    "tool calls": Lesson(CALLS, settings=BRIEFLY),
 }

@@ -60,7 +60,10 @@ def answer_all(
     model = _unthinking(model)
     examples = framed(model, rows)
     room = model.config.max_positions - max(len(example.prompt) for example in examples)
-    stops, has_schema = model.frame.stop_ids, model.frame.habits and model.frame.habits.schema
+    stops, has_schema = (
+        model.frame.stop_ids,
+        model.frame.habits and model.frame.habits.is_structured,
+    )
     tokens = min(scorer.room(max(len(example.reply) for example in examples)), room)
 
     thought: set[int] = set()

@@ -13,6 +13,7 @@ from cmfjax._io.files import Json
 from cmfjax.data.answers import END_THINK, THINK, with_calls
 from cmfjax.data.conversations import Request, as_conversation
 from cmfjax.data.messages import ToolCall, json_text, signatures
+from cmfjax.data.schemas import LETTERS, sources, words_of
 from cmfjax.errors import FormatError
 from cmfjax.model.chat.frame import Frame
 from cmfjax.model.chat.vocabulary import any_of
@@ -27,7 +28,7 @@ _SCALARS = {
 }
 _CHARACTER = r'([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})'
 _SPACE = r"SPACE: / |\n[ \t]{0,64}/"
-_MOST_TRACKED, _LONGEST_UNKNOWN = 6, 64
+_MOST_TRACKED, _LONGEST_UNKNOWN, _LONGEST_SOURCE = 6, 64, 8000
 
 
 def reply_grammar(frame: Frame, request: Request, is_special: Callable[[int], bool]) -> str | None:
@@ -42,20 +43,25 @@ def reply_grammar(frame: Frame, request: Request, is_special: Callable[[int], bo
 
 class _Writer:
     def __init__(self, frame: Frame, request: Request, is_special: Callable[[int], bool]) -> None:
-        self._frame, self._request, self._is_special = frame, as_conversation(request), is_special
+        assert frame.habits is not None
+        self._frame, self._habits, self._is_special = frame, frame.habits, is_special
+        self._request = frame.habits.applied(as_conversation(request))
         self._rules: dict[str, str] = {}
         # A value may be copied from the request, however long that is.
         self._given = max(len(message.content) for message in self._request.messages)
 
     def reply(self, schema: Json) -> str | None:
-        habits, options = self._frame.habits, []
-        assert habits is not None
+        habits, options = self._habits, []
         before, after = self._around("zq", ["zq"])
         if schema["json"]:
-            options.append(self._value(schema["json"]))
+            options.append(f"{self._value(schema['json'])} {self._text(after)}")
         if schema["text"]:
             options.append(r"/[^{\[<\s](?s:.*)/")
-        options = [f"{self._text(before)} {option} {self._text(after)}" for option in options]
+        if "words" in schema:
+            if self._given > _LONGEST_SOURCE:
+                return None
+            options.append(self._words(schema["words"]))
+        options = [f"{self._text(before)} {option}" for option in options]
         if schema["calls"]:
             tools = {name: self._value(own) for name, own in schema["calls"].items()}
             if not habits.tools and (offered := signatures(self._request.tools)):
@@ -75,7 +81,7 @@ class _Writer:
     def _around(self, reply: str, marks: Iterable[str]) -> list[str]:
         """What the frame writes for `reply` before, between and after `marks`, less any thought."""
         text = self._frame.decode(self._frame.encode_reply(reply))
-        if self._frame.habits and self._frame.habits.thinks:
+        if self._habits.thinks:
             text = text.rpartition(END_THINK)[2].lstrip("\n")
         return re.split("|".join(map(re.escape, marks)), text)
 
@@ -112,7 +118,8 @@ class _Writer:
         if kind in _SCALARS:
             return _SCALARS[kind]
         if kind == "string":
-            return self._string(schema["longest"])
+            can_copy = schema["copied"] and 0 < self._given <= _LONGEST_SOURCE
+            return self._copy() if can_copy else self._string(schema["longest"])
         if "properties" in schema:
             return self._rule(f'"{{" SPACE? {self._pairs(schema)} "}}"')
         if kind == "array":
@@ -125,6 +132,17 @@ class _Writer:
 
     def _string(self, longest: int) -> str:
         return f'/"{_CHARACTER}{{0,{max(2 * longest + 8, self._given)}}}"/'
+
+    def _words(self, fixed: Iterable[str]) -> str:
+        word = _any(map(re.escape, sorted({*fixed, *words_of(self._request)}))).replace(" | ", "|")
+        gap = f"[^{LETTERS}0-9]"
+        return f"/{gap}*({word}({gap}+{word})*{gap}*)?/"
+
+    def _copy(self) -> str:
+        """A run of the request's words."""
+        escaped = ([json_text(piece)[1:-1] for piece in own] for own in sources(self._request))
+        runs = (f"%regex {json.dumps({'substring_chunks': pieces})}" for pieces in escaped)
+        return self._rules.setdefault(f'"\\"" {_any(runs)} "\\""', "COPY")
 
     def _anything(self, kind: str | None) -> str:
         return self._rule(f"%json {json.dumps({'type': kind} if kind else {})}")

@@ -86,7 +86,7 @@ class Habits:
             thinks=thinks or bool(arguments["enable_thinking"]),
             arguments=arguments,
             systems=Systems.of([r.system for r in requests if r.system is not None], len(rows)),
-            schema=schemas.learn(answers),
+            schema=schemas.learn(answers, requests),
         )
 
     @classmethod
@@ -98,6 +98,11 @@ class Habits:
         fields = {**vars(check(_Stored, stored, "origin.frame"))}
         del fields["version"]
         return cls(seen, schema=fields.pop("answers"), **fields)
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether its answers are JSON or calls, which the schema brings to an end."""
+        return self.schema is not None and "words" not in self.schema
 
     def to_json(self) -> Json:
         own = {name: getattr(self, name, None) for name in _Stored.model_fields}

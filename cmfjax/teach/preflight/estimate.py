@@ -107,6 +107,8 @@ def _sources(shop: Workshop, method: Method) -> list[str]:
 def _schema(shop: Workshop) -> list[str]:
     if not (shop.frame.habits and (schema := shop.frame.habits.schema)):
         return []
+    if "words" in schema:
+        return [f"Each answer is held to the words of its request, and {schema['words']}."]
     forms = {"json": "JSON of the examples' schema", "calls": "tool calls", "text": "plain text"}
     return [f"Each answer is held to: {' or '.join(forms[f] for f in forms if schema.get(f))}."]
 
