@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from cmfjax.data.conversations import Conversation, Request, as_conversation, context
 from cmfjax.data.messages import AnyMessage
@@ -30,7 +31,7 @@ class Row:
     def place(self) -> str:
         return f"{self.file} line {self.line}"
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """Of the user's last message alone, since that is all that the router reads."""
         return prompt_digest(self.prompt)

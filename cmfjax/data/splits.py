@@ -32,7 +32,8 @@ def split(
     part_of: dict[Row, str] = {}
 
     def holds(family: Family, digests: Container[str]) -> bool:
-        return any(digest in digests for row in family for digest in stored_digests(row))
+        own = (digest for row in family for digest in stored_digests(row))
+        return bool(digests) and any(digest in digests for digest in own)
 
     for place, (name, share) in enumerate(shares.items()):
         wanted, offered = round(share * len(rows)), free

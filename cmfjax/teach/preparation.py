@@ -16,9 +16,10 @@ from cmfjax.routing.descriptors import scored_classes
 from cmfjax.routing.evidence import Evidence
 from cmfjax.routing.fitting.fit import evidence_for_refit
 from cmfjax.teach.config import TeachConfig
-from cmfjax.teach.inputs import Inputs, read_inputs
+from cmfjax.teach.inputs import Inputs
 from cmfjax.teach.methods.choice import choose_encoder, choose_method, unused_settings
 from cmfjax.teach.methods.method import Method
+from cmfjax.teach.reading import read_inputs
 from cmfjax.teach.settings import DataSettings, RouterSettings, RunSettings, part
 from cmfjax.teach.workshop import Needs, Workshop
 

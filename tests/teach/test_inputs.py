@@ -6,8 +6,8 @@ from cmfjax.errors import InputError
 from cmfjax.replay import Plan
 from cmfjax.routing.evidence import Evidence
 from cmfjax.teach import TeachConfig
-from cmfjax.teach.inputs import read_inputs
 from cmfjax.teach.preflight.estimate import repeated_examples
+from cmfjax.teach.reading import read_inputs
 from cmfjax.teach.work.workspace import open_workspace
 from tests.support import tiny
 

@@ -18,7 +18,7 @@ from cmfjax.data.builtin import BICYCLE, general_splits
 from cmfjax.data.rows import shuffled
 from cmfjax.data.splits import split
 from cmfjax.model.hf.checkpoint import Checkpoint
-from cmfjax.teach.inputs import NEAR_MISS_SHARES
+from cmfjax.teach.reading import NEAR_MISS_SHARES
 
 FEW_EXAMPLES, LONG_EXAMPLES, LONG_TOKENS, LONG_INTENTS = 300, 120, 500, 4
 COPIES = 10

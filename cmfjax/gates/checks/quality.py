@@ -1,6 +1,6 @@
 """The quality gate: a user's answers are right, and beat those that need no learning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -154,43 +154,16 @@ def _measure(trial: Trial) -> Json:
     failures = list(shortfalls(scores, scorer, least, is_closed))
     overrides: Json = {"min_score": least} if (least or 0) < (usual or 0) else {}
     if isinstance(scorer, Chrf):
-        pairs = zip(values_of(judged), routed, rows, strict=True)
-        right = {row: values.are_right(text) for values, text, row in pairs if values}
-        if len(right) >= _FEWEST_WITH_VALUES:
-            report["values"] = proportion(sum(right.values()), len(right))
-            report["wrong_values"] = [row.line for row in right if not right[row]]
-            enough = _LEAST_VALUES if least is None else min(least, _LEAST_VALUES)
-            failures += ["values"] * (report["values"]["rate"] < enough)
-            if enough <= report["values"]["rate"] < _LEAST_VALUES:
-                overrides["min_score"] = least
-        unfinished = sum(answer.loops or not answer.stopped for answer in answers["skill"])
-        report["unfinished"] = proportion(unfinished, len(rows))
-        failures += ["unfinished"] * (unfinished > _MOST_UNFINISHED * len(rows))
+        failures += _judge_text(report, judged, answers, least)
+        if "values" not in failures and report.get("values", {}).get("rate", 1) < _LEAST_VALUES:
+            overrides["min_score"] = least
     if "by_label" in report and least is not None:
         report["weak_labels"] = weak_labels(report["by_label"], min(least, _LEAST_OF_A_LABEL))
         failures += ["label"] * bool(report["weak_labels"])
     if head:
-        failures += ["tfidf"] * (
-            "tfidf" in scores and is_clear(scores["tfidf"] - scores["skill"], scorer.binary)
-        )
-        answered = scores["skill"][[target == skill for target in targets]] == 1
-        report["precision"] = proportion(int(answered.sum()), len(answered))
-        report["min_precision"] = head.get("min_precision")
-        if report["min_precision"] and not report["precision"]["rate"] >= report["min_precision"]:
-            failures.append("precision")
-        confidences = [d.choice.confidence for d in _pinned(trial, skill, rows) if d.choice]
-        report["coverage_curve"] = _coverage_curve(confidences, scores["skill"] == 1)
+        failures += _judge_head(report, trial, rows, scores, targets, scorer.binary)
     elif isinstance(scorer, Chrf) or trial.metric == "loss":
-        sides = {"backbone": None, "skill": skill} | (
-            {"previous": trial.previous} if trial.previous else {}
-        )
-        by_side = {side: losses(lanes.lane(name), rows) for side, name in sides.items()}
-        report["loss"] = {side: mean_interval(values) for side, values in by_side.items()}
-        gains = by_side["backbone"] - by_side["skill"]
-        lower = is_clear(gains, False) and gains.mean() >= _LOSS_MARGIN * by_side["backbone"].mean()
-        failures += ["loss"] * (not lower)
-        if trial.metric == "loss":
-            report |= report["loss"] | {"improvement": mean_interval(gains)}
+        failures += _judge_loss(report, trial, rows)
 
     def listed(index: int, before: str) -> Json:
         row = rows[index]
@@ -232,6 +205,54 @@ def _measure(trial: Trial) -> Json:
         "fingerprint": fingerprint(lanes.file),
         "rows": [listed(index, "backbone") for index in range(len(rows))],
     }
+
+
+def _judge_text(
+    report: Json, rows: Sequence[Row], answers: Mapping[str, list[Answer]], least: float | None
+) -> Iterator[str]:
+    """This and the next two add their figures to `report`, and give the rules that failed."""
+    pairs = zip(rows, values_of(rows), answers["routed"], strict=True)
+    right = {row: values.are_right(answer.text) for row, values, answer in pairs if values}
+    if len(right) >= _FEWEST_WITH_VALUES:
+        report["values"] = proportion(sum(right.values()), len(right))
+        report["wrong_values"] = [row.line for row in right if not right[row]]
+        enough = _LEAST_VALUES if least is None else min(least, _LEAST_VALUES)
+        yield from ["values"] * (report["values"]["rate"] < enough)
+    unfinished = sum(answer.loops or not answer.stopped for answer in answers["skill"])
+    report["unfinished"] = proportion(unfinished, len(rows))
+    if unfinished > _MOST_UNFINISHED * len(rows):
+        yield "unfinished"
+
+
+def _judge_head(
+    report: Json,
+    trial: Trial,
+    rows: Sequence[Row],
+    scores: Mapping[str, np.ndarray],
+    targets: Sequence[str],
+    binary: bool,
+) -> Iterator[str]:
+    if "tfidf" in scores and is_clear(scores["tfidf"] - scores["skill"], binary):
+        yield "tfidf"
+    answered = scores["skill"][[target == trial.skill for target in targets]] == 1
+    report["precision"] = proportion(int(answered.sum()), len(answered))
+    report["min_precision"] = trial.candidate.file.skill(trial.skill)["labels"].get("min_precision")
+    if report["min_precision"] and not report["precision"]["rate"] >= report["min_precision"]:
+        yield "precision"
+    confidences = [d.choice.confidence for d in _pinned(trial, trial.skill, rows) if d.choice]
+    report["coverage_curve"] = _coverage_curve(confidences, scores["skill"] == 1)
+
+
+def _judge_loss(report: Json, trial: Trial, rows: Sequence[Row]) -> Iterator[str]:
+    sides = {"backbone": None, "skill": trial.skill}
+    sides |= {"previous": trial.previous} if trial.previous else {}
+    by_side = {side: losses(trial.candidate.lane(name), rows) for side, name in sides.items()}
+    report["loss"] = {side: mean_interval(values) for side, values in by_side.items()}
+    gains = by_side["backbone"] - by_side["skill"]
+    if not (is_clear(gains, False) and gains.mean() >= _LOSS_MARGIN * by_side["backbone"].mean()):
+        yield "loss"
+    if trial.metric == "loss":
+        report |= report["loss"] | {"improvement": mean_interval(gains)}
 
 
 def _all_answers(
