@@ -89,7 +89,8 @@ def _marked(value: Any, request: Conversation) -> Any:
     def mark(part: Any, depth: int) -> Any:
         if isinstance(part, str):
             pieces = "\0".join(["", *_PIECE.findall(part), ""])
-            return _Copied(part) if any(pieces in text for text in texts) else part
+            is_copied = part == part.strip(" ") and any(pieces in text for text in texts)
+            return _Copied(part) if is_copied else part
         if depth < _MOST_DEPTH and isinstance(part, dict):
             return {key: mark(item, depth + 1) for key, item in part.items()}
         if depth < _MOST_DEPTH and isinstance(part, list):

@@ -141,6 +141,7 @@ def test_values_that_the_examples_always_copy_can_only_be_copied(tmp_path):
         copied = ("Zürich Nord", "zürich", "東京")
         assert all(allows(own, form.format(value), asked) for value in copied)
         assert not any(allows(own, form.format(value), asked) for value in ("Zurich", "Nor"))
+    assert not allows(model('{{"to": "{}"}}'), '{"to": " Nord"}', asked)
     assert allows(model('{{"to": "{}"}}'), json.dumps({"to": 'a "b"'}), 'see a "b"')
     assert (
         allows(model('{{"to": "{}z"}}'), '{"to": "anything"}')

@@ -139,10 +139,10 @@ class _Writer:
         return f"/{gap}*({word}({gap}+{word})*{gap}*)?/"
 
     def _copy(self) -> str:
-        """A run of the request's words."""
+        """A run of the request's words, with no space around it."""
         escaped = ([json_text(piece)[1:-1] for piece in own] for own in sources(self._request))
         runs = (f"%regex {json.dumps({'substring_chunks': pieces})}" for pieces in escaped)
-        return self._rules.setdefault(f'"\\"" {_any(runs)} "\\""', "COPY")
+        return self._rules.setdefault(f'"\\"" ({_any(runs)} & /([^ ](.*[^ ])?)?/) "\\""', "COPY")
 
     def _anything(self, kind: str | None) -> str:
         return self._rule(f"%json {json.dumps({'type': kind} if kind else {})}")
