@@ -56,8 +56,8 @@ def export(
 
     With `skill`, it is merged into the backbone for every request, as there is no router.
     The result and the model card then give its agreement with the backbone on `general` prompts,
-    by default some of the built-in gate prompts. A skill that has not passed its gates is refused,
-    unless you `allow_inactive`.
+    by default some of the built-in gate prompts. A skill that has not passed its gates is
+    refused, unless you `allow_inactive`.
     """
     folder, file = Path(folder), cmf.open(model)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):

@@ -19,7 +19,9 @@ TOKENS = np.arange(3, 15)[None]
 def adapted(genome_copy, tmp_path):
     adapter = Adapter.read(adapters.write_random(tmp_path / "adapter"))
     append_adapter(genome_copy, "mine", adapter, "cmf-im-v1", {})
-    export(genome_copy, tmp_path / "peft", "mine", general=["hi"], format="peft")
+    export(
+        genome_copy, tmp_path / "peft", "mine", general=["hi"], format="peft", allow_inactive=True
+    )
     return adapter
 
 

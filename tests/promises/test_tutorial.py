@@ -124,7 +124,8 @@ def test_the_demo_is_the_tutorials_run_and_answers_on_each_lane(
 
     def taught_already(config, *_):
         for flag, value in zip(flags[::2], flags[1::2], strict=True):
-            assert Path(str(getattr(config, flag[2:]))).name == value
+            assert flag == "--steps" or Path(str(getattr(config, flag[2:]))).name == value
+        assert f"--steps {config.steps} " in (ROOT / "docs/tutorial.md").read_text("utf-8")
         shutil.copy(folder / "orders.cmf", config.out)
 
     monkeypatch.setattr(demo, "teach_and_show", taught_already)

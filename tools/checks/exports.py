@@ -72,7 +72,9 @@ def main():
         add_seeded_skill(path)
         skill, backbone = load(path, SKILL), load(path)
         for format in ("peft", "gguf"):
-            export(path, folder / format, SKILL, general=texts[:2], format=format)
+            export(
+                path, folder / format, SKILL, general=texts[:2], format=format, allow_inactive=True
+            )
         export(path, folder / "plain", format="gguf")
         gap, control = peft_gap(args.model, folder / "peft", [skill, backbone], " ".join(texts[:4]))
         print(f"peft: logits within {gap:.1e}; {control:.1f} from the backbone's", flush=True)

@@ -94,9 +94,8 @@ def _measure(trial: Trial) -> Json:
         raise InputError("the quality gate needs examples, each with a response")
     if Quality.name not in kind_of(lanes.file.skill(skill)).gates:
         raise InputError(f"{skill!r} is a table or grown experts, which have no quality gate")
-    rows = one_of_each_family(distinct_requests(given))
-    copies = {*copies_of(trial.train_rows, rows)}
-    if not (rows := [row for row in rows if row not in copies]):
+    copies = {*copies_of(trial.train_rows, given)}
+    if not (rows := one_of_each_family(distinct_requests(r for r in given if r not in copies))):
         raise InputError("each example is a near copy of one that was taught; give new ones")
     judged, known = [*map(responses.without_thinking, rows)], trial.train_rows
     metric, labelling = trial.metric, None

@@ -59,7 +59,7 @@ def describe(report: Json) -> str:
     score = f"{metric_label(report, 'answer_metric')} {interval(report['routed'])}"
     text = f"{score} {chooser}; {', '.join(others)}"
     if "valid_json" in report:
-        text += f"; {report['valid_json']['rate']:.3f} of all replies, the backbone's too, are valid JSON"
+        text += f"; {report['valid_json']['rate']:.3f} of all lanes' replies are valid JSON"
     if values := report.get("values"):
         text += f"; {values['count']} of {values['n']} have the right values"
     if precision := report.get("precision"):

@@ -92,8 +92,10 @@ class Recall(_Routing):
         return report.get("expect", "backbone") != "backbone"
 
     def flaw(self, report: Json, record: Json) -> str | None:
-        count = report.get("prompts_distinct", report.get("n"))
-        few = isinstance(count, int) and count < MIN_OWN_PROMPTS
+        count, copies = report.get("n"), report.get("duplicates", 0)
+        few = (
+            isinstance(count, int) and isinstance(copies, int) and count + copies < MIN_OWN_PROMPTS
+        )
         too_few = f"was measured on fewer than {MIN_OWN_PROMPTS} prompts" if few else None
         return super().flaw(report, record) or too_few
 
@@ -251,7 +253,6 @@ def summarise(
         "vacuous": bool(vacuous),
         "expect": expect,
         "duplicates": len(rows) - n,
-        "prompts_distinct": len(distinct(rows)),
         "accept_rate": rate,
         "error_rate": total["errors"] / n,
         "metric": "backbone_accept" if general else "in_scope_recall",
