@@ -318,7 +318,8 @@ def test_it_routes_to_a_replacement_and_back(cortiq, taught, lesson, tmp_path):
 
     assert reaching("parcels-v2") >= 36
     rollback(path, "parcels")
-    assert reaching("parcels") == taught.report["gates"]["g3_recall"]["accepted"]
+    missed = taught.report["gates"]["g3_recall"]["misrouted"]
+    assert reaching("parcels") == len(tiny.read_jsonl(lesson["gate_examples"])) - len(missed)
 
 
 def test_it_runs_the_backbone_in_place_of_a_conversational_skill(cortiq, taught, tmp_path):
