@@ -282,6 +282,8 @@ class Lanes:
         habits = job.frame.habits or Habits()
         usual = SCHEMA_TOKENS if habits.is_structured else _USUAL_TOKENS
         usual = max(min(usual, context - len(job.ids)), 1)
+        # Asking for the lane loads it, which the server's routing thread must not wait for.
+        is_held = schema is not None or habits.schema is not None
         return engine.Request(
             job.ids,
             usual if max_tokens is None else max_tokens,
@@ -289,7 +291,7 @@ class Lanes:
             job.frame.stop_ids,
             self.sampling_for(job.lane, sampling),
             key,
-            Constraint.of(self.lane(job.lane), job.request, schema),
+            Constraint.of(self.lane(job.lane), job.request, schema) if is_held else None,
         )
 
     def _requests(
