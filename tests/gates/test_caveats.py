@@ -46,6 +46,10 @@ def test_near_copies_of_a_general_prompt_count_once(spelling):
 
 def test_a_recall_on_one_prompt_is_no_evidence(taught, tmp_path):
     assert not summarise("parcels", [Row("a")], [Decision("parcels", "")])["gate"]["pass"]
+    repeats = summarise("parcels", [Row("a")] * 6, [Decision("parcels", "")] * 6)
+    repeated = taught.report["gates"]["g3_recall"] | repeats
+    with pytest.raises(GateError, match="fewer than 6"):
+        skill_gate(taught.copy_to(tmp_path), "parcels", [repeated], "active", allow_failed=True)
     report = taught.report["gates"]["g3_recall"] | {"n": 1}
     with pytest.raises(GateError, match="fewer than 6"):
         skill_gate(taught.copy_to(tmp_path), "parcels", [report], "active")

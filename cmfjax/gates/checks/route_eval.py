@@ -96,6 +96,8 @@ class Recall(_Routing):
         few = (
             isinstance(count, int) and isinstance(copies, int) and count + copies < MIN_OWN_PROMPTS
         )
+        # Copies include exact repeats, which the verdict's own count leaves out.
+        few = few or (isinstance(report.get("gate"), dict) and report["gate"].get("n_ok") is False)
         too_few = f"was measured on fewer than {MIN_OWN_PROMPTS} prompts" if few else None
         return super().flaw(report, record) or too_few
 
