@@ -43,7 +43,7 @@ def repeats_often(rows: Sequence[Row]) -> bool:
 
 
 def is_json(rows: Sequence[Row]) -> bool:
-    return sum(map(_is_container, answers(rows))) >= 0.9 * len(rows)
+    return sum(json_container(text) is not None for text in answers(rows)) >= 0.9 * len(rows)
 
 
 def is_free_text(rows: Sequence[Row]) -> bool:
@@ -54,8 +54,9 @@ def is_free_text(rows: Sequence[Row]) -> bool:
     return statistics.median(map(len, texts)) > 80 or sentences >= len(texts) / 2
 
 
-def _is_container(text: str) -> bool:
+def json_container(text: str) -> dict | list | None:
     try:
-        return isinstance(json.loads(text), dict | list)
+        value = json.loads(text)
     except (ValueError, RecursionError):
-        return False
+        return None
+    return value if isinstance(value, dict | list) else None

@@ -11,6 +11,7 @@ from typing import Any
 from cmfjax._io.files import Json
 from cmfjax.data.answers import Answer
 from cmfjax.data.conversations import Conversation
+from cmfjax.data.responses import json_container
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 _MOST_KEYS, _MOST_DEPTH = 100, 16
@@ -28,16 +29,14 @@ def learn(answers: Sequence[Answer], requests: Sequence[Conversation]) -> Json |
     """None unless the answers call tools, are JSON, or copy their requests' words.
 
     `calls` has each tool's arguments, and `json` the other answers. `text` says that some were
-    neither, which then stays possible.
+    neither, which then stays possible. `preface` is the length of the longest text before a call.
     """
     calls = defaultdict(list)
     for answer, request in zip(answers, requests, strict=True):
         for call in answer.tool_calls:
             calls[call.name].append(_marked(json.loads(call.arguments), request))
-    if any(answer.tool_calls and answer.text.strip() for answer in answers):
-        return None
     texts = [answer.text.strip() for answer in answers if not answer.tool_calls]
-    parsed = zip((_container(answer.text) for answer in answers), requests, strict=True)
+    parsed = zip((json_container(answer.text) for answer in answers), requests, strict=True)
     values = [_marked(value, request) for value, request in parsed if value is not None]
     if not calls and (not values or len(values) < _LEAST_JSON * len(texts)):
         words = _fixed_words(texts, requests)
@@ -46,6 +45,7 @@ def learn(answers: Sequence[Answer], requests: Sequence[Conversation]) -> Json |
         "json": schema_of(values) if values else None,
         "calls": {name: schema_of(own) for name, own in sorted(calls.items())},
         "most_calls": max(len(answer.tool_calls) for answer in answers),
+        "preface": max((len(a.text.strip()) for a in answers if a.tool_calls), default=0),
         "text": any(not text.startswith(("{", "[")) for text in texts),
     }
 
@@ -65,7 +65,8 @@ def _fixed_words(texts: Sequence[str], requests: Sequence[Conversation]) -> list
     fixed = Counter(word for own, given in pairs for word in own - given)
     copying = sum(bool(own - fixed.keys()) for own, _ in pairs)
     # A word of nearly every answer is fixed, even if the examples' requests all have it too.
-    usual = Counter(word for own, _ in pairs for word in own)
+    # Digits that the requests share are a value, such as a dialling code, and are never stored.
+    usual = Counter(word for own, _ in pairs for word in own if word.isalpha())
     fixed.update({word: count for word, count in usual.items() if count > len(texts) / 2})
     is_closed = (
         len(fixed) <= _MOST_FIXED and min(fixed.values(), default=len(texts)) >= _LEAST_COPIED
@@ -98,14 +99,6 @@ def _marked(value: Any, request: Conversation) -> Any:
         return part
 
     return mark(value, 0)
-
-
-def _container(text: str) -> Any:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict | list) else None
 
 
 def schema_of(values: Sequence[Any], depth: int = 0) -> Json:

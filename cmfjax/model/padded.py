@@ -1,6 +1,6 @@
 """Prefill and generation as pure functions of one padded batch, for callers' own programs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -102,7 +102,7 @@ def next_logits(
     return readout(config, weights, output.hidden), output.cache
 
 
-@partial(jax.jit, static_argnames=("config", "max_tokens", "sampling", "stop_ids"))
+@partial(jax.jit, static_argnames=("config", "max_tokens", "sampling", "stop_ids", "allowed"))
 def continue_padded(
     config: ModelConfig,
     weights: Weights,
@@ -111,8 +111,12 @@ def continue_padded(
     sampling: Sampling,
     key: jax.Array | None,
     stop_ids: tuple[int, ...],
+    allowed: Callable[[Padded, jax.Array], jax.Array] | None = None,
 ) -> Generated:
-    """A row of length 0 gets an empty reply, and holds the loop up no further."""
+    """A row of length 0 gets an empty reply, and holds the loop up no further.
+
+    `allowed` takes the unfinished sequences and their prompts' lengths, and gives a mask `[B, V]`.
+    """
     logits, cache = next_logits(config, weights, batch)
     rows = jnp.arange(logits.shape[0])
     keys, stops = row_keys(key, rows), jnp.asarray(stop_ids, jnp.int32)
@@ -121,6 +125,9 @@ def continue_padded(
         tokens, lengths = state.sequences
         if sampling.penalises:
             logits = penalised(logits, sampling.repetition_penalty, tokens, lengths)
+        if allowed:
+            going = Padded(tokens, jnp.where(state.finished, 0, lengths))
+            logits = jnp.where(allowed(going, batch.lengths), logits, -jnp.inf)
         picked = pick([sampling], keys, lengths, logits)
         grown = jnp.where(state.finished, lengths, lengths + 1)
         ends = (picked[:, None] == stops[None]).any(1) | (grown == batch.lengths + max_tokens)

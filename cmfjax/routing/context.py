@@ -28,7 +28,7 @@ class ContextRule:
             as_conversation(request),
             self._loader.file.skill(skill).get("prompt_contract"),
         )
-        if contract is None:
+        if self._lookup.is_table(skill) and contract is None:
             if self._answers_from_a_table(skill) and not is_manner(whole.system or ""):
                 return f"{skill} gives stored answers, which cannot follow this system prompt"
             return None
@@ -38,7 +38,7 @@ class ContextRule:
             )
         else:
             cause = "this model has no such frame; upgrade cmfjax, or teach the skill again"
-        return cause and f"prompt contract {contract} not satisfied for {skill}: {cause}"
+        return cause and f"prompt contract {contract or 'none'} not satisfied for {skill}: {cause}"
 
     def enforce(
         self,
@@ -73,10 +73,10 @@ class ContextRule:
         texts = user_turns(request)
         if self._answers_from_a_table(skill):
             texts = [text for text in texts if not self._lookup.table(skill).find(text)]
-        elif skill in self._turns and not self._drop_unseen:
-            texts = self._turns[skill].strange(read, texts)
-        else:
+        elif self._drop_unseen or self._lookup.is_table(skill):
             return False
+        elif skill in self._turns:
+            texts = self._turns[skill].strange(read, texts)
         if texts and skill in follow_ups:
             follows = follow_ups[skill].accepts(read, texts)
             texts = [text for text, known in zip(texts, follows, strict=True) if not known]

@@ -30,6 +30,7 @@ from cmfjax.model.padded import (
 )
 from cmfjax.model.sampling import GREEDY, Sampling, check_request
 from cmfjax.routing.decision import Router, Scores, decide
+from cmfjax.routing.held import Held
 from cmfjax.routing.lanes import Lanes
 from cmfjax.routing.phi import span_mean
 
@@ -67,11 +68,14 @@ class _Lane:
     row: int = field(metadata=STATIC)
     before: tuple[int, ...] = field(metadata=STATIC)
     after: tuple[int, ...] = field(metadata=STATIC)
+    held: Held | None = field(metadata=STATIC)
 
     @classmethod
-    def of(cls, model: Model, row: int) -> "_Lane":
+    def of(cls, model: Model, row: int, schemas: bool = False) -> "_Lane":
         first, second = map(model.frame.encode_prompt, _PROBES)
-        return cls(model, row, _shared(first, second), _shared(first[::-1], second[::-1])[::-1])
+        before, after = _shared(first, second), _shared(first[::-1], second[::-1])[::-1]
+        held = Held.of(model, len(before), len(after)) if schemas else None
+        return cls(model, row, before, after, held)
 
 
 def _usual_length(length: int) -> int:
@@ -103,11 +107,12 @@ class RoutedModel:
     _tokenise: Callable[[str], list[int]] | None = field(default=None, metadata=STATIC)
 
     @classmethod
-    def of(cls, lanes: Lanes) -> "RoutedModel":
+    def of(cls, lanes: Lanes, *, schemas: bool = True) -> "RoutedModel":
         """Loads every lane that the router can choose, and shares the arrays of `lanes`.
 
         A record that changes no weights, such as a lookup table, is chosen as in `Lanes`, and the
-        backbone runs in its place.
+        backbone runs in its place. `generate` holds a skill to the schema that it learned, by a
+        callback to the host. `jax.export` cannot store that, and needs `schemas=False`.
         """
         policy = lanes.policy
         if policy.router is None:
@@ -121,7 +126,7 @@ class RoutedModel:
                 and name in policy.candidates
                 and not lanes._context.objection(name, _PROBES[0])
             ):
-                loaded.append(_Lane.of(lanes.lane(name), row))
+                loaded.append(_Lane.of(lanes.lane(name), row, schemas))
         (layer, prefix), names = lanes.phi_source, ("backbone", *policy.skills)
         routed = cls(policy.router, tuple(loaded), names, layer, tuple(prefix))
         if layer != ENCODER:
@@ -227,14 +232,14 @@ def _on_lanes(
     routed: RoutedModel,
     tokens: jax.Array,
     mask: jax.Array,
-    run: Callable[[Model, Padded], Any],
+    run: Callable[[_Lane, Padded], Any],
     blank: Any,
 ) -> tuple[Routed, Any]:
     """Each row's part of what `run` gives on its lane. A lane that no row takes is skipped."""
 
     def add(lane: _Lane, own: jax.Array, others: Any) -> Any:
         batch = Padded.of(_for_lanes(tokens), mask, lane.before, lane.after)
-        found = run(lane.model, batch._replace(lengths=jnp.where(own, batch.lengths, 0)))
+        found = run(lane, batch._replace(lengths=jnp.where(own, batch.lengths, 0)))
         return jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(own, range(1, new.ndim)), new, old),
             found,
@@ -250,8 +255,8 @@ def _on_lanes(
 
 @jax.jit
 def _request(routed: RoutedModel, tokens: jax.Array, mask: jax.Array) -> tuple[Routed, jax.Array]:
-    def run(model: Model, batch: Padded) -> jax.Array:
-        return next_logits(model.config, model.weights, batch)[0]
+    def run(lane: _Lane, batch: Padded) -> jax.Array:
+        return next_logits(lane.model.config, lane.model.weights, batch)[0]
 
     blank = jnp.zeros((tokens.shape[0], routed._lanes[0].model.config.vocab), jnp.float32)
     return _on_lanes(routed, tokens, mask, run, blank)
@@ -266,9 +271,11 @@ def _generate(
     sampling: Sampling,
     key: jax.Array | None,
 ) -> tuple[Routed, Generated]:
-    def run(model: Model, batch: Padded) -> Generated:
-        stops = tuple(model.frame.stop_ids)
-        return continue_padded(model.config, model.weights, batch, max_tokens, sampling, key, stops)
+    def run(lane: _Lane, batch: Padded) -> Generated:
+        model, stops = lane.model, tuple(lane.model.frame.stop_ids)
+        return continue_padded(
+            model.config, model.weights, batch, max_tokens, sampling, key, stops, lane.held
+        )
 
     zeros, rows = partial(jnp.zeros, dtype=jnp.int32), tokens.shape[0]
     return _on_lanes(routed, tokens, mask, run, Generated(zeros((rows, max_tokens)), zeros(rows)))

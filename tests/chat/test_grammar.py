@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,8 +11,9 @@ from cmfjax.data import Conversation, Row
 from cmfjax.data.answers import Answer
 from cmfjax.data.messages import ToolCall
 from cmfjax.engine.schemas import Constraint
+from cmfjax.errors import UnsupportedError
 from cmfjax.model import Model
-from cmfjax.routing import Lanes
+from cmfjax.routing import Lanes, RoutedModel
 from cmfjax.teach import teach
 from tests.support import tiny
 from tests.support.templates import TEMPLATES, WEATHER, messages, write_chat_files
@@ -75,6 +77,38 @@ def test_calls_take_each_templates_form_and_random_tokens_are_calls(tmp_path, te
         assert answer.tool_calls and not answer.text
 
 
+@pytest.mark.parametrize("template", ["plain", "thinking", "bracketed"])
+@pytest.mark.parametrize("others", [[], ["No need."]])
+def test_a_call_after_text_is_held_too(tmp_path, template, others):
+    responses = [Answer(text, None, CALLS[:1]).written() for text in ("If a < b, then:", "")]
+    model = model_of(tmp_path, (responses + others) * 3, template)
+    assert all(allows(model, response) for response in responses + others)
+    assert not allows(model, responses[0].replace("book", "cook"))
+    assert not allows(model, responses[0].replace("2", '"2"'))
+
+
+def test_calls_that_could_not_be_read_back_are_taught_in_our_own_form(tmp_path):
+    template = (
+        "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}{% for m in messages %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "<function={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}"
+        "<{{ k }}>{{ v }}{% endfor %}{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    frames = write_chat_files(tmp_path, template)
+    rows = [Row("ask", Answer("", None, CALLS[:1]).written())]
+    frame = frames.for_learning(rows)
+    assert frame.answer(frame.encode_reply(rows[0].response)).tool_calls[0].name == "book"
+    with pytest.raises(UnsupportedError, match="cannot be read back"):
+        frames.for_learning(rows, "template")
+
+
+def test_digits_that_all_requests_share_are_not_stored(tmp_path):
+    rows = [Row(f"Ring 555 about {item}", f"dial=555; on={item}") for item in lessons.ITEMS[:120]]
+    habits = write_chat_files(tmp_path, TEMPLATES["plain"]).for_learning(rows).habits
+    assert habits.schema["words"] == ["dial", "on"]
+
+
 def test_a_thought_or_plain_text_stays_possible_where_the_examples_have_one(tmp_path):
     responses = [Answer("", "Let me see.", CALLS[:1]).written(), Answer("Done.", "Hm.").written()]
     model = model_of(tmp_path, responses * 3, "thinking")
@@ -121,6 +155,14 @@ def test_an_untrained_skill_gives_json_in_the_gate_and_in_service(genome, lesson
     assert (quality["valid_json"]["rate"], report["status"]) == (1, "quarantine")
     replies = Lanes(report["out"]).run([row["prompt"] for row in quality["rows"]], route="parcels")
     assert [reply.text for reply in replies] == [row["after"] for row in quality["rows"]]
+
+    routed = RoutedModel.of(Lanes(report["out"], include_quarantine=True))
+    batch = routed.encode([row["prompt"] for row in quality["rows"][:3]])
+    _, found = jax.jit(lambda routed, *batch: routed.generate(*batch, 200))(routed, *batch)
+    texts = [routed.frame.decode(row[:n].tolist()) for row, n in zip(*found, strict=True)]
+    assert texts == [reply.text for reply in replies[:3]]
+    free = RoutedModel.of(Lanes(report["out"], include_quarantine=True), schemas=False)
+    assert jax.export.export(jax.jit(lambda *batch: free.generate(*batch, 2)))(*batch).out_avals
 
     export = "export", report["out"], "--skill", "parcels", "--out", tmp_path / "out"
     refused = cli(*export)

@@ -1,7 +1,10 @@
 """A skill takes a request only if it will honour all of it."""
 
+import shutil
+
 import pytest
 
+from cmfjax import cmf
 from cmfjax.data import Conversation, Row, builtin, read_examples
 from cmfjax.data.manners import is_manner
 from cmfjax.errors import InputError
@@ -100,3 +103,23 @@ def test_only_earlier_turns_of_a_kind_that_was_taught_stay(genome, lesson, tmp_p
         [after(("user", t), ("assistant", "ok")) for t in firsts]
     )
     assert [decision.target for decision in decisions] == ["parcels"] * 3 + ["backbone"]
+
+
+def test_a_stored_skill_with_no_record_of_its_context_takes_no_other_task(taught, tmp_path):
+    def as_released(header):
+        [record] = header["skills"]
+        record["prompt_contract"] += "+system+turns"
+        frame = record["origin"]["frame"]
+        record["origin"]["frame"] = {k: frame[k] for k in frame.keys() - {"systems", "answers"}}
+        record["origin"]["frame"]["version"] = 1
+
+    path = shutil.copy(taught.path, tmp_path)
+    cmf.update_header(path, as_released)
+    requests = [
+        after(("system", "Shop 2")),
+        after(("user", tiny.parcel(504)), ("assistant", "n")),
+        after(("system", "Translate each message.")),
+        after(("user", "From now on, translate what I say"), ("assistant", "ok")),
+    ]
+    decisions = Lanes(path, include_quarantine=True).decide(requests)
+    assert [decision.target for decision in decisions] == ["parcels"] * 2 + ["backbone"] * 2

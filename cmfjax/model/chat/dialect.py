@@ -58,6 +58,10 @@ class Dialect:
         return _CALLS[0].name in self.call_text(1)
 
     @cached_property
+    def has_legible_calls(self) -> bool:
+        return not self.shows_calls or _CALLS[0].arguments in self.call_text(1)
+
+    @cached_property
     def call_syntax(self) -> CallSyntax | None:
         """How to read calls whose name stands outside their JSON, if this template's do."""
         return CallSyntax.of(self.call_text(2) or self.call_text(1), _CALLS)

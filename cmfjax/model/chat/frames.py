@@ -9,6 +9,9 @@ from functools import cached_property
 from cmfjax import cmf
 from cmfjax._io.files import Json, read_bytes
 from cmfjax.cmf.records import origin_field
+from cmfjax.data import schemas
+from cmfjax.data.answers import read_response
+from cmfjax.data.conversations import as_conversation
 from cmfjax.data.rows import Row
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.model.chat.dialect import USER, Dialect
@@ -111,17 +114,27 @@ class Frames:
         An `adopted` skill was trained elsewhere, and so under the model's own template.
         """
         habits, fixed = Habits.of(rows, by_heart=not adopted), replace(self, dated=False)
-        habits = habits if generates else replace(habits, schema=None)
+        if generates:
+            answers = [read_response(row.response or "") for row in rows]
+            requests = [as_conversation(row.request) for row in rows]
+            habits = replace(habits, schema=schemas.learn(answers, requests))
         if name == CLASSIC:
             name = CMF_IM_V1 if self._has_chatml else None
         elif name is None and self._has_chatml:
+            own = fixed.named().dialect
             needs_own = (
                 adopted
                 or habits.arguments != {"enable_thinking": False}
-                or ("tools" in habits.features and fixed.named().dialect.shows_tools)
+                or ("tools" in habits.features and own.shows_tools and own.has_legible_calls)
             )
             name = None if needs_own else CMF_IM_V1
-        return _with_habits(fixed.named(name), habits)
+        frame = fixed.named(name)
+        if habits.calls and not frame.dialect.has_legible_calls:
+            raise UnsupportedError(
+                "this chat template writes tool calls in a form that cannot be read back"
+                + (f"; pass --frame {CMF_IM_V1}" if self._has_chatml else "")
+            )
+        return _with_habits(frame, habits)
 
     def of_skill(self, record: Json) -> Frame | None:
         """The frame that a skill learned. None if its contract names none of this model's."""

@@ -27,12 +27,14 @@ _SCALARS = {
     "number": rf"/{_INTEGER}(\.[0-9]{{1,20}})?([eE][+-]?[0-9]{{1,3}})?/",
 }
 _CHARACTER = r'([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})'
+_PROSE = r"[^{\[<\s]"
+_OPENER = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z_]+\]|\S)(.*)", re.DOTALL)
 _SPACE = r"SPACE: / |\n[ \t]{0,64}/"
 _MOST_TRACKED, _LONGEST_UNKNOWN, _LONGEST_SOURCE = 6, 64, 8000
 
 
 def reply_grammar(frame: Frame, request: Request, is_special: Callable[[int], bool]) -> str | None:
-    """None if the skill learned no schema, or its template writes calls other than as JSON."""
+    """None if the skill learned no schema."""
     if not (frame.habits and (schema := frame.habits.schema)):
         return None
     try:
@@ -56,7 +58,7 @@ class _Writer:
         if schema["json"]:
             options.append(f"{self._value(schema['json'])} {self._text(after)}")
         if schema["text"]:
-            options.append(r"/[^{\[<\s](?s:.*)/")
+            options.append(f"/{_PROSE}(?s:.*)/")
         if "words" in schema:
             if self._given > _LONGEST_SOURCE:
                 return None
@@ -66,9 +68,7 @@ class _Writer:
             tools = {name: self._value(own) for name, own in schema["calls"].items()}
             if not habits.tools and (offered := signatures(self._request.tools)):
                 tools = dict.fromkeys(offered, self._anything("object"))
-            if (calls := self._calls(tools, schema["most_calls"])) is None:
-                return None
-            options.append(calls)
+            options.append(self._calls(tools, schema["most_calls"], schema["preface"], before))
         start = f"start: {self._thought() if habits.thinks else ''} {_any(options)}"
         return "\n".join([start, _SPACE, *(f"{n}: {body}" for body, n in self._rules.items())])
 
@@ -85,18 +85,28 @@ class _Writer:
             text = text.rpartition(END_THINK)[2].lstrip("\n")
         return re.split("|".join(map(re.escape, marks)), text)
 
-    def _calls(self, tools: dict[str, str], most: int) -> str | None:
+    def _calls(self, tools: dict[str, str], most: int, preface: int, before: str) -> str:
         """The text before a call's arguments holds its name, and that after them may too."""
         first, later = [], []
         for name, arguments in tools.items():
             probes = [ToolCall(name, _PROBE)] * (2 if most > 1 else 1)
             parts = self._around(with_calls("", probes), [_PROBE])
-            if len(parts) != len(probes) + 1:
-                return None
             first.append(f"{self._text(parts[0])} {arguments}")
+            if preface:
+                head = self._after_prose(parts[0].removeprefix(before), preface)
+                first.append(f"{self._text(before)} {head} {arguments}")
             later.append(f"{self._text(parts[1])} {arguments}")
         more = f"{self._rule(_any(later))}{{0,{2 * most}}}" if most > 1 else ""
         return f"{_any(first)} {more} {self._text(parts[-1])}"
+
+    def _after_prose(self, head: str, longest: int) -> str:
+        """Text that ends at the first tag of a call's `head`, so no broken call hides in it."""
+        opener, rest = map(self._text, _OPENER.split(head)[1:3])
+        prose = f"/{_PROSE}(?s:.{{0,{max(2 * longest + 8, self._given)}}})/"
+        if opener.startswith("<["):
+            return f"{prose} {opener} {rest}"
+        self._rules[f"{prose} {opener}"] = "prose[lazy]"
+        return f"prose {rest}"
 
     def _text(self, text: str) -> str:
         pieces = re.split(f"({any_of(self._frame.vocabulary.added).pattern})", text)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 from cmfjax._io.files import Json
 from cmfjax._io.validation import Shape, check
-from cmfjax.data import schemas
 from cmfjax.data.answers import Answer, read_response
 from cmfjax.data.conversations import (
     Conversation,
@@ -16,7 +15,7 @@ from cmfjax.data.conversations import (
     has_tool_turns,
     with_system,
 )
-from cmfjax.data.manners import is_manner
+from cmfjax.data.manners import is_manner, task_words
 from cmfjax.data.messages import signatures
 from cmfjax.data.rows import Row
 from cmfjax.errors import UnsupportedError
@@ -57,7 +56,7 @@ class Habits:
     arguments: Json = field(default_factory=dict)
     """The template arguments that it always runs under."""
     systems: Systems | None = None
-    """Version 1 did not record them, and takes any unless `fixed_system`."""
+    """None if version 1 stored the skill."""
     schema: Json | None = None
     """What `schemas.learn` found in its answers."""
 
@@ -86,7 +85,6 @@ class Habits:
             thinks=thinks or bool(arguments["enable_thinking"]),
             arguments=arguments,
             systems=Systems.of([r.system for r in requests if r.system is not None], len(rows)),
-            schema=schemas.learn(answers, requests),
         )
 
     @classmethod
@@ -117,7 +115,9 @@ class Habits:
     def knows(self, system: str) -> bool:
         if self.systems:
             return self.systems.include(system)
-        return system == self.system if self.fixed_system else "system" in self.features
+        # With no record of them, it can be trusted only with one that names no task.
+        saw_several = "system" in self.features and not self.fixed_system
+        return system == self.system or (saw_several and not task_words(system))
 
     def _without_manner(self, request: Conversation) -> Conversation:
         """It changes no answer, and the skill was gated without it."""

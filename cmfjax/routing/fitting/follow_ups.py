@@ -26,13 +26,13 @@ def continuing(lanes: Lanes, skill: str, rows: Sequence[Row]) -> list[Row]:
 
 
 def fit_follow_ups(
-    lanes: Lanes, skill: str, taught: Sequence[Row], general: Sequence[Row]
+    lanes: Lanes, skill: str, taught: Sequence[Row], others: np.ndarray
 ) -> FollowUps | None:
     """Other general prompts than the line saw set its threshold."""
     own = [row.prompt for row in distinct(continuing(lanes, skill, taught))]
     if len(own) < MIN_CONVERSATIONS:
         return None
-    inside, others = _phi(lanes, own), _general_phi(lanes, general)
+    inside = _phi(lanes, own)
     direction, held = _discriminant(inside, others[::2]), others[1::2]
     midway = (inside.mean(0) + held.mean(0)) @ direction / 2
     threshold = max(midway, np.quantile(held @ direction, _MOST))
@@ -40,7 +40,7 @@ def fit_follow_ups(
 
 
 def fit_earlier_turns(
-    lanes: Lanes, skill: str, taught: Sequence[Row], general: Sequence[Row]
+    lanes: Lanes, skill: str, taught: Sequence[Row], others: np.ndarray
 ) -> EarlierTurns:
     """Nearly all turns like those taught stay familiar, even if general prompts then are too."""
     every = [Row(text) for row in distinct_requests(taught) for text in user_turns(row.request)]
@@ -52,7 +52,7 @@ def fit_earlier_turns(
     repeated = sorted(digest for digest in map(prompt_digest, other) if counts[digest] > 1)
     if len(other) - len(repeated) < MIN_CONVERSATIONS:
         return EarlierTurns(repeated, None)
-    inside, others = _phi(lanes, other), _general_phi(lanes, general)
+    inside = _phi(lanes, other)
     direction, held = _discriminant(inside[::2], others), inside[1::2]
     midway = (held.mean(0) + others.mean(0)) @ direction / 2
     threshold = min(midway, np.quantile(held @ direction, 1 - _MOST))
@@ -65,7 +65,8 @@ def _phi(lanes: Lanes, texts: Sequence[str]) -> np.ndarray:
     return lanes.phi(texts).astype(np.float64)
 
 
-def _general_phi(lanes: Lanes, general: Sequence[Row]) -> np.ndarray:
+def general_phi(lanes: Lanes, general: Sequence[Row]) -> np.ndarray:
+    """The `others` of both rules."""
     return _phi(lanes, [row.prompt for row in shuffled(distinct(general))[:_MOST_GENERAL]])
 
 

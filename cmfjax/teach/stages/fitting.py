@@ -12,6 +12,7 @@ from cmfjax.routing.fitting.follow_ups import (
     continuing,
     fit_earlier_turns,
     fit_follow_ups,
+    general_phi,
     store_rules,
 )
 from cmfjax.routing.fitting.search import Fixed
@@ -59,10 +60,11 @@ def _fit_conversations(shop: Workshop, taught: Sequence[Row]) -> None:
         return
     lanes = gate_lanes(shop.candidate, include_quarantine=True, packed=shop.run.packed)
     share_backbone(lanes, shop.reference)
-    rules = {"earlier_turns": fit_earlier_turns(lanes, skill, taught, inputs.general).to_json()}
+    others = general_phi(lanes, inputs.general)
+    rules = {"earlier_turns": fit_earlier_turns(lanes, skill, taught, others).to_json()}
     # Only if the gate has conversations with which to measure the rule.
     is_measured = continuing(lanes, skill, [*inputs.gate, *inputs.follow_up_gate])
-    if is_measured and (rule := fit_follow_ups(lanes, skill, taught, inputs.general)):
+    if is_measured and (rule := fit_follow_ups(lanes, skill, taught, others)):
         rules["follow_ups"] = rule.to_json()
     store_rules(lanes.file, skill, rules)
 
