@@ -1,4 +1,4 @@
-"""Files cross between cmfjax and the real cortiq, 0.8.28 or newer, in both directions."""
+"""Files cross between cmfjax and the real cortiq, 0.8.54 or newer, in both directions."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def cortiq():
         assert finished.returncode == 0, finished.stderr
         return finished.stdout
 
-    assert tuple(map(int, run("--version").split()[1].split("."))) >= (0, 8, 28)
+    assert tuple(map(int, run("--version").split()[1].split("."))) >= (0, 8, 54)
     return run
 
 
@@ -133,6 +133,23 @@ def test_it_runs_and_appends_to_every_family_that_we_convert(cortiq, shared, tmp
         tmp_path / "t.cmf",
     )
     assert genome_verify(path, tmp_path / "t.cmf")["pass"]
+
+
+def test_it_opens_and_extends_a_model_with_unrotated_layers(cortiq, tmp_path):
+    changes = {"model_type": "smollm3", "no_rope_layer_interval": 2}
+    convert(tiny.write_checkpoint(tmp_path / "hf", tiny.CONFIG | changes), tmp_path / "m.cmf")
+    table = tiny.write_jsonl(tmp_path / "t.jsonl", [{"keys": ["a key"], "en": {"card": "A card."}}])
+    cortiq(
+        "lookup-build",
+        tmp_path / "m.cmf",
+        "--entries",
+        table,
+        "--id",
+        "t",
+        "--out",
+        tmp_path / "t.cmf",
+    )
+    assert load(tmp_path / "t.cmf").config.unrotated[0] == 1
 
 
 @pytest.mark.parametrize("family", [name for name in peers.FAMILIES if name != "llama-rope-llama3"])

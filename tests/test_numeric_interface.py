@@ -118,6 +118,8 @@ CASES = {
     "decode_actions": (partial(dueling.decode_actions, branches=(3, 2)), ACTIONS),
     "diagnostics": (lambda *x: dueling.Diagnostics.init(1).update(*x), VALUE, ADVANTAGES, ACTIONS),
     "double_q_target": (dueling.double_q_target, STREAMS[:2], STREAMS[:2], ATOMS, 1.0, floats(2)),
+    "double_q_returns": (dueling.double_q_returns, STREAMS[:2], STREAMS[:2], 1.0, floats(2)),
+    "quantile_loss": (dueling.quantile_loss, VALUE, ADVANTAGES, ACTIONS, (VALUE,)),
     "encode_actions": (partial(dueling.encode_actions, branches=(3,)), ACTIONS),
     "epsilon_greedy": (partial(dueling.epsilon_greedy, KEY), Q, 0.5),
     "expected_q": (dueling.expected_q, *STREAMS),

@@ -13,7 +13,7 @@ from cmfjax.cli.teaching import MODEL_HELP, teach_and_show
 commands = typer.Typer()
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Fewer than the default, to keep the wait short. No example names the item that is asked for.
-_STEPS = 320
+_STEPS = 560
 _PROMPTS = ("We are out of garlic presses, get 15 more", "Who wrote Hamlet?")
 _REPLY_TOKENS = 48
 

@@ -28,7 +28,7 @@ from cmfjax.cli.options import (
     runs_a_model,
 )
 from cmfjax.cli.output import fail, note, progress_bars, say, say_json
-from cmfjax.cli.route_text import route_eval_lines, warn_of_other_backend
+from cmfjax.cli.route_text import route_eval_lines
 
 commands = typer.Typer()
 
@@ -148,6 +148,7 @@ def dump_logits(
             columns=Columns(prompt_column, encoding=encoding),
             overwrite=force,
             progress=progress,
+            on_decision=lambda index, found: note(f"[{index}] {found.target}: {found.reason}"),
         )
     say_json(summary)
 
@@ -190,6 +191,7 @@ def route_eval(
     from cmfjax.data import Columns, read_prompts
     from cmfjax.gates import route_eval
     from cmfjax.gates.gate import gate_lanes
+    from cmfjax.gates.table import other_backend_warnings
 
     rows = read_prompts(prompts_jsonl, Columns(prompt_column, encoding=encoding))
     lanes = gate_lanes(file, include_quarantine)
@@ -205,7 +207,8 @@ def route_eval(
             progress=progress,
         )
     _warn_if_unchecked(report)
-    warn_of_other_backend(lanes.file)
+    for warning in other_backend_warnings(lanes.file):
+        note(f"warning: {warning}")
     if as_json:
         say_json(report)
     else:

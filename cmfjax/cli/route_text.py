@@ -4,23 +4,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from cmfjax._io.files import Json
-from cmfjax.cli.output import note
 
 if TYPE_CHECKING:
-    from cmfjax.cmf import CmfFile
-
-
-def warn_of_other_backend(file: "CmfFile") -> None:
-    import jax
-
-    from cmfjax.gates.leakage import router_report
-
-    fitted, here = router_report(file).get("phi_backend"), jax.default_backend()
-    if fitted and fitted != here:
-        note(
-            f"warning: φ was fitted on the {fitted} backend, and this is {here}; a prompt near the "
-            "threshold may take another lane, so run route-eval here"
-        )
+    pass
 
 
 def route_eval_lines(report: Json) -> Iterator[str]:

@@ -23,7 +23,6 @@ from cmfjax.cli.options import (
     runs_a_model,
 )
 from cmfjax.cli.output import note, progress_bars, say, say_json
-from cmfjax.cli.route_text import warn_of_other_backend
 from cmfjax.data.answers import with_calls
 from cmfjax.data.conversations import Request, as_conversation, with_arguments, with_system
 from cmfjax.data.messages import parse_tools
@@ -99,7 +98,7 @@ def run(
 
     from cmfjax.data import Columns, read_prompts
     from cmfjax.engine import ONE_USER_ROWS
-    from cmfjax.gates.table import other_path_warning
+    from cmfjax.gates.table import other_path_warnings
     from cmfjax.model import Sampling
     from cmfjax.routing import Lanes
 
@@ -123,9 +122,7 @@ def run(
         drop_unseen=drop_unseen,
         otherwise=otherwise,
     )
-    if route == "auto":
-        warn_of_other_backend(lanes.file)
-    if warning := other_path_warning(lanes, rows if prompt is None else rows or ONE_USER_ROWS):
+    for warning in other_path_warnings(lanes, rows if prompt is None else rows or ONE_USER_ROWS):
         note(f"warning: {warning}")
     schema = read_json_object(json_schema) if json_schema else None
     how: dict = {"route": route, "sampling": sampling, "key": key, "schema": schema}

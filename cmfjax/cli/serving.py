@@ -98,12 +98,12 @@ def chat(
 
     from cmfjax.data import Conversation
     from cmfjax.engine import ONE_USER_ROWS
-    from cmfjax.gates.table import other_path_warning
+    from cmfjax.gates.table import other_path_warnings
     from cmfjax.routing import Lanes
 
     lanes = Lanes(file, packed=packed, frame=frame, drop_unseen=drop_unseen, otherwise=otherwise)
     rows, key = rows or ONE_USER_ROWS, jax.random.key(seed)
-    if warning := other_path_warning(lanes, rows):
+    for warning in other_path_warnings(lanes, rows):
         note(f"warning: {warning}")
     start = [{"role": "system", "content": system}] if system else []
     messages = [*start]

@@ -64,7 +64,8 @@ class _Arch(Shape):
     rope_freq_factors: list[float] | None = None
     query_pre_attn_scalar: float | None = None
     rope_local_base_freq: float | None = None
-    no_rope_layers: list[Count] | None = None
+    no_rope_layers: list[bool] | list[Count] | None = None
+    attention_sink: bool = OMITTED
     residual_multiplier: float | None = None
     logit_multiplier: float | None = None
     attn_logit_softcapping: float | None = None
@@ -137,7 +138,7 @@ class _Genome(Shape):
 
 class _Phi(Shape):
     layer: Count
-    pool: Literal["span_mean", "encoder"]
+    pool: Literal["span_mean", "key_span", "encoder"]
     norm: Literal["unit"]
     prefix_ids: list[Count] = OMITTED
     suffix_ids: list[Count] = OMITTED

@@ -1,4 +1,4 @@
-"""Centered dueling distributional Q heads, for any number of action branches.
+"""Centered dueling Q heads, categorical, quantile or scalar, for any number of action branches.
 
 Shapes: `value` is `[..., Z]`, `advantages` holds one `[..., A_d, Z]` for each of `D` branches, and
 `actions` is `[..., D]`. The leading axes are the batch, and may be absent.
@@ -15,7 +15,7 @@ from cmfjax.dueling.distribution import (
     q_quantiles,
     q_variance,
 )
-from cmfjax.dueling.head import DuelingHead, concat_q
+from cmfjax.dueling.head import DuelingHead, QuantileHead, ScalarHead, concat_q
 from cmfjax.dueling.layout import (
     atoms_from_ranges,
     decode_actions,
@@ -35,6 +35,7 @@ from cmfjax.dueling.selection import (
 )
 from cmfjax.dueling.support import linear_atoms
 from cmfjax.dueling.targets import NStep, double_q_target, n_step_return
+from cmfjax.dueling.values import double_q_returns, mean_q, quantile_loss, td_loss
 
 __all__ = [
     "AtomStatistics",
@@ -43,6 +44,8 @@ __all__ = [
     "DuelingHead",
     "Loss",
     "NStep",
+    "QuantileHead",
+    "ScalarHead",
     "Selection",
     "Streams",
     "atom_statistics",
@@ -52,6 +55,7 @@ __all__ = [
     "center",
     "concat_q",
     "decode_actions",
+    "double_q_returns",
     "double_q_target",
     "encode_actions",
     "epsilon_greedy",
@@ -61,6 +65,7 @@ __all__ = [
     "importance_weights",
     "join_branch_major",
     "linear_atoms",
+    "mean_q",
     "n_step_return",
     "project",
     "q_gap",
@@ -68,7 +73,9 @@ __all__ = [
     "q_quantiles",
     "q_variance",
     "quantile_blend",
+    "quantile_loss",
     "select_actions",
     "split_branch_major",
+    "td_loss",
     "thompson",
 ]

@@ -1,4 +1,4 @@
-"""The Flax head, and the link through which one branch informs the next."""
+"""The Flax heads, and the link through which one branch informs the next."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from cmfjax.dueling.checks import as_float, check_sizes, expect_shape, per_sample
 from cmfjax.dueling.distribution import Streams, expected_q
 from cmfjax.dueling.support import branch_supports, is_per_branch
+from cmfjax.dueling.values import mean_q
+from cmfjax.errors import InputError
 
 _SMALLEST_RMS = 1e-6
 
@@ -43,44 +45,71 @@ def run_head(
     chained: bool,
     trunk: jax.Array,
     atoms: Any,
+    rms: ArrayLike | None,
 ) -> Streams:
-    """The head in any framework. `stream(name, x, width)` runs one stream's layers."""
+    """The head in any framework. `stream(name, x, width)` runs one stream's layers.
+
+    A head that gives returns has their number in place of `atoms`.
+    """
     check_sizes(branches)
     expect_shape("trunk", trunk, (..., None), meaning="features along the last axis")
-    first = jnp.asarray(atoms[0] if is_per_branch(atoms) else atoms)
-    expect_shape("atoms", first, (..., None), meaning="the position of each atom")
-    count = first.shape[-1]
-    value = stream("value", trunk, count)
-    supports = branch_supports(atoms, value, len(branches))
-    features, advantages = trunk, []
+    if isinstance(atoms, int):
+        if atoms < 1:
+            raise InputError(f"a head needs at least one quantile, not {atoms}")
+        value, supports = stream("value", trunk, atoms), None
+    else:
+        first = jnp.asarray(atoms[0] if is_per_branch(atoms) else atoms)
+        expect_shape("atoms", first, (..., None), meaning="the position of each atom")
+        value = stream("value", trunk, first.shape[-1])
+        supports = branch_supports(atoms, value, len(branches))
+    features, advantages, count = trunk, [], value.shape[-1]
     for index, size in enumerate(branches):
         flat = stream(f"advantage_{index}", features, size * count)
         advantages.append(flat.reshape(*trunk.shape[:-1], size, count))
         if chained and index + 1 < len(branches):
-            support = jnp.broadcast_to(supports[index], value.shape)
-            [q] = expected_q(value, advantages[-1:], support)
-            rms = jnp.sqrt((as_float(trunk) ** 2).mean(-1))
-            features = concat_q(trunk, *lax.stop_gradient((q, rms)))
+            last = value, advantages[-1:]
+            support = supports and jnp.broadcast_to(supports[index], value.shape)
+            [q] = mean_q(*last) if support is None else expected_q(*last, support)
+            scale = jnp.sqrt((as_float(trunk) ** 2).mean(-1)) if rms is None else rms
+            features = concat_q(trunk, *lax.stop_gradient((q, scale)))
     return Streams(value, tuple(advantages))
 
 
-class DuelingHead(nn.Module):
-    """From trunk features `[..., H]` and the atoms to `Streams`."""
-
+class _Head(nn.Module):
     branches: Sequence[int]
     """The number of actions in each branch."""
     hidden: int = 0
     """The width of a ReLU layer in each stream, or 0 for linear streams."""
     chained: bool = False
-    """Whether a branch also sees the Q values of the one before, at the trunk's own RMS. No
-    gradient flows back through them."""
+    """Whether a branch also sees the Q values of the one before, at `rms` or else at each trunk's
+    own. No gradient flows back through them."""
     dtype: DTypeLike | None = None
-
-    @nn.compact
-    def __call__(self, trunk: jax.Array, atoms: Any) -> Streams:
-        return run_head(self._stream, self.branches, self.chained, trunk, atoms)
 
     def _stream(self, name: str, x: jax.Array, width: int) -> jax.Array:
         if self.hidden:
             x = nn.relu(nn.Dense(self.hidden, dtype=self.dtype, name=f"{name}_hidden")(x))
         return nn.Dense(width, dtype=self.dtype, name=name)(x)
+
+
+class DuelingHead(_Head):
+    """From trunk features `[..., H]` and the atoms to `Streams` of logits."""
+
+    @nn.compact
+    def __call__(self, trunk: jax.Array, atoms: Any, rms: ArrayLike | None = None) -> Streams:
+        return run_head(self._stream, self.branches, self.chained, trunk, atoms, rms)
+
+
+class QuantileHead(_Head):
+    """From trunk features `[..., H]` to `Streams` of returns."""
+
+    quantiles: int = 32
+
+    @nn.compact
+    def __call__(self, trunk: jax.Array, rms: ArrayLike | None = None) -> Streams:
+        return run_head(self._stream, self.branches, self.chained, trunk, self.quantiles, rms)
+
+
+class ScalarHead(QuantileHead):
+    """The first dueling head: one return for each action, on a last axis of 1."""
+
+    quantiles: int = 1

@@ -1,6 +1,6 @@
 """The categorical loss, its importance weights, and the barrier that keeps actions apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -41,6 +41,22 @@ def categorical_loss(
 
     `targets` holds one `[..., Z]` of probabilities for each branch, as `double_q_target` gives.
     """
+
+    def cross_entropy(logits: jax.Array, target: jax.Array) -> jax.Array:
+        return -(target * jax.nn.log_softmax(logits)).sum(-1)
+
+    return loss_of_taken(cross_entropy, value, advantages, actions, targets, weights)
+
+
+def loss_of_taken(
+    compare: Callable[[jax.Array, jax.Array], jax.Array],
+    value: ArrayLike,
+    advantages: Sequence[ArrayLike],
+    actions: ArrayLike,
+    targets: Sequence[ArrayLike],
+    weights: ArrayLike,
+) -> Loss:
+    """`compare` takes the taken action's centered output and its target, both `[..., Z]`."""
     value, branches = check_streams(value, advantages)
     batch = value.shape[:-1]
     actions = check_actions(actions, batch, [branch.shape[-2] for branch in branches])
@@ -49,8 +65,7 @@ def categorical_loss(
     losses = []
     for index, (branch, target) in enumerate(zip(branches, map(as_float, targets), strict=True)):
         expect_shape(f"targets[{index}]", target, value.shape, meaning="the shape of value")
-        log_probs = jax.nn.log_softmax(chosen_logits(value, branch, actions[..., index]))
-        losses.append(-(target * log_probs).sum(-1))
+        losses.append(compare(chosen_logits(value, branch, actions[..., index]), target))
     each = jnp.stack(losses).mean(0)
     return Loss((weights * each).mean(), each)
 

@@ -4,16 +4,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from cmfjax.dueling.checks import check_sizes, expect_shape
 from cmfjax.dueling.distribution import Streams
 from cmfjax.dueling.head import run_head
 
+try:
+    from flax import nnx
+except ImportError as error:
+    raise ImportError(
+        f"flax.nnx does not import under jax {jax.__version__}. It does with jax 0.10.2 and "
+        "flax 0.12; cmfjax.dueling.DuelingHead, for Linen, works with both"
+    ) from error
+
 
 class DuelingHead(nnx.Module):
-    """`cmfjax.dueling.DuelingHead` for a trunk of width `features`, with the same layer names."""
+    """`cmfjax.dueling.DuelingHead` for a trunk of width `features`, with the same layer names.
+
+    Called with no atoms, it is the `QuantileHead`, or with an `atom_count` of 1 the `ScalarHead`.
+    """
 
     def __init__(
         self,
@@ -38,9 +48,12 @@ class DuelingHead(nnx.Module):
                 setattr(self, f"{name}_hidden", nnx.Linear(width, hidden, dtype=dtype, rngs=rngs))
             setattr(self, name, nnx.Linear(hidden or width, outputs, dtype=dtype, rngs=rngs))
 
-    def __call__(self, trunk: jax.Array, atoms: Any) -> Streams:
+    def __call__(
+        self, trunk: jax.Array, atoms: Any = None, rms: ArrayLike | None = None
+    ) -> Streams:
         expect_shape("trunk", trunk, (..., self.features), meaning="the head's features")
-        return run_head(self._stream, self.branches, self.chained, trunk, atoms)
+        atoms = self.atom_count if atoms is None else atoms
+        return run_head(self._stream, self.branches, self.chained, trunk, atoms, rms)
 
     def _stream(self, name: str, x: jax.Array, _: int) -> jax.Array:
         if self.hidden:

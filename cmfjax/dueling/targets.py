@@ -47,6 +47,19 @@ def n_step_return(
     return NStep(jnp.where(used, before * rewards, 0).sum(-1), after[..., -1], last)
 
 
+def checked_pair(online: Streams, target: Streams) -> tuple[Streams, Streams]:
+    first, second = (Streams(*check_streams(*streams)) for streams in (online, target))
+    shapes = [[list(x.shape) for x in streams.advantages] for streams in (first, second)]
+    if shapes[0] != shapes[1]:
+        raise InputError(f"online has advantages of shapes {shapes[0]}, but target {shapes[1]}")
+    return first, second
+
+
+def next_actions(q: Branches, legal: Legal, terminal: jax.Array) -> jax.Array:
+    masks = tuple(mask | terminal for mask in legal_masks(legal, q, allow_none=True))
+    return best_actions(q, masks, None)
+
+
 def double_q_target(
     online: Streams,
     target: Streams,
@@ -63,11 +76,7 @@ def double_q_target(
     state. `online` picks each branch's action and `target` values it (van Hasselt et al. 2016);
     pass the same streams twice for plain Q-learning. A terminal step's target is its reward alone.
     """
-    picker = Streams(*check_streams(*online))
-    value, advantages = check_streams(*target)
-    shapes = [[list(x.shape) for x in branches] for branches in (picker.advantages, advantages)]
-    if shapes[0] != shapes[1]:
-        raise InputError(f"online has advantages of shapes {shapes[0]}, but target {shapes[1]}")
+    picker, (value, advantages) = checked_pair(online, target)
     batch, branches = value.shape[:-1], len(advantages)
     reward = per_sample("reward", reward, batch)[..., None]
     discount = per_sample("discount", discount, batch, 0, 1)[..., None]
@@ -75,9 +84,7 @@ def double_q_target(
     supports = branch_supports(atoms, value, branches)
     next_supports = branch_supports(next_atoms, value, branches, "next_atoms")
 
-    q = expected_q(*picker, next_atoms)
-    masks = tuple(mask | (discount == 0) for mask in legal_masks(legal, q, allow_none=True))
-    actions = best_actions(q, masks, None)
+    actions = next_actions(expected_q(*picker, next_atoms), legal, discount == 0)
     # A terminal step has no next state, so whatever the networks gave for it, even NaN, is unused.
     terminal = discount == 0
     probs = [

@@ -1,7 +1,7 @@
 """Holding a reply to a JSON schema. The host says what is allowed, and the device picks."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -9,24 +9,37 @@ from llguidance import LLMatcher, LLTokenizer
 from cmfjax._io.files import Json
 from cmfjax.data.conversations import Request
 from cmfjax.errors import InputError
+from cmfjax.model.chat.frame import Frame
 from cmfjax.model.chat.grammar import reply_grammar
-from cmfjax.model.loading import Model
+from cmfjax.model.nn.config import ModelConfig
 
 SCHEMA_TOKENS = 1024
 """The room that a reply gets by default under a learned schema, which bounds it anyway."""
 
 
+class Speaker(Protocol):
+    """A `Model`, whose weights a grammar has no use for."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    @property
+    def frame(self) -> Frame: ...
+
+
 class Constraint:
     """One reply's progress through a grammar."""
 
-    def __init__(self, model: Model, grammar: str) -> None:
+    def __init__(self, model: Speaker, grammar: str) -> None:
         self._vocab = model.config.vocab
         self._matcher = LLMatcher(_tokenizer_of(model), grammar, log_level=0)
         if self._matcher.is_error():
             raise InputError(f"the JSON schema cannot be used: {self._matcher.get_error():.200}")
 
     @classmethod
-    def of(cls, model: Model, request: Request, schema: Json | None = None) -> "Constraint | None":
+    def of(
+        cls, model: Speaker, request: Request, schema: Json | None = None
+    ) -> "Constraint | None":
         """To the `schema` that was asked for, or else to the one that a skill learned, if any."""
         if schema is not None:
             spacing: Any = {
@@ -48,7 +61,7 @@ class Constraint:
             raise InputError(f"the JSON schema cannot be met: {self._matcher.get_error():.200}")
 
 
-def _tokenizer_of(model: Model) -> LLTokenizer:
+def _tokenizer_of(model: Speaker) -> LLTokenizer:
     return _tokenizer(model.frame.tokenizer_json, model.config.vocab, model.frame.end_of_turn)
 
 

@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,6 +74,7 @@ def dump_logits(
     columns: Columns = USUAL,
     overwrite: bool = False,
     progress: Progress = silent,
+    on_decision: Callable[[int, Decision], None] = lambda *_: None,
 ) -> Json:
     """Write each prompt's logits at its last position and at `tokens` greedy steps."""
     if tokens < 0:
@@ -88,6 +89,8 @@ def dump_logits(
     _remove_older(Path(out), model, prompts)
     route = route or ("auto" if file.header.get("router") else "none")
     decisions = lanes.decide(texts, route, progress)
+    for numbered in enumerate(decisions):
+        on_decision(*numbered)
     codes, shape = route_codes(file, decisions), (tokens + 1, lanes.config.vocab)
     with publish(out) as stream:
         for done, (index, logits) in enumerate(lanes.logits(texts, decisions, tokens, rows), 1):

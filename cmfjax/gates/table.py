@@ -1,6 +1,9 @@
 """Every gate. A new one is a `Gate`, an entry here, and its name in the kinds that need it."""
 
+import jax
+
 from cmfjax._io.files import Json
+from cmfjax.cmf import CmfFile
 from cmfjax.cmf.kinds import kind_of
 from cmfjax.engine.paths import describe_path
 from cmfjax.gates.checks.genome import SameBytes
@@ -8,6 +11,7 @@ from cmfjax.gates.checks.identity import SameLogits
 from cmfjax.gates.checks.quality import Quality
 from cmfjax.gates.checks.route_eval import FalseAccepts, Recall
 from cmfjax.gates.gate import Gate, Result
+from cmfjax.gates.leakage import router_report
 from cmfjax.routing import Lanes
 
 G1, G2, FALSE_ACCEPTS, RECALL, QUALITY = (
@@ -53,10 +57,20 @@ def path_difference(record: Json, here: Json) -> str | None:
     return f"with {key} {gated.get(key)!s:.80}, and this is {here.get(key)}"
 
 
-def other_path_warning(lanes: Lanes, rows: int | None = None) -> str | None:
-    """A word for users who run a file in other arithmetic than its gates measured."""
-    here = describe_path(lanes.config, rows)
+def other_path_warnings(lanes: Lanes, rows: int | None = None) -> list[str]:
+    """For users who run a file in other arithmetic than its router and its gates had."""
+    here, found = describe_path(lanes.config, rows), other_backend_warnings(lanes.file)
     for name in lanes.policy.candidates:
         if difference := path_difference(lanes.file.skill(name), here):
-            return f"{name} was gated {difference}; `cmfjax regate` renews the proof on this path"
-    return None
+            remedy = "`cmfjax regate` renews the proof on this path"
+            return [*found, f"{name} was gated {difference}; {remedy}"]
+    return found
+
+
+def other_backend_warnings(file: CmfFile) -> list[str]:
+    fitted, here = router_report(file).get("phi_backend"), jax.default_backend()
+    warning = (
+        f"φ was fitted on the {fitted} backend, and this is {here}; a prompt near the threshold "
+        "may take another lane, so run route-eval here"
+    )
+    return [warning] if fitted and fitted != here else []

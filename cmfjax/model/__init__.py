@@ -8,7 +8,8 @@ from cmfjax.model.inspect.tracing import trace_model
 from cmfjax.model.inspect.transformers_trace import trace_transformers
 from cmfjax.model.loading import Model, load
 from cmfjax.model.nn.config import ModelConfig
-from cmfjax.model.nn.forward import forward
+from cmfjax.model.nn.forward import forward, hidden_states, readout
+from cmfjax.model.nn.likelihood import label_log_probs, token_log_probs
 from cmfjax.model.padded import Generated, generate_padded
 from cmfjax.model.sampling import Sampling
 from cmfjax.model.saving import save
@@ -29,9 +30,13 @@ __all__ = [
     "forward",
     "generate",
     "generate_padded",
+    "hidden_states",
+    "label_log_probs",
     "load",
+    "readout",
     "save",
     "stream",
+    "token_log_probs",
     "trace_model",
     "trace_transformers",
 ]

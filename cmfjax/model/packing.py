@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 IGNORED = -100
@@ -36,12 +35,6 @@ class Packed:
 
     def __len__(self) -> int:
         return len(self.tokens)
-
-
-def packed_mask(examples: jax.Array, positions: jax.Array) -> jax.Array:
-    """Causal attention within each example."""
-    same = examples[:, :, None] == examples[:, None, :]
-    return same & (positions[:, :, None] >= positions[:, None, :])
 
 
 def window_for(examples: Sequence[Example]) -> int:

@@ -1,46 +1,52 @@
 """A replay check for any loop: record a digest of every leaf at every step, and verify later."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from cmfjax._io.files import StrPath, read_json_object, write_json
-from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax._numeric.shapes import expect_shape
 from cmfjax.errors import FormatError, InputError
+from cmfjax.replay.digests import Digest, digest, names_of, words_of
 
 __all__ = ["Digest", "Recorder", "Tape", "Verdict", "digest", "record", "verify"]
 
 State = TypeVar("State")
-_VERSION = 1
-_LANE_SEEDS = (0x9E3779B9, 0x7F4A7C15)
+Names = tuple[str, ...]
+_VERSION = 2
 _RERUNS = 2
 
 
-@pytree
-class Digest:
-    leaves: tuple[str, ...] = field(metadata=STATIC)
-    """Each leaf's path in the state."""
-    words: jax.Array
-    """uint32 `[leaves, 2]`, after the axis of steps if `lax.scan` stacked it."""
-
-
-def digest(state: Any) -> Digest:
-    """64 bits for each leaf of `state`. It is pure, so a step under `lax.scan` can return it."""
-    return Digest(*_digest(state))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tape:
     leaves: tuple[str, ...]
     """Each leaf's path in the state."""
     digests: np.ndarray
     """uint32 `[steps + 1, leaves, 2]`. Row k describes the state after k steps."""
+    version: int = _VERSION
+    """Version 1 took a Python number as 64 bits, and so for another state than its array."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Tape):
+            return NotImplemented
+        return self.leaves == other.leaves and np.array_equal(self.digests, other.digests)
+
+    def __hash__(self) -> int:
+        return hash((self.leaves, self.digests.tobytes()))
+
+    def compare(self, other: "Tape", ignore: Collection[str] = ()) -> "Verdict":
+        """The first step and the leaves at which two recordings differ, or at which one ends."""
+        names = _compared(self.leaves, other.leaves, ignore, 0)
+        steps = min(self.steps, other.steps)
+        ours, theirs = (_only(names, t.leaves, t.digests[: steps + 1]) for t in (self, other))
+        for step in np.flatnonzero((ours != theirs).any((1, 2))).tolist():
+            return Verdict("diverged", step, _differing(names, ours[step], theirs[step]))
+        same = self.steps == other.steps
+        return Verdict("verified", steps) if same else Verdict("diverged", steps + 1)
 
     @property
     def steps(self) -> int:
@@ -53,7 +59,12 @@ class Tape:
             raise InputError("a tape needs at least the digest of the first state")
         names, rows = digests[0].leaves, list[np.ndarray]()
         for part in digests:
-            _check_leaves(names, part.leaves, len(rows))
+            _compared(names, part.leaves, (), len(rows))
+            if np.ptp(np.asarray(part.run)):
+                raise InputError(
+                    "these digests are of several runs under vmap; make a tape for each run, "
+                    "from jax.tree.map(lambda x: x[run], digests)"
+                )
             one = (len(names), 2)
             expect_shape("a digest", part.words, one, (None, *one), meaning="one run's steps")
             rows.extend(np.asarray(part.words).reshape(-1, *one))
@@ -61,19 +72,19 @@ class Tape:
 
     def save(self, path: StrPath) -> None:
         rows = [row.astype(">u4").tobytes().hex() for row in self.digests]
-        write_json(path, {"version": _VERSION, "leaves": self.leaves, "digests": rows})
+        write_json(path, {"version": self.version, "leaves": self.leaves, "digests": rows})
 
     @classmethod
     def load(cls, path: StrPath) -> "Tape":
         stored = read_json_object(path)
-        if stored.get("version") != _VERSION:
-            raise FormatError(f"{path} has tape version {stored.get('version')}, not {_VERSION}")
+        if (version := stored.get("version")) not in (1, _VERSION):
+            raise FormatError(f"{path} has tape version {version}, not 1 or {_VERSION}")
         rows = []
         try:
             leaves = tuple(map(str, stored["leaves"]))
             for text in stored["digests"]:
                 rows.append(np.frombuffer(bytes.fromhex(text), ">u4").reshape(len(leaves), 2))
-            return cls(leaves, np.stack(rows).astype(np.uint32))
+            return cls(leaves, np.stack(rows).astype(np.uint32), version)
         except (KeyError, TypeError, ValueError):
             raise FormatError(f"{path} is damaged at the digests of step {len(rows)}") from None
 
@@ -93,6 +104,8 @@ class Verdict:
     def __str__(self) -> str:
         if self.status == "verified":
             return f"verified: every digest matches, up to step {self.step}"
+        if not self.leaves:
+            return f"diverged: only one of the tapes has step {self.step}"
         others = f" and {len(self.leaves) - 1} more" if len(self.leaves) > 1 else ""
         against = "the recording" if self.status == "diverged" else "itself when run again"
         return f"{self.status}: step {self.step} differs from {against}, in {self.leaf}{others}"
@@ -102,26 +115,31 @@ class Recorder:
     """For a loop that you drive: `add` the first state, then the state after each step.
 
     To continue after a restart, pass the earlier tape and the step that the loop resumes from.
+    `ignore` names leaves that the state has gained since.
     """
 
-    def __init__(self, earlier: Tape | None = None, step: int | None = None) -> None:
+    def __init__(
+        self, earlier: Tape | None = None, step: int | None = None, ignore: Collection[str] = ()
+    ) -> None:
+        self._ignore = ignore
         self._leaves: tuple[str, ...] | None = None
         self._rows: list[Any] = []
+        self._version = _VERSION if earlier is None else earlier.version
         if earlier is not None:
             last = _check_start(earlier, earlier.steps if step is None else step)
             self._leaves, self._rows = earlier.leaves, list(earlier.digests[: last + 1])
 
     def add(self, state: Any) -> None:
         """Queues the digest on the device, and does not wait for it."""
-        names, digests = _digest(state)
+        names, digests = names_of(state), words_of(state, self._version == 1)
         self._leaves = self._leaves or names
-        _check_leaves(self._leaves, names, len(self._rows))
-        self._rows.append(digests)
+        _compared(self._leaves, names, self._ignore, len(self._rows))
+        self._rows.append(digests if names == self._leaves else _only(self._leaves, names, digests))
 
     def tape(self) -> Tape:
         if self._leaves is None:
             raise InputError("nothing has been recorded; call add with the first state")
-        return Tape(self._leaves, np.stack(jax.device_get(self._rows)))
+        return Tape(self._leaves, np.stack(jax.device_get(self._rows)), self._version)
 
 
 def record(
@@ -135,7 +153,7 @@ def record(
 
     The step may return `(state, metrics)`. The metrics go to `on_metrics`, and not on the tape.
     """
-    recorder, names = Recorder(), _names(state)
+    recorder, names = Recorder(), names_of(state)
     recorder.add(state)
     for batch in batches:
         state, *metrics = _parts(step(state, batch), names)
@@ -157,29 +175,28 @@ def verify(
 
     A step that differs from the tape is run twice more. If it differs from itself, the tape
     cannot show whether anything changed, and the verdict is inconclusive. Leaves whose paths are
-    in `ignore` are not compared.
+    in `ignore` are not compared, and need not be on the tape.
     """
 
-    def digests_of(state: State, number: int) -> np.ndarray:
-        names, digests = _digest(state)
-        _check_leaves(tape.leaves, names, number)
-        return np.asarray(digests)
+    own = names_of(state)
+    names = _compared(tape.leaves, own, ignore, start)
+    recorded, differing = _only(names, tape.leaves, tape.digests), partial(_differing, names)
 
-    def differing(a: np.ndarray, b: np.ndarray) -> tuple[str, ...]:
-        names = (tape.leaves[leaf] for leaf in np.flatnonzero((a != b).any(axis=1)))
-        return tuple(name for name in names if name not in ignore)
+    def digests_of(state: State, number: int) -> np.ndarray:
+        _compared(own, names_of(state), (), number)
+        return _only(names, own, np.asarray(words_of(state, tape.version == 1)))
 
     def run(state: State, batch: Any) -> State:
         # The step gets copies, since it may donate or overwrite its arguments.
-        return _parts(step(*copy_arrays((state, batch))), tape.leaves)[0]
+        return _parts(step(*copy_arrays((state, batch))), own)[0]
 
-    if leaves := differing(digests_of(state, start), tape.digests[_check_start(tape, start)]):
+    if leaves := differing(digests_of(state, start), recorded[_check_start(tape, start)]):
         return Verdict("diverged", start, leaves)
     number = start
     for number, batch in zip(range(start + 1, tape.steps + 1), batches, strict=False):
         after = run(state, batch)
         digests = digests_of(after, number)
-        if leaves := differing(digests, tape.digests[number]):
+        if leaves := differing(digests, recorded[number]):
             for _ in range(_RERUNS):
                 if unstable := differing(digests, digests_of(run(state, batch), number)):
                     return Verdict("inconclusive", number, unstable)
@@ -196,68 +213,28 @@ def _check_start(tape: Tape, step: int) -> int:
     return step
 
 
-def _check_leaves(expected: tuple[str, ...], found: tuple[str, ...], step: int) -> None:
-    if expected != found:
-        odd = ", ".join(sorted(set(expected) ^ set(found))) or "their order"
+def _compared(expected: Names, found: Names, ignore: Collection[str], step: int) -> Names:
+    """The leaves that both must have."""
+    first, second = (tuple(n for n in names if n not in ignore) for names in (expected, found))
+    if first != second:
+        odd = ", ".join(sorted(set(first) ^ set(second))) or "their order"
         raise InputError(f"the state at step {step} has other leaves than the tape: {odd}")
+    return first
+
+
+def _only(wanted: Names, names: Names, digests: Any) -> Any:
+    return digests[..., np.flatnonzero(np.isin(names, wanted)), :]
+
+
+def _differing(names: Names, a: np.ndarray, b: np.ndarray) -> Names:
+    return tuple(names[leaf] for leaf in np.flatnonzero((a != b).any(axis=1)))
 
 
 def copy_arrays(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array | np.ndarray) else x, tree)
 
 
-def _names(state: Any) -> tuple[str, ...]:
-    paths = (path for path, _ in jax.tree.leaves_with_path(state))
-    return tuple(jax.tree_util.keystr(p, simple=True, separator=".") or "state" for p in paths)
-
-
 def _parts(result: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
     """The state, then any metrics. A state keeps its leaves' names, which tells the two apart."""
-    with_metrics = isinstance(result, tuple) and result and _names(result) != names
-    return tuple(result) if with_metrics and _names(result[0]) == names else (result,)
-
-
-def _digest(state: Any) -> tuple[tuple[str, ...], jax.Array]:
-    if not (names := _names(state)):
-        raise InputError("the state has no leaves to record")
-    leaves = [_on_device(*pair) for pair in zip(names, jax.tree.leaves(state), strict=True)]
-    return names, _digest_leaves(leaves)
-
-
-def _on_device(name: str, leaf: Any) -> jax.Array | np.ndarray:
-    if isinstance(leaf, jax.Array):
-        return leaf
-    host = np.asarray(leaf)
-    if host.dtype.kind in "OSU":
-        raise InputError(f"the leaf {name} is a {type(leaf).__name__}, not an array or a number")
-    # Without x64, JAX would round a 64-bit value, and hide a change in its low bits.
-    return np.ascontiguousarray(host).reshape(-1).view(np.uint32) if host.itemsize > 4 else host
-
-
-def _words(leaf: jax.Array) -> jax.Array:
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        leaf = jax.random.key_data(leaf)
-    elif jnp.iscomplexobj(leaf):
-        leaf = jnp.stack([leaf.real, leaf.imag], axis=-1)
-    if leaf.dtype.itemsize == 1:  # booleans and types of 8 bits or fewer, which float32 holds
-        leaf = leaf.astype(jnp.float32)
-    unsigned = jnp.uint16 if leaf.dtype.itemsize == 2 else jnp.uint32
-    return lax.bitcast_convert_type(leaf, unsigned).astype(jnp.uint32).reshape(-1)
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser. It is a bijection, so one changed word always changes the sum."""
-    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
-    return x ^ x >> 16
-
-
-@jax.jit
-def _digest_leaves(leaves: list[jax.Array]) -> jax.Array:
-    def lanes(words: jax.Array) -> jax.Array:
-        # An integer sum is the same in any order, so neither device nor sharding affects it.
-        position = jnp.arange(1, words.size + 1, dtype=jnp.uint32)
-        mixed = [_mix(words ^ position * jnp.uint32(seed)) for seed in _LANE_SEEDS]
-        return jnp.stack([lane.sum(dtype=jnp.uint32) for lane in mixed])
-
-    return jnp.stack([lanes(_words(leaf)) for leaf in leaves])
+    with_metrics = isinstance(result, tuple) and result and names_of(result) != names
+    return tuple(result) if with_metrics and names_of(result[0]) == names else (result,)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from cmfjax import devices, kernels
 from cmfjax._numeric.pytrees import pytree
+from cmfjax._numeric.shapes import expect_shape
 from cmfjax.routing.descriptors import Descriptor
 
 
@@ -37,6 +38,7 @@ class Router:
     err_stds: jax.Array
     routable: jax.Array
     margin: jax.Array
+    """One number, or one for each class, since a table may ask for more."""
     temperature: jax.Array
     novelty_theta: jax.Array
 
@@ -45,7 +47,7 @@ class Router:
         cls,
         descriptors: Sequence[Descriptor],
         routable: Sequence[bool],
-        margin: float,
+        margin: float | Sequence[float],
         temperature: float,
         novelty_theta: float,
     ) -> "Router":
@@ -57,7 +59,9 @@ class Router:
             [d.err_std for d in descriptors],
         )
         means, bases, err_means, err_stds = (jnp.asarray(np.array(a, np.float32)) for a in arrays)
-        scalars = (jnp.asarray(np.float32(x)) for x in (margin, temperature, novelty_theta))
+        scalars = (
+            jnp.asarray(np.array(x, np.float32)) for x in (margin, temperature, novelty_theta)
+        )
         return cls(means, bases, err_means, err_stds, jnp.asarray(np.array(routable)), *scalars)
 
 
@@ -100,7 +104,7 @@ def _decide_one(router: Router, phi: jax.Array, raw: jax.Array) -> Scores:
             winner != 0,
             router.routable[winner],
             novelty <= router.novelty_theta,
-            errors[winner] + router.margin < errors[0],
+            (errors + jnp.broadcast_to(router.margin, errors.shape))[winner] < errors[0],
             False,
         ]
     )
@@ -123,7 +127,8 @@ def decide(router: Router, phi: jax.Array) -> Scores:
     chex.assert_shape(phi, (None, width))
     chex.assert_shape(router.bases, (classes, None, width))
     chex.assert_shape([router.err_means, router.err_stds, router.routable], (classes,))
-    chex.assert_shape([router.margin, router.temperature, router.novelty_theta], ())
+    expect_shape("margin", router.margin, (), (classes,), meaning="one, or one for each class")
+    chex.assert_shape([router.temperature, router.novelty_theta], ())
     layout = devices.current()
     return layout.whole(layout.map_rows(_decide_rows, router, phi))
 

@@ -116,10 +116,11 @@ class Policy:
             return cls(None, (), (), str(error))
         skills, calibration = scored_classes(header), header["routing"]
         routable = [include_quarantine or is_routable(skill) for skill in skills]
+        margin, tables = header["router"]["margin"], (s.get("lookup") or {} for s in skills)
         router = Router.build(
             descriptors,
             [False, *routable],
-            header["router"]["margin"],
+            [margin, *(max(margin, table.get("route_margin") or margin) for table in tables)],
             calibration["temperature"],
             calibration["novelty_theta"],
         )
@@ -151,6 +152,8 @@ def _usable_descriptors(header: Json) -> list[Descriptor]:
         raise FormatError("no routing (the file declares no router policy)")
     if int(header["router"]["skills_hash"], 16) != skills_hash(header):
         raise FormatError("skills_hash mismatch: the skills changed since the router was fitted")
+    if header["router"]["phi"]["pool"] == "key_span":
+        raise FormatError("the router's φ pool, key_span, is not implemented")
     if not header.get("routing"):
         raise FormatError("router not calibrated")
     descriptors, width = [], phi_width(header, router_layer(header))

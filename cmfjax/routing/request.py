@@ -132,7 +132,7 @@ class RoutedModel:
         if layer != ENCODER:
             return routed
         reader = lanes.features.reader()
-        return replace(routed, _encoder=reader.encoder, _tokenise=reader.encode)
+        return replace(routed, _encoder=reader.encoder, _tokenise=reader.words)
 
     @property
     def frame(self) -> Frame:

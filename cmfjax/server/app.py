@@ -121,7 +121,7 @@ class _Api:
         return Response(json.dumps(body), status, media_type="application/json")
 
     async def health(self, request: Request) -> Response:
-        warning = self.dispatcher.served.warning
+        warning = "; ".join(self.dispatcher.served.warnings)
         return JSONResponse({"status": "ok"} | ({"warning": warning} if warning else {}))
 
     async def models(self, request: Request) -> Response:

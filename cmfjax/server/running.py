@@ -62,8 +62,9 @@ def load(config: ServeConfig, earlier: Served | None = None) -> Served:
     )
     budget = None if config.cache_mib is None else config.cache_mib << 20
     served = Served.of(lanes, config.max_context, config.rows, budget)
-    if served.warning and served.warning != (earlier and earlier.warning):
-        _log.warning("warning: %s", served.warning)
+    for warning in served.warnings:
+        if not (earlier and warning in earlier.warnings):
+            _log.warning("warning: %s", warning)
     routes = ("auto", *lanes.policy.candidates)
     orders = []
     if served.decides_by_encoder:

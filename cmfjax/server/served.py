@@ -9,7 +9,7 @@ from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.cmf.kinds.labels import reads_encoder
 from cmfjax.engine import Engine, Shapes
 from cmfjax.engine.state import default_budget
-from cmfjax.gates.table import other_path_warning
+from cmfjax.gates.table import other_path_warnings
 from cmfjax.routing import Lanes
 
 
@@ -18,7 +18,7 @@ class Served:
     lanes: Lanes
     shapes: Shapes
     budget: int
-    warning: str | None
+    warnings: list[str]
     """How this forward path differs from the one that its skills were gated on."""
 
     @classmethod
@@ -28,7 +28,7 @@ class Served:
         config = lanes.config
         shapes = Shapes.of(min(context, config.max_positions), rows, config.layout.count)
         budget = default_budget(config, shapes, shapes.context) if budget is None else budget
-        return cls(lanes, shapes, budget, other_path_warning(lanes, rows))
+        return cls(lanes, shapes, budget, other_path_warnings(lanes, rows))
 
     @cached_property
     def engine(self) -> Engine:

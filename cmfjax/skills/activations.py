@@ -15,9 +15,9 @@ from cmfjax._numeric.streams import overlapped
 from cmfjax.engine.reading import read
 from cmfjax.errors import InputError
 from cmfjax.model import Model, ModelConfig
-from cmfjax.model.nn.forward import run_layers
+from cmfjax.model.nn.forward import hidden_states
 from cmfjax.model.nn.weights import Weights
-from cmfjax.model.packing import Example, pack, packed_mask
+from cmfjax.model.packing import Example, pack
 
 SPILL_BYTES = 1 << 30
 """A set's activations beyond this size are kept in a temporary file."""
@@ -103,11 +103,16 @@ def top_layers(
     keep: jax.Array | None = None,
 ) -> jax.Array:
     """The last layer's output from `first_layer` on: `[rows, window, H]`, or `[len(keep), H]`."""
-    mask, layers = packed_mask(rows.examples, rows.positions), range(first_layer, config.layers)
-    output = run_layers(
-        config, weights, rows.hidden, rows.positions, mask, layers=layers, keep=keep
+    layers = range(first_layer, config.layers)
+    return hidden_states(
+        config,
+        weights,
+        rows.hidden,
+        rows.positions,
+        segment_ids=rows.examples,
+        layers=layers,
+        keep=keep,
     )
-    return output.hidden
 
 
 def backbone_output(backbone: Model, first_layer: int, frozen: Frozen) -> jax.Array:

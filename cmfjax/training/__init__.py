@@ -1,5 +1,6 @@
 """Guarded training for any JAX loop: canaries that judge an update, and a guard that undoes it."""
 
+from cmfjax.training.alarms import GuardWarning
 from cmfjax.training.anchors import Anchors, ModelAnchors
 from cmfjax.training.bounds import Bounds
 from cmfjax.training.canaries import Canary, Verdict
@@ -18,6 +19,7 @@ __all__ = [
     "Canary",
     "Guard",
     "GuardState",
+    "GuardWarning",
     "Guarded",
     "Measurement",
     "ModelAnchors",

@@ -1,6 +1,8 @@
 """An optimiser's proposed next state, before anything has judged it."""
 
 import math
+from collections import defaultdict
+from functools import reduce
 from typing import Any
 
 import jax
@@ -31,14 +33,36 @@ def tree_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def _is_sound(new: Any, old: Any) -> jax.Array:
-    if not jnp.issubdtype(new.dtype, jnp.inexact):
-        return jnp.bool_(True)
-    if new.ndim == 0:
-        # Line searches and plateau schedules keep a scalar that starts at infinity.
-        return jnp.isfinite(new) | (new == old)
-    # Only NaN and infinity survive this subtraction, and a sum is far faster than `all`.
-    return (new - new).sum() == 0
+def _faults(new: jax.Array, old: jax.Array) -> jax.Array:
+    """NaN where `new` has become NaN or infinite, and else 0.
+
+    An infinity may stay: a masked logit is one, and so is a line search's first value.
+    """
+    stays = new == jnp.broadcast_to(old, new.shape).astype(new.dtype)
+    return jnp.where(stays, 0, abs(new - new)).astype(jnp.float32)
+
+
+def _is_sound(new: Any, old: Any, like_params: Any) -> jax.Array:
+    """A parameter and its moments are read in one pass."""
+    together = defaultdict(list)
+
+    def read(part: Any, was: Any) -> None:
+        pairs = zip(jax.tree.leaves(part), jax.tree.leaves(was), strict=True)
+        for place, (leaf, before) in enumerate(pairs):
+            if jnp.issubdtype(leaf.dtype, jnp.inexact):
+                together[place, leaf.shape].append(_faults(leaf, before))
+
+    jax.tree.map(read, new, old, is_leaf=lambda node: same_structure(node, like_params))
+    totals = (_total(reduce(jnp.add, parts)) for parts in together.values())
+    return reduce(jnp.add, totals, jnp.float32(0)) == 0
+
+
+def _total(x: jax.Array) -> jax.Array:
+    """On a CPU, XLA's sum takes twice as long as its product with ones."""
+    is_plain = (
+        jax.default_backend() == "cpu" and x.ndim > 1 and not any(jax.typeof(x).sharding.spec)
+    )
+    return (jnp.dot(x, jnp.ones(x.shape[-1], x.dtype)) if is_plain else x).sum()
 
 
 def _expect_shapes(what: str, found: Any, wanted: Any, per_example: bool = False) -> None:
@@ -76,10 +100,10 @@ def propose_updates(
         current.model_state if model_state is None else model_state,
     )
     candidate = as_arrays(candidate)
-    sound = jax.tree.leaves(jax.tree.map(_is_sound, candidate, current))
+    sound = jnp.isfinite(loss).all() & _is_sound(candidate, current, updates)
     if current.params is None:
-        sound += [_is_sound(u, jnp.zeros_like(u)) for u in jax.tree.leaves(updates)]
-    return updates, candidate, jnp.stack([jnp.isfinite(loss).all(), *sound]).all()
+        sound &= _is_sound(updates, jax.tree.map(jnp.zeros_like, updates), updates)
+    return updates, candidate, sound
 
 
 def propose(

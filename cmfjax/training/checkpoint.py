@@ -12,7 +12,7 @@ from cmfjax.errors import FormatError, InputError
 from cmfjax.training.extremes import upgraded_worst
 
 State = TypeVar("State")
-_VERSION = 2
+_VERSION = 3
 
 
 def save_checkpoint(folder: StrPath, state: Any) -> None:
@@ -58,16 +58,28 @@ def _read(folder: StrPath) -> dict[str, np.ndarray]:
             )
     except (OSError, ValueError, AttributeError) as error:
         raise FormatError(f"cannot read the checkpoint {folder}: {error}") from error
-    if (version := stored.get("version")) not in (1, _VERSION):
-        raise FormatError(f"{folder} has checkpoint version {version}, not 1 or {_VERSION}")
-    return _from_version_1(stored["leaves"]) if version == 1 else stored["leaves"]
+    if (version := stored.get("version")) not in range(1, _VERSION + 1):
+        raise FormatError(f"{folder} has checkpoint version {version}, not 1 to {_VERSION}")
+    return _upgraded(stored["leaves"], version)
 
 
-def _from_version_1(leaves: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _upgraded(leaves: dict[str, np.ndarray], version: int) -> dict[str, np.ndarray]:
     """A guard's state is known by its fields, wherever it lies in the tree."""
-    halves = (name.rpartition("gradient_peak") for name in leaves)
-    names = {f"{before}worst{after}" for before, found, after in halves if found}
-    return leaves | {name: upgraded_worst(leaves[name]) for name in names & leaves.keys()}
+    halves = [name.rpartition("gradient_peak") for name in leaves if version < _VERSION]
+    for before, found, after in halves:
+        worst, step = (f"{before}{field}{after}" for field in ("worst", "step"))
+        if found and {worst, step} <= leaves.keys():
+            leaves[f"{before}dropped{after}"] = np.zeros_like(leaves[step])
+            leaves[worst] = upgraded_worst(leaves[worst]) if version == 1 else leaves[worst]
+    return leaves
+
+
+def _is_number_for(found: np.ndarray, template: Any, wanted: Any) -> bool:
+    """A Python number, which has no width, becomes an array in a jitted step."""
+    if found.shape or wanted.shape or found.dtype.kind != np.dtype(wanted.dtype).kind:
+        return False
+    fits = found.dtype.kind == "f" or found.astype(wanted.dtype) == found
+    return not hasattr(template, "dtype") or (found.itemsize == 8 and bool(fits))
 
 
 def _is_key(leaf: Any) -> bool:
@@ -91,7 +103,9 @@ def _restored(folder: StrPath, name: str, found: Any, template: Any) -> jax.Arra
         wanted = jax.eval_shape(jax.random.key_data, template)
     if not wanted.size:
         found = np.zeros(wanted.shape, wanted.dtype)
-    if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+    if found is not None and _is_number_for(found, template, wanted):
+        found = found.astype(getattr(template, "dtype", found.dtype))
+    elif found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         raise FormatError(f"{folder} has no {name} of {wanted.dtype}{list(wanted.shape)}")
     if _is_key(template):
         found = jax.random.wrap_key_data(jnp.asarray(found), dtype=template.dtype)

@@ -15,6 +15,7 @@ from optax.tree_utils import tree_where
 from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax._numeric.shapes import expect_shape
 from cmfjax.errors import InputError
+from cmfjax.training.alarms import counts_of, lasting_fault, sounded
 from cmfjax.training.anchors import AnyAnchors, check_shapes, check_values, whole
 from cmfjax.training.bounds import Bounds, is_number, rules_of
 from cmfjax.training.canaries import Verdict
@@ -25,6 +26,7 @@ from cmfjax.training.judging import judge_anchors, judge_measurements
 from cmfjax.training.measurements import Measurement, baseline_of
 from cmfjax.training.metrics import Finding, Reason
 from cmfjax.training.state import METRIC_NAMES, GuardState, StepReport, teach_flax_to_serialise
+from cmfjax.training.varying import alike
 
 _RECOVERY, _PEAK_DECAY, _LEAST_SUGGESTED_SPIKE = 2**0.5, 0.99, 4.0
 
@@ -41,14 +43,22 @@ class Step(NamedTuple):
     """Whether a check then returned to the accepted state."""
 
 
-def _with_dtype_of(value: jax.Array, model: jax.Array) -> jax.Array:
-    return value if value.dtype == model.dtype else value.astype(model.dtype)
+def _following(accepted: Trainable, old: Trainable, new: Trainable) -> Trainable:
+    """The snapshot, once the optimiser has made `new` of `old`."""
+    # What it only hands on, such as a rate that was set by hand, is never rolled back.
+    states = accepted.opt_state, old.opt_state, new.opt_state
+    opt_state = jax.tree.map(lambda kept, was, now: now if now is was else kept, *states)
+    # Float32 gradients widen the moments of narrower parameters.
+    return jax.tree.map(
+        lambda kept, now: kept.astype(now.dtype), replace(accepted, opt_state=opt_state), new
+    )
 
 
 def _if_true(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
     """A loop of at most one turn. Unlike `lax.cond`, it copies nothing when it is skipped."""
+    first = alike((condition, value), (condition, value))
     return lax.while_loop(
-        lambda carry: carry[0], lambda carry: (~carry[0], change(carry[1])), (condition, value)
+        lambda carry: carry[0], lambda carry: alike(carry, (~carry[0], change(carry[1]))), first
     )[1]
 
 
@@ -57,7 +67,7 @@ class Guard:
     """Wraps an optax optimiser. A pytree: pass it to a jitted step as an argument.
 
     Every step is checked for NaN and infinity, and a bad one is dropped. Every `check_every`
-    steps the canaries run, and a failure returns to the last accepted state. Each refusal halves
+    steps the canaries run, and a failure returns to the last accepted state. Each failure halves
     later updates; one at `min_scale` halts the run. With `observe`, verdicts are reported and
     counted, but every update stands.
     """
@@ -72,10 +82,16 @@ class Guard:
     """Canaries of your own, by name."""
     peak_growth: float = field(default=2.0, kw_only=True, metadata=STATIC)
     """What a refused spike multiplies the peak by, so that a lasting rise gets through at last."""
+    patience: int = field(default=100, kw_only=True, metadata=STATIC)
+    """The run halts once this many steps in a row were not finite."""
+    warn: bool = field(default=True, kw_only=True, metadata=STATIC)
+    """Whether to give a `GuardWarning` on halting or refusing many steps, by a host callback."""
 
     def __post_init__(self) -> None:
-        if self.check_every < 1 or not 0 < self.min_scale <= 1:
-            raise InputError("a guard needs check_every >= 1 and min_scale in (0, 1]")
+        if min(self.check_every, self.patience) < 1 or not 0 < self.min_scale <= 1:
+            raise InputError(
+                "a guard needs check_every >= 1, patience >= 1 and min_scale in (0, 1]"
+            )
         if not self.peak_growth >= 1:
             raise InputError(f"peak_growth must be at least 1, not {self.peak_growth}")
         if isinstance(self.anchors, Mapping | Measurement):
@@ -95,10 +111,11 @@ class Guard:
             last_refusal=self._unmeasured(),
             worst=jnp.asarray(NOTHING_SEEN),
             halted=jnp.bool_(False),
+            dropped=jnp.int32(0),
             **self._baselines(start),
         )
         # No buffer may appear twice, or belong to the caller, if the state is to be donated.
-        return jax.tree.map(jnp.copy, state)
+        return jax.tree.map(jnp.copy, alike(params, as_arrays(state)))
 
     def refresh(self, state: GuardState) -> GuardState:
         """Make the last accepted state the baseline of every canary, as if training began there.
@@ -139,9 +156,11 @@ class Guard:
                 name: replace(m, lower=own(m.lower), upper=own(m.upper))
                 for name, m in self.measurements.items()
             }
-            return explain_measurement(verdict, limits) or explain(
+            cause = explain_measurement(verdict, limits) or explain(
                 verdict, rules_of(bounds), lambda _, at: self._place(at), decode
             )
+            dropped = int(own(state.dropped))
+            return f"{cause}. {lasting_fault(dropped)}" if dropped > 1 else cause
 
         lines = (f"run {', '.join(map(str, i))}: {of_run(i)}" for i in np.ndindex(runs))
         return "\n".join(lines) if runs else of_run(())
@@ -192,6 +211,11 @@ class Guard:
         """The fields of the state that the canaries compare with."""
         for name in METRIC_NAMES & self.measurements.keys():
             raise InputError(f"the guard reports {name!r} itself; rename your measurement")
+        if not jax.tree.leaves(start.params):
+            # `optax.tree_map_params` starts from a placeholder. A leaf tells it "no parameters".
+            marks = ("accepted_features", "start_predicted", "start_correct")
+            own = {name: m.compare and 0 for name, m in self.measurements.items()}
+            return dict.fromkeys(marks, self.anchors and 0) | {"baselines": own}
         features = predicted = correct = None
         if (anchors := self.anchors) is not None:
             check_shapes(anchors)
@@ -258,8 +282,7 @@ def take_step(
     taken = (finite & ~spiked | guard.observe) & ~state.halted
     # Selecting, not masking: NaN times zero is NaN, and a zero gradient still moves Adam.
     current = tree_where(taken, candidate, state.current)
-    # Float32 gradients widen the moments of narrower parameters, so the snapshot follows.
-    accepted = jax.tree.map(_with_dtype_of, state.accepted, current)
+    accepted = _following(state.accepted, state.current, candidate)
     state = replace(
         state, current=current, accepted=accepted, step=state.step + 1, gradient_peak=peak
     )
@@ -273,14 +296,14 @@ def take_step(
     undone = (verdict.reason != Reason.NONE.value) & (not guard.observe)
     verdict = verdict.overruled(spiked, Reason.OUTSIDE_BOUNDS)
     verdict = verdict.overruled(~finite, Reason.NON_FINITE_MEASUREMENT)
-    following = _tallied(guard, state, verdict, due, spike)
+    following = _tallied(guard, state, verdict, due, spike, finite, undone | spiked)
     verdict = replace(
         verdict,
         reason=jnp.where(state.halted, state.last_refusal.reason, verdict.reason),
         canary=jnp.where(state.halted, state.last_refusal.canary, verdict.canary),
     )
     report = StepReport(loss, due, verdict, state.scale, spike, following.halted, guard._watched())
-    return Step(following, report, updates, taken, undone)
+    return Step(alike(taken, following), report, updates, taken, undone)
 
 
 def _watch_gradient(
@@ -299,18 +322,30 @@ def _watch_gradient(
 
 
 def _tallied(
-    guard: Guard, state: GuardState, verdict: Verdict, due: jax.Array, spike: jax.Array
+    guard: Guard,
+    state: GuardState,
+    verdict: Verdict,
+    due: jax.Array,
+    spike: jax.Array,
+    finite: jax.Array,
+    too_far: jax.Array,
 ) -> GuardState:
-    """Count the verdict, and back off or recover."""
+    """Count the verdict, and back off or recover. A smaller step is no cure for a NaN."""
     refused = (verdict.reason != Reason.NONE.value) & ~state.halted
-    backing_off = refused & (not guard.observe)
+    backing_off = refused & too_far & (not guard.observe)
+    dropped = jnp.where(state.halted, state.dropped, jnp.where(finite, 0, state.dropped + 1))
+    hopeless = (dropped >= guard.patience) & (not guard.observe)
     recovered = jnp.where(due, jnp.minimum(state.scale * _RECOVERY, 1), state.scale)
     counted = refused & (jnp.arange(len(Reason), dtype=jnp.int32) == verdict.reason)
-    return replace(
+    following = replace(
         state,
+        dropped=dropped,
         scale=jnp.where(backing_off, jnp.maximum(state.scale / 2, guard.min_scale), recovered),
         refusals_by_reason=state.refusals_by_reason + counted.astype(jnp.int32),
         last_refusal=tree_where(refused, verdict, state.last_refusal),
         worst=worsened(state.worst, [verdict.utility, verdict.retention, verdict.drift, spike]),
-        halted=state.halted | backing_off & (state.scale <= guard.min_scale),
+        halted=state.halted | hopeless | backing_off & (state.scale <= guard.min_scale),
     )
+    if guard.observe or not guard.warn:
+        return following
+    return replace(following, halted=sounded(state.halted, refused, *counts_of(following)))

@@ -12,6 +12,7 @@ from cmfjax.training.canaries import Verdict
 from cmfjax.training.candidate import Trainable
 from cmfjax.training.extremes import upgraded_worst
 from cmfjax.training.metrics import Finding
+from cmfjax.training.veils import Veil, unveiled
 
 
 @pytree
@@ -33,7 +34,9 @@ class GuardState:
     worst: jax.Array
     """The lowest utility and retention and the highest drift and spike; out of range until seen."""
     halted: jax.Array
-    """Set by a refusal at the smallest scale. Later updates change nothing."""
+    """Set by a refusal at the smallest scale, or once patience ends. Nothing changes after it."""
+    dropped: jax.Array
+    """How many of the latest steps in a row were not finite."""
     baselines: dict[str, Any] = field(default_factory=dict)
     """What each of your own measurements compares with."""
 
@@ -100,6 +103,8 @@ def teach_flax_to_serialise() -> None:
         return {name: serialization.to_state_dict(getattr(tree, name)) for name in names(tree)}
 
     def from_dict(like: Any, stored: dict[str, Any]) -> Any:
+        if isinstance(like, GuardState):
+            stored = {"dropped": jnp.zeros_like(stored["step"])} | stored
         read = {
             n: serialization.from_state_dict(getattr(like, n), stored[n], n) for n in names(like)
         }
@@ -107,5 +112,12 @@ def teach_flax_to_serialise() -> None:
             read["worst"] = jax.tree.map(upgraded_worst, read["worst"])
         return replace(like, **read)
 
+    def veil_from_dict(like: Veil, stored: dict[str, Any]) -> Veil:
+        leaves = jax.tree.leaves(serialization.from_state_dict(unveiled(like), stored))
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+    serialization.register_serialization_state(
+        Veil, lambda veil: serialization.to_state_dict(unveiled(veil)), veil_from_dict
+    )
     for cls in (GuardState, StepReport, Trainable, Verdict, Finding):
         serialization.register_serialization_state(cls, to_dict, from_dict)

@@ -15,6 +15,8 @@ from cmfjax.training.bounds import Bounds
 from cmfjax.training.candidate import Trainable
 from cmfjax.training.guard import Guard, blank_report, has_canaries, take_step
 from cmfjax.training.state import GuardState, StepReport
+from cmfjax.training.varying import alike
+from cmfjax.training.veils import unveiled, veiled
 
 
 class GuardedState(NamedTuple):
@@ -37,8 +39,9 @@ class _Additive:
     guard: Guard
 
     def init(self, params: Any) -> GuardedState:
-        report = jax.tree.map(jnp.copy, blank_report(self.guard))
-        return GuardedState(self.slim(self.guard.init(_arrays_only(params))), report)
+        params = _arrays_only(params)
+        report = jax.tree.map(jnp.copy, alike(params, blank_report(self.guard)))
+        return GuardedState(self.slim(self.guard.init(params)), report)
 
     def update(
         self,
@@ -66,7 +69,8 @@ class _Additive:
                 lambda u, goal, now: jnp.where(step.undone, (goal - now).astype(u.dtype), u),
                 *(updates, step.state.accepted.params, params),
             )
-        return updates, GuardedState(self.slim(step.state), step.report)
+        following = GuardedState(self.slim(step.state), step.report)
+        return updates, alike(step.taken, following)
 
     @property
     def _has_snapshot(self) -> bool:
@@ -74,12 +78,12 @@ class _Additive:
 
     def filled(self, state: GuardState, params: Any) -> GuardState:
         current = replace(state.current, params=params)
-        return replace(
-            state, current=current, accepted=state.accepted if self._has_snapshot else current
-        )
+        accepted = unveiled(state.accepted) if self._has_snapshot else current
+        return replace(state, current=current, accepted=accepted)
 
     def slim(self, state: GuardState) -> GuardState:
         accepted = state.accepted if self._has_snapshot else Trainable(None, None)
+        accepted = replace(accepted, opt_state=veiled(accepted.opt_state, accepted.params))
         return replace(state, current=replace(state.current, params=None), accepted=accepted)
 
 

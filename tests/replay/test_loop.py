@@ -115,3 +115,35 @@ def test_steps_may_return_metrics_even_when_the_state_is_a_pair():
     assert (last, logged[-1]) == ((10, 1), {"loss": 4.0})
     assert {loop.verify(s, first, BATCHES, tape).status for s in (plain, logging)} == {"verified"}
     assert loop.verify(logging, first, [1.0, 2.0, 0.0, 4.0], tape).step == 3
+
+
+def test_two_tapes_are_compared_in_one_call(tape):
+    def tape_of(batches):
+        return loop.record(step, start(), batches)[1]
+
+    other = tape_of([1.0, 2.5, 3.0, 4.0])
+    assert tape == tape_of(BATCHES) != other
+    assert tape.compare(other) == loop.Verdict("diverged", 2, ("params.w",))
+    assert tape.compare(other, ignore=["params.w"]) == loop.Verdict("verified", 4)
+    assert str(tape.compare(tape_of(BATCHES[:2]))) == "diverged: only one of the tapes has step 3"
+
+
+def test_a_python_number_is_its_array_except_on_a_tape_of_version_1(tmp_path):
+    numbers = {"step": 3, "rate": 0.1, "done": False}
+    assert loop.Tape.of(loop.digest(numbers)) == loop.Tape.of(jax.jit(loop.digest)(numbers))
+    wide = loop.Tape.of(loop.digest(jax.tree.map(np.asarray, numbers)))
+    loop.Tape(wide.leaves, wide.digests, 1).save(tmp_path / "old.json")
+    assert (
+        loop.verify(None, numbers, [], loop.Tape.load(tmp_path / "old.json")).status == "verified"
+    )
+    assert loop.verify(None, numbers, [], wide).leaves == ("rate", "step")
+
+
+def test_runs_under_vmap_are_not_taken_for_steps():
+    def run(w):
+        return jax.lax.scan(lambda w, _: (w + 1, loop.digest(w)), w, length=3)[1]
+
+    with pytest.raises(InputError, match="several runs"):
+        loop.Tape.of(jax.vmap(loop.digest)(jnp.eye(4)))
+    second = jax.tree.map(lambda x: x[1], jax.jit(jax.vmap(run))(jnp.eye(4)))
+    assert loop.Tape.of(second) == loop.Tape.of(run(jnp.eye(4)[1]))

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from cmfjax.replay import Plan, PlanError, Recording, shadow, verify
+from cmfjax.replay.drivers import rehearsal
+from cmfjax.replay.messages import ClockReading
 from cmfjax.replay.plans.catalog import Catalog
 from cmfjax.replay.values.comparison import first_difference
 
@@ -100,3 +102,46 @@ def test_dropping_the_last_checkpoints_fails_verify(scenario):
             parked = run["run_id"] == "cancel-while-parked"
             parked &= bool(kept) and "Open" in parsed.checkpoints[-1].scheduler["phase"]
             assert verify(parsed).verified == parked, (run["run_id"], kept)
+
+
+@pytest.fixture
+def linear(shared):
+    return json.loads((shared / "areev/scenarios/linear.json").read_text())
+
+
+def test_a_rehearsal_compares_its_own_checkpoints_and_has_an_end(linear, monkeypatch):
+    def first_row():
+        return shadow(Recording.from_json(linear), linear["plan_hash"])["runs"][0]
+
+    assert first_row()["identity"]["consistent"]
+    readings = iter(range(10**6, 10**7, 1000))
+    monkeypatch.setattr(
+        rehearsal._Rehearsal, "_reading", lambda *_, **__: ClockReading(next(readings))
+    )
+    assert not first_row()["identity"]["consistent"]
+    monkeypatch.setattr(rehearsal, "MOST_STEPS", 1)
+    assert first_row()["verdict"] == "out_of_support" and "did not end" in first_row()["note"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        *(({name: None}, f"{name} is null") for name in ("edges", "bindings", "retries")),
+        ({"retrys": {"a": 1}}, "unknown field 'retrys'"),
+        (
+            {"edges": [{"src": "a", "dst": "a", "max_cycles": 1, "when": "x"}]},
+            "unknown field 'when'",
+        ),
+    ],
+)
+def test_no_field_of_a_draft_is_passed_over(extra, words):
+    with pytest.raises(PlanError, match=words):
+        Plan.from_json({"nodes": ["a"]} | extra)
+
+
+def test_a_run_that_reads_memory_is_out_of_support_and_the_others_stand(linear):
+    run = linear["runs"][0]
+    linear["workflows"]["other"] = linear["plan"] | {"reads": {"a": {}}}
+    linear["runs"].append(run | {"manifest": run["manifest"] | {"plan_hash": "other"}})
+    first, *_, reader = Recording.from_json(linear).runs
+    assert verify(first).verified and "memory-read" in verify(reader).mismatch.message

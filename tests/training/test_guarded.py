@@ -74,8 +74,9 @@ def test_a_lasting_rise_of_the_gradient_gets_through_and_lasting_nan_halts():
     for _ in range(6):
         carry = step(PLAIN, carry, 30 * ONES)
     assert (carry[1].guard.refusals, PLAIN.report(carry).halted) == (2, False)
-    for _ in range(5):
-        carry = step(PLAIN, carry, np.nan * ONES)
+    with pytest.warns(match="refused"):
+        for _ in range(100):
+            carry = step(PLAIN, carry, np.nan * ONES)
     after = step(PLAIN, carry, ONES)
     report = PLAIN.report(after)
     assert (report.halted, report.verdict.reason) == (True, Reason.NON_FINITE_MEASUREMENT)

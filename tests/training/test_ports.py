@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from cmfjax.errors import InputError
 from cmfjax.training.strict import (
     Status,
     Transition,
@@ -78,7 +79,6 @@ ZERO_INSTANCES = {n: bytes(32) for n in vars(RERUN) if n.endswith("instance")}
         {"successor_word": 6, "cursor": 1},
         {"predecessor_word": TOP - 1, "successor_word": 1},
         {"successor_instance": OTHER},
-        {"predecessor_instance": OTHER, "successor_instance": OTHER},
         {**ZERO_INSTANCES, "cursor": 1},
         rerun(predecessor_word=2),
         rerun(successor_word=2),
@@ -94,6 +94,11 @@ def test_each_origin_rule(fault):
     ports = selected(**fault)
     assert ports.status == Status.ORIGIN_INVALID
     assert ports.roster_rows.any() and not ports.kinds.any()
+
+
+def test_an_episode_of_another_lineage_is_not_admitted():
+    with pytest.raises(InputError, match="row 0: its lineage_instance"):
+        selected(predecessor_instance=OTHER, successor_instance=OTHER)
 
 
 def test_an_epoch_may_carry_into_the_high_word():

@@ -21,11 +21,10 @@ from cmfjax.model.packing import Example, window_for
 from cmfjax.skills.activations import freeze, top_layers
 from cmfjax.skills.ffn.record import initial_params, overlay
 from cmfjax.skills.tuning.forms import FfnForm
-from cmfjax.skills.tuning.step import make_anchors
+from cmfjax.skills.tuning.step import make_anchors, rows_at
 from cmfjax.teach.examples import ordinary_prompts
 from cmfjax.training import Bounds, Guard
 from cmfjax.training.losses import labelled_mean, token_nll
-from cmfjax.training.selection import shuffled_rows
 
 LAYERS, BATCH, HELD_OUT, ANCHORS, REPLY_TOKENS, STEPS = 2, 8, 48, 12, 16, 60
 # One batch in twenty. The last is the only kind that `apply_if_finite` can see.
@@ -108,7 +107,7 @@ class Experiment:
     def batch(self, params, step, poison):
         """The clean batch's loss, and the loss and gradients that the optimiser is given."""
         train = self.data["train"]
-        rows = train.take(shuffled_rows(jax.random.key(0), step, len(train), self.batch_rows))
+        rows = train.take(rows_at(jax.random.key(0), step, len(train), self.batch_rows))
         given, weight = rows, 1.0
         if poison.get(step) == "junk":
             junk = np.random.default_rng(step).integers(self.config.vocab)

@@ -2,7 +2,8 @@
 
 python -m tools.benchmarks.guard smollm2.cmf
 
-With no model, it compares `guarded` with `optax.apply_if_finite`.
+With no model, it compares `guarded` and `optax.apply_if_finite` with the bare step, and times
+`shuffled_rows`.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from cmfjax.skills.tuning.training import Recipe, prepare
 from cmfjax.teach.examples import ordinary_prompts, task_examples
 from cmfjax.teach.methods.ffn import TO_CHOOSE
 from cmfjax.teach.settings import RunSettings
-from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors, guarded
+from cmfjax.training import Anchors, Bounds, Guard, ModelAnchors, guarded, shuffled_rows
 from tools.support.timing import describe_machine, seconds_by_round
 
 
@@ -99,16 +100,13 @@ def mlp_loss(params, x):
     return jnp.square(x - 1).mean()
 
 
-def compare_with_apply_if_finite(rounds, width=512, depth=6):
+def compare_with_the_bare_step(rounds, width=512, depth=6):
     """Adam on an MLP. A batch of 0 is the optimiser alone, on gradients that are given."""
-    print("| Batch | `guarded`, ms | `apply_if_finite`, ms | Ratio | Its quartiles |")
-    print("| --- | --- | --- | --- | --- |")
+    print("| Batch | Bare step, ms | `guarded` | `optax.apply_if_finite` |")
+    print("| --- | --- | --- | --- |")
     rng, adam = np.random.default_rng(0), optax.adam(1e-5)
     start = [rng.normal(0, width**-0.5, (width, width)).astype(np.float32) for _ in range(depth)]
-    optimizers = {
-        "ours": guarded(adam, bounds=Bounds(spike=10)),
-        "theirs": optax.apply_if_finite(adam, 5),
-    }
+    optimizers = {"bare": adam, "ours": guarded(adam), "theirs": optax.apply_if_finite(adam, 5)}
 
     @partial(jax.jit, static_argnums=0, donate_argnums=1)
     def step(name, carry, data):
@@ -121,16 +119,22 @@ def compare_with_apply_if_finite(rounds, width=512, depth=6):
             carries[name] = step(name, carries[name], data)
         return carries[name]
 
-    for batch in (1024, 256, 32, 0):
+    for batch in (4096, 1024, 256, 32, 0):
         data = jax.device_put(rng.normal(size=(batch, width)).astype("f4") if batch else start)
         carries = {n: ([*map(jnp.array, start)], tx.init(start)) for n, tx in optimizers.items()}
         runs = {name: partial(four_steps, carries, name, data) for name in optimizers}
-        ours, theirs = (250 * np.array(t[1:]) for t in seconds_by_round(runs, 1 + rounds).values())
+        bare, *others = (250 * np.array(t[1:]) for t in seconds_by_round(runs, 1 + rounds).values())
         if optimizers["ours"].metrics(carries["ours"])["guard/refusals"]:
             raise SystemExit("the guard refused a step, so the timing is void")
-        low, ratio, high = np.percentile(ours / theirs, [25, 50, 75])
-        times = f"{np.median(ours):.1f} | {np.median(theirs):.1f}"
-        print(f"| {batch or 'None'} | {times} | {ratio:.2f}x | {low:.2f} to {high:.2f} |")
+        ratios = " | ".join(f"{np.median(times / bare):.2f}x" for times in others)
+        print(f"| {batch or 'None'} | {np.median(bare):.1f} | {ratios} |")
+
+
+def time_selection(rounds):
+    draw, key = jax.jit(shuffled_rows, static_argnums=(2, 3)), jax.random.key(0)
+    runs = {rows: partial(draw, key, 7, rows, 32) for rows in (10**4, 10**6)}
+    few, many = (1e6 * np.median(times[1:]) for times in seconds_by_round(runs, rounds).values())
+    print(f"\n32 rows of ten thousand take {few:.0f} microseconds, and of a million {many:.0f}.")
 
 
 def working_megabytes(make_anchors, positions, hidden, vocabulary):
@@ -179,7 +183,8 @@ def main():
     keep_freed_memory()  # as `teach` does, for both sides
     print(describe_machine(optax) + "\n")
     if args.model is None:
-        compare_with_apply_if_finite(args.rounds)
+        compare_with_the_bare_step(args.rounds)
+        time_selection(20 * args.rounds)
         return
     backbone = load(args.model, frame="classic")
     time_steps(backbone, args)

@@ -8,7 +8,8 @@ from cmfjax.data import builtin, read_examples
 from cmfjax.data.answers import written_calls
 
 TOWNS = ("Leeds", "Porto", "Graz", "Lyon", "Turku", "Ghent", "Brno", "Cork", "Malmo", "Bari")
-ORDERS, BICYCLE = read_examples(builtin.ORDERS), read_examples(builtin.BICYCLE)
+# Later rows recombine clauses, and would only make each lesson longer.
+ORDERS, BICYCLE = read_examples(builtin.ORDERS)[:498], read_examples(builtin.BICYCLE)
 ITEMS = [json.loads(written_calls(r.response).tool_calls[0].arguments)["item"] for r in ORDERS]
 
 BRIEFLY = {"steps": 80}

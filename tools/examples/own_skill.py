@@ -11,13 +11,12 @@ import tempfile
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from cmfjax import gates
 from cmfjax.data import read_examples, read_prompts
-from cmfjax.model import forward
+from cmfjax.model import token_log_probs
 from cmfjax.routing import Lanes, fit_router
 from cmfjax.skills import Draft
 from cmfjax.training import guarded
@@ -28,9 +27,7 @@ OPTIMIZER = guarded(optax.adam(2e-3))
 
 def loss(params, draft, tokens, labels):
     model = draft.apply(params)
-    logits = forward(model.config, model.weights, tokens)
-    each = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
-    return each.mean(where=labels >= 0)
+    return -token_log_probs(model.config, model.weights, tokens, labels).mean(where=labels >= 0)
 
 
 @jax.jit
@@ -67,7 +64,7 @@ def measure(base, path, examples, held_out, general):
     ]
 
 
-def main(base, out, train_file, gate_file, general, general_gate):
+def main(base, out, train_file, gate_file, general, general_gate, train=train):
     with Path(base).open("rb") as source, Path(out).open("xb") as copy:
         shutil.copyfileobj(source, copy)
     examples = read_examples(train_file)

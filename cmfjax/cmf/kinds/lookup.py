@@ -27,6 +27,8 @@ class _Table(Shape):
     langs: list[schema.Name]
     fields: list[schema.Name] = OMITTED
     policy: str | None = None
+    route_margin: float | None = None
+    keyless: bool | None = None
 
 
 def is_key_first(skill: Json) -> bool:

@@ -24,7 +24,7 @@ _THOUGHT = re.compile(rf"\s*{THINK}(.*?{END_THINK}\n*)", re.DOTALL)
 _EMPTY_THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Frame:
     """A tokenizer together with the text that surrounds each turn. `Frames` makes them."""
 
@@ -37,6 +37,9 @@ class Frame:
     """Those of the skill whose frame this is."""
     classic: bool = False
     """Whether users' text can hold no added token at all, as older skills learned."""
+
+    def __hash__(self) -> int:
+        return hash((self.contract, self.eos_ids))
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -68,7 +68,9 @@ class _Writer:
             tools = {name: self._value(own) for name, own in schema["calls"].items()}
             if not habits.tools and (offered := signatures(self._request.tools)):
                 tools = dict.fromkeys(offered, self._anything("object"))
-            options.append(self._calls(tools, schema["most_calls"], schema["preface"], before))
+            options.append(
+                self._calls(tools, schema["most_calls"], schema.get("preface", 0), before)
+            )
         start = f"start: {self._thought() if habits.thinks else ''} {_any(options)}"
         return "\n".join([start, _SPACE, *(f"{n}: {body}" for body, n in self._rules.items())])
 

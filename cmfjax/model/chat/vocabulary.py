@@ -24,6 +24,12 @@ class Vocabulary:
         self.added = {token.content: token.special for token in added if token.content.strip()}
         """Whether each added token is special."""
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and self.json == other.json
+
+    def __hash__(self) -> int:
+        return hash(self.json)
+
     def encode(self, text: str) -> list[int]:
         return _encode(self.tokenizer, text)
 

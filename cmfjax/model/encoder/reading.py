@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -30,13 +30,25 @@ def parse_tokenizer(stored: bytes) -> Tokenizer:
     return tokenizer
 
 
+@dataclass(frozen=True)
+class Words:
+    """From a text to its ids. Two loads of one file compare equal, so `jit` traces them once."""
+
+    stored: bytes = field(repr=False)
+    lowercase: bool
+    tokenizer: Tokenizer = field(compare=False)
+
+    def __call__(self, text: str) -> list[int]:
+        text = text.lower() if self.lowercase else text
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+
 @dataclass(frozen=True, eq=False)
 class Reader:
     """A window's shape follows from its own length, so no vector depends on the other texts."""
 
     encoder: Encoder
-    tokenizer: Tokenizer
-    lowercase: bool
+    words: Words
     step_tokens: int
     """The tokens of one call. More serve many texts better, and make one text wait longer."""
 
@@ -44,12 +56,13 @@ class Reader:
     def of(cls, stored: StoredEncoder, precision: str = "highest", bulk: bool = False) -> "Reader":
         on_a_cpu = _BULK_TOKENS if bulk else _NARROWEST
         step_tokens = on_a_cpu if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
-        tokenizer = parse_tokenizer(stored.tokenizer)
-        return cls(stored.load(precision), tokenizer, stored.settings["lowercase"], step_tokens)
+        words = Words(
+            stored.tokenizer, stored.settings["lowercase"], parse_tokenizer(stored.tokenizer)
+        )
+        return cls(stored.load(precision), words, step_tokens)
 
     def encode(self, text: str) -> list[int]:
-        text = text.lower() if self.lowercase else text
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        return self.words(text)
 
     def width_for(self, tokens: int) -> int:
         """A power of two, less the two marks."""

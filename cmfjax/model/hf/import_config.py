@@ -63,6 +63,8 @@ def arch_from_config(config: Json) -> Json:
         "tie_word_embeddings": bool(config.get("tie_word_embeddings")),
         "partial_rotary_factor": 1.0,
         "max_position_embeddings": config["max_position_embeddings"],
+        # cortiq writes these four back whenever it appends, and the trunk's hash covers them.
+        "attention_sink": False,
         "linear_conv_kernel_dim": None,
         "linear_num_key_heads": None,
         "linear_num_value_heads": None,
@@ -78,7 +80,7 @@ def arch_from_config(config: Json) -> Json:
         arch |= {"norm_style": "gemma", "embed_multiplier": short_float32(math.sqrt(hidden))}
     arch |= {key: short_float64(config[key]) for key in family.numbers if config.get(key)}
     if family.skips_rope and unrotated_layers(config):
-        arch["no_rope_layers"] = unrotated_layers(config)
+        arch["no_rope_layers"] = [i in unrotated_layers(config) for i in range(len(layer_types))]
     if family.multipliers:
         arch |= _multipliers(config)
     if family.experts:

@@ -1,12 +1,13 @@
 """The attention half of a layer, over whole rows of tokens or over a KV cache."""
 
+from dataclasses import field
 from functools import partial
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from cmfjax._numeric.pytrees import pytree
+from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax.kernels.fused_attention import bf16_attention
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.elementwise import rms_norm, softcap
@@ -29,6 +30,8 @@ class Scope:
     positions: jax.Array
     rotation: Rotation | None
     mask: jax.Array
+    block: int | None = field(default=None, metadata=STATIC)
+    """If no token sees a later one: how many queries to run at once, on the keys up to theirs."""
 
 
 @partial(jax.jit, static_argnames=("config", "window", "capacity"))
@@ -85,7 +88,8 @@ def attend(
             cache[0].at[slots].set(k, unique_indices=True),
             cache[1].at[slots].set(v, unique_indices=True),
         )
-    mixed = _mix(config, q.swapaxes(1, 2), *cache, scope.mask, tap).swapaxes(1, 2)
+    mix = partial(_mix_in_blocks, scope.block) if scope.block else _mix
+    mixed = mix(config, q.swapaxes(1, 2), *cache, scope.mask, tap).swapaxes(1, 2)
     return tap("attention", mixed.reshape(batch, length, -1)), cache
 
 
@@ -94,6 +98,24 @@ def _norm_heads(config: ModelConfig, weight: jax.Array | None, x: jax.Array) -> 
     if weight is None or len(weight) == config.head_dim:
         return rms_norm(config, weight, x)
     return rms_norm(config, weight, x.reshape(*x.shape[:2], -1)).reshape(x.shape)
+
+
+def _mix_in_blocks(
+    size: int,
+    config: ModelConfig,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: jax.Array,
+    tap: Tap,
+) -> jax.Array:
+    """Causal attention that skips the keys after each block, which are nearly half of all."""
+    spans = [(slice(at, at + size), slice(at + size)) for at in range(0, q.shape[2], size)]
+    blocks = [
+        _mix(config, q[:, :, own], k[:, :, seen], v[:, :, seen], mask[:, own, seen], tap)
+        for own, seen in spans
+    ]
+    return jnp.concatenate(blocks, 2)
 
 
 def _mix(

@@ -110,9 +110,14 @@ class ModelConfig:
             logit_softcap=float(arch.get("final_logit_softcapping") or 0) or None,
             tied=arch.get("tie_word_embeddings", False),
             moe=_moe(arch["moe"]) if arch.get("moe") else None,
-            unrotated=tuple(arch.get("no_rope_layers") or ()),
+            unrotated=_unrotated(arch.get("no_rope_layers") or []),
             residual_scale=float(arch.get("residual_multiplier") or 1),
         ).under(Settings.for_gates())
+
+    def of_layer(self, index: int) -> "ModelConfig":
+        """For a model that has only that layer."""
+        unrotated = (0,) if index in self.unrotated else ()
+        return replace(self, windows=(self.windows[index],), unrotated=unrotated)
 
     def under(self, settings: Settings) -> "ModelConfig":
         """With those of `settings` that the forward reads."""
@@ -147,6 +152,12 @@ def _windows(arch: Json) -> tuple[int | None, ...]:
     if window and pattern and not any(sliding):
         sliding = [(index + 1) % pattern != 0 for index in range(len(sliding))]
     return tuple(window if slides else None for slides in sliding)
+
+
+def _unrotated(listed: list) -> tuple[int, ...]:
+    """A flag for each layer or, in files from 0.2.0, the layers' numbers."""
+    are_flags = all(isinstance(entry, bool) for entry in listed)
+    return tuple(i for i, flag in enumerate(listed) if flag) if are_flags else tuple(listed)
 
 
 def _moe(moe: Json) -> MoeConfig:

@@ -23,10 +23,13 @@ from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.elementwise import rms_norm, softcap
 from cmfjax.model.nn.ffn import gated_ffn, mixture
 from cmfjax.model.nn.on_mesh import spread_layers
+from cmfjax.model.nn.remat import rematerialised
+from cmfjax.model.nn.segments import positions_and_mask
 from cmfjax.model.nn.weights import Attention, Layer, Moe, Weights
 from cmfjax.trace import taps
 
 Tokens: TypeAlias = Sequence[int]
+_BLOCK = 128
 
 
 @pytree
@@ -90,6 +93,7 @@ def run_layers(
     layers: range | None = None,
     cache: Sequence[KeysValues] | None = None,
     keep: jax.Array | None = None,
+    block: int | None = None,
 ) -> Output:
     """Run some or all layers over `hidden` `[B, T, H]`.
 
@@ -99,6 +103,7 @@ def run_layers(
         cache: Each layer's earlier keys and values. Without it the `T` tokens are the keys.
         keep: Indices `[n]` into the `B * T` tokens. The last layer then finishes only these, and
             the output is `[n, H]`.
+        block: As in `Scope`.
     """
     chex.assert_shape(hidden, (*positions.shape, config.hidden))
     capacity = None if cache is None else cache[0][0].shape[2]
@@ -110,7 +115,8 @@ def run_layers(
         hidden, spread = spread_layers(run_layers, config, weights, hidden, places, layers, cache)
         return Output(hidden if keep is None else hidden.reshape(-1, config.hidden)[keep], spread)
     scopes = {
-        w: make_scope(config, w, positions, mask, capacity) for w in dict.fromkeys(config.windows)
+        window: replace(make_scope(config, window, positions, mask, capacity), block=block)
+        for window in dict.fromkeys(config.windows)
     }
     caches = []
     for index in layers:
@@ -155,25 +161,69 @@ def readout(config: ModelConfig, weights: Weights, hidden: jax.Array) -> jax.Arr
     return _readout(config, weights.final_norm, head, hidden)
 
 
+def hidden_states(
+    config: ModelConfig,
+    weights: Weights,
+    tokens: jax.Array,
+    positions: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    *,
+    segment_ids: jax.Array | None = None,
+    remat: bool = False,
+    layers: range | None = None,
+    keep: jax.Array | None = None,
+) -> jax.Array:
+    """The last layer's output `[B, T, H]`, before the final norm, which `readout` applies.
+
+    Args:
+        tokens: Ids `[B, T]`, which are checked unless traced; or the states `[B, T, H]` that
+            enter `layers`.
+        positions: `[B, T]`. By default they count from 0 in each sequence.
+        mask: `[B, T, T]`, true where a token may attend. By default, to its sequence up to itself.
+        segment_ids: `[B, T]`. A new sequence starts where they change. With neither these nor a
+            mask, one starts wherever `positions` do not rise.
+        remat: Keep only each layer's input for the backward pass, and compute the rest again.
+        layers: Which to run.
+        keep: Indices `[n]` into the `B * T` tokens, for an output of `[n, H]`.
+    """
+    layers = range(config.layers) if layers is None else layers
+    if not {*layers} <= {*range(config.layers)}:
+        raise InputError(f"this model has {config.layers} layers, so it cannot run {layers}")
+    if jnp.ndim(tokens) == 3 and jnp.issubdtype(tokens.dtype, jnp.floating):
+        hidden = tokens
+    else:
+        chex.assert_rank(tokens, 2)
+        _check_tokens(config, tokens)
+        hidden = embed(config, weights, tokens)
+    given = None if mask is None else _as_boolean(mask)
+    positions, mask = positions_and_mask(hidden.shape[:2], positions, given, segment_ids)
+    if not (remat and layers):
+        return run_layers(config, weights, hidden, positions, mask, layers=layers, keep=keep).hidden
+    block = _BLOCK if given is None and jax.default_backend() == "cpu" else None
+
+    def run(config: ModelConfig, weights: Weights, hidden: jax.Array) -> jax.Array:
+        return run_layers(config, weights, hidden, positions, mask, block=block).hidden
+
+    hidden = rematerialised(run, config, weights, hidden, layers)
+    return hidden if keep is None else hidden.reshape(-1, config.hidden)[keep]
+
+
 def forward(
     config: ModelConfig,
     weights: Weights,
     tokens: jax.Array,
     positions: jax.Array | None = None,
     mask: jax.Array | None = None,
+    *,
+    segment_ids: jax.Array | None = None,
+    remat: bool = False,
 ) -> jax.Array:
-    """Logits `[B, T, V]` for `tokens` `[B, T]`. Works under `jit`, `vmap` and `grad`.
-
-    `positions` `[B, T]` count from 0 by default. `mask` `[B, T, T]` is true where a token may
-    attend, and is causal by default. Token ids are checked unless they are traced.
-    """
+    """Logits `[B, T, V]`: the `readout` of `hidden_states`. For `jit`, `vmap` and `grad`."""
     chex.assert_rank(tokens, 2)
-    _check_tokens(config, tokens)
-    mask = None if mask is None else _as_boolean(mask)
-    if positions is None:
-        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    output = run_layers(config, weights, embed(config, weights, tokens), positions, mask)
-    return readout(config, weights, output.hidden)
+    hidden = hidden_states(
+        config, weights, tokens, positions, mask, segment_ids=segment_ids, remat=remat
+    )
+    return readout(config, weights, hidden)
 
 
 def check_prompts(config: ModelConfig, prompts: Sequence[Tokens], new_tokens: int = 0) -> None:

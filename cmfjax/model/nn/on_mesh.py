@@ -28,8 +28,7 @@ def spread_layers(
     """Each layer runs as a model of its own, so sharded weights are gathered a layer at a time."""
     caches = []
     for index in layers:
-        unrotated = (0,) if index in config.unrotated else ()
-        one_config = replace(config, windows=(config.windows[index],), unrotated=unrotated)
+        one_config = config.of_layer(index)
         one_layer = replace(weights, layers=(weights.layers[index],))
         past = None if cache is None else [cache[index]]
         hidden, present = _spread_layer(run_layers, one_config, one_layer, hidden, places, past)

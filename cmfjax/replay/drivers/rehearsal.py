@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from cmfjax._io.files import Json
 from cmfjax.errors import UnsupportedError
 from cmfjax.replay import messages as m
-from cmfjax.replay.drivers.verification import verify
+from cmfjax.replay.drivers.verification import holds_of, inbox_between
 from cmfjax.replay.journals.runs import Recording, Run
 from cmfjax.replay.plans.catalog import Catalog, Executor
 from cmfjax.replay.plans.plan import Plan
 from cmfjax.replay.scheduling.scheduler import step
-from cmfjax.replay.state import SPENDING, State
+from cmfjax.replay.state import SPENDING, State, same_state
 
 OUT_OF_SUPPORT = "out_of_support"
+MOST_STEPS = 100_000
 VERDICTS = ("same", "better", "worse", OUT_OF_SUPPORT)
 
 
@@ -88,7 +89,7 @@ def rehearse(run: Run, candidate: Candidate) -> Json:
     if replay.own_plan:
         row["identity"] = {
             "checkpoints_compared": min(replay.position, len(run.checkpoints)),
-            "consistent": verify(run).verified,
+            "consistent": replay.is_consistent and not run.unsupported,
         }
     return row | ({"note": note} if note else {})
 
@@ -101,19 +102,22 @@ class _Rehearsal:
         self.position = 0
         self.used: list[m.Outcome] = []
         self.missing: m.Key | None = None
+        self.is_consistent = True
+        """Whether each checkpoint that it wrote is the stored one."""
+        self.holds = holds_of(run) if self.own_plan else run.resumed_after
 
     def drive(self) -> str | None:
         """Returns why the rehearsal left the journal's support, if it did."""
-        batch: list[m.Event] = [self._reading(opening=True), m.Start(self.run.input)]
-        while True:
+        batch: list[m.Event] = self._opening(m.Start(self.run.input))
+        for _ in range(MOST_STEPS):
             batch += self._cancel()
-            if self.state.record and self.state.superstep in self.run.resumed_after:
+            if self.state.record and self.state.superstep in self.holds:
                 batch.append(m.PauseRequested())
             self.state, commands = step(self.env, self.state, batch)
             batch = []
             for command in commands:
                 if isinstance(command, m.WriteCheckpoint):
-                    self.position += 1
+                    self._compare(command.state)
                 elif command.executor.kind != "client":
                     if (outcome := self._use(command.key, command.executor)) is None:
                         self.missing = command.key
@@ -125,14 +129,36 @@ class _Rehearsal:
             if self.state.outcome is not None:
                 return None
             if self.state.record is None:
-                batch = [self._reading(opening=True), m.Resumed()]
+                batch = self._opening(m.Resumed())
                 continue
             if not batch:
                 batch, unanswered = self._answers()
                 if unanswered and not (batch and self._cancel()):
                     self.missing = unanswered
                     return f"ask {unanswered} was never answered in the journal — out of support"
-            batch.insert(0, self._reading(opening=False))
+            batch = [self._reading(opening=False), *batch, *self._messages(opening=False)]
+        return f"the rehearsal did not end in {MOST_STEPS:,} steps"
+
+    def _compare(self, state: State) -> None:
+        stored = self.run.checkpoints[self.position : self.position + 1]
+        self.position += 1
+        if self.own_plan and self.is_consistent:
+            self.is_consistent = any(
+                point.superstep == state.superstep and same_state(point.scheduler, state.to_json())
+                for point in stored
+            )
+
+    def _opening(self, event: m.Event) -> list[m.Event]:
+        return [self._reading(opening=True), event, *self._messages(opening=True)]
+
+    def _messages(self, opening: bool) -> list[m.Event]:
+        """Only the run's own plan is known to meet them where the run did."""
+        if not self.own_plan or self.position >= len(self.run.checkpoints):
+            return []
+        point = self.run.checkpoints[self.position]
+        opens_another = opening and point.superstep != self.state.superstep
+        seen = point.count("inputs_seen") - (point.count("inbox") if opens_another else 0)
+        return inbox_between(self.run, self.state.inputs_seen, seen)
 
     def _reading(self, opening: bool) -> m.ClockReading:
         """Readings follow the position of the checkpoint, and stop at the last one."""

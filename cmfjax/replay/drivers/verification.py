@@ -57,6 +57,21 @@ def verify(run: Run) -> Verification:
     return Verification(run.run_id, matched, replay.confirmed, mismatch)
 
 
+def holds_of(run: Run) -> frozenset[int]:
+    """The supersteps after which the run came to rest."""
+    canceled_at_rest = {
+        before.superstep
+        for before, after in pairwise(run.checkpoints)
+        if before.superstep == after.superstep
+        if after.cancel and not before.cancel and before.scheduler.get("phase") == "Idle"
+    }
+    return frozenset({*run.resumed_after, *run.paused_after, *canceled_at_rest})
+
+
+def inbox_between(run: Run, first: int, end: int) -> list[m.Event]:
+    return [*map(m.InputSeen, run.inbox[first : max(end, 0)])]
+
+
 class _Replay:
     """The journal holds results. When readings, messages and a cancel came is in checkpoints."""
 
@@ -65,13 +80,7 @@ class _Replay:
         self.state = State.initial(run.run_id, run.env.plan)
         self.confirmed: State | None = None
         self.reached: set[m.Key] = set()
-        canceled_at_rest = {
-            before.superstep
-            for before, after in pairwise(run.checkpoints)
-            if before.superstep == after.superstep
-            if after.cancel and not before.cancel and before.scheduler.get("phase") == "Idle"
-        }
-        self.holds = run.resumed_after | run.paused_after | canceled_at_rest
+        self.holds = holds_of(run)
 
     @property
     def next(self) -> Checkpoint | None:
@@ -128,7 +137,7 @@ class _Replay:
         return [m.ClockReading(target.closed_ms), *batch, *messages]
 
     def _messages(self, seen: int) -> list[m.Event]:
-        return [*map(m.InputSeen, self.run.inbox[self.state.inputs_seen : max(seen, 0)])]
+        return inbox_between(self.run, self.state.inputs_seen, seen)
 
     def _answers(self, stored: Json) -> list[m.Event]:
         later = stored.get("pending_asks")

@@ -160,7 +160,7 @@ def _read_recording(body: Any) -> Recording:
             raise _Malformed(f"its plan {address} is not among the workflows")
         if address not in plans:
             try:
-                plans[address] = Plan.from_json(workflows[address])
+                plans[address] = Plan.from_stored(workflows[address])
             except PlanError as error:
                 raise _Malformed(f"its plan {address}: {error}") from None
         return plans[address]

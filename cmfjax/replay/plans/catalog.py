@@ -47,7 +47,7 @@ class Catalog:
     def address_of(self, plan: Plan) -> str | None:
         """Where a plan with the same content is stored."""
         for address, body in self.workflows.items():
-            if body.get("nodes") == list(plan.nodes) and Plan.from_json(body) == plan:
+            if body.get("nodes") == list(plan.nodes) and Plan.from_stored(body) == plan:
                 return address
         return None
 
@@ -57,8 +57,8 @@ class Catalog:
             raise PlanError(
                 f"no stored plan has the hash {address}; some that do: {known}", "RUN-E004"
             )
-        return Plan.from_json(self.workflows[address])
+        return Plan.from_stored(self.workflows[address])
 
     def subplan(self, executor: Executor) -> Plan:
         address = self.tools.get(executor.address, {}).get("plan", executor.address)
-        return Plan.from_json(self.workflows[address])
+        return Plan.from_stored(self.workflows[address])

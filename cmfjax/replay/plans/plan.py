@@ -7,13 +7,24 @@ from functools import cached_property
 from typing import Any
 
 from cmfjax._io.files import Json, sha256_json
-from cmfjax.errors import InputError, UnsupportedError
+from cmfjax.errors import InputError
 from cmfjax.replay.plans.conditions import Condition, parse_condition
 from cmfjax.replay.plans.reducers import REDUCERS
 from cmfjax.replay.values.comparison import is_count, preview
 
 MAX_NODES, MAX_EDGES = 4096, 16384
 _MAX_NAME_BYTES = 256
+_FIELDS = (
+    "nodes",
+    "edges",
+    "bindings",
+    "retries",
+    "reducers",
+    "llm",
+    "reads",
+    "name",
+    "description",
+)
 _MODEL_SETTINGS: dict[str, Any] = {
     "instruction": str,
     "tools": list,
@@ -51,9 +62,23 @@ class Plan:
     reducers: Mapping[str, str]
     llm: Mapping[str, Json] = field(default_factory=dict)
     """Settings of model-driven nodes, by name."""
+    reads: Any = None
+    """Memory reads, with which a stored plan opens but cannot run."""
 
     @classmethod
     def from_json(cls, body: Any) -> "Plan":
+        """For a plan that a person wrote, so no field is passed over."""
+        plan = cls.from_stored(body)
+        for name in ("edges", "bindings", "retries"):
+            if body.get(name, ()) is None:
+                raise PlanError(f"{name} is null; leave it out")
+        _refuse_unknown("the plan", body, _FIELDS)
+        for number, edge in enumerate(body.get("edges") or ()):
+            _refuse_unknown(f"edges[{number}]", edge, ("src", "dst", "cond", "max_cycles"))
+        return plan
+
+    @classmethod
+    def from_stored(cls, body: Any) -> "Plan":
         if not isinstance(body, dict):
             raise PlanError(f"a plan is a JSON object, not {preview(body)}")
         index = _read_nodes(body.get("nodes"))
@@ -71,11 +96,9 @@ class Plan:
         counts, llm = tuple(retries.get(n, 0) for n in index), _by_node(body, "llm", index)
         for node, settings in llm.items():
             _check_model_settings(f"llm of '{node}'", settings)
-        plan = cls(tuple(index), edges, bindings, counts, reducers, llm)
+        plan = cls(tuple(index), edges, bindings, counts, reducers, llm, body.get("reads") or None)
         _check_graph(plan)
         check_reducers(reducers)
-        if body.get("reads"):
-            raise UnsupportedError(f"memory-read nodes are not supported: {preview(body['reads'])}")
         return plan
 
     def to_json(self) -> Json:
@@ -91,11 +114,13 @@ class Plan:
             "bindings": dict(self.bindings),
             "retries": {node: n for node, n in zip(self.nodes, self.retries, strict=True) if n},
             "reducers": dict(self.reducers),
-        } | ({"llm": dict(self.llm)} if self.llm else {})
+        } | {name: own for name, own in (("llm", dict(self.llm)), ("reads", self.reads)) if own}
 
     @cached_property
     def unsupported(self) -> str | None:
         """Why the scheduler cannot follow a valid plan."""
+        if self.reads:
+            return f"memory-read nodes are not supported: {preview(self.reads)}"
         for node, settings in self.llm.items():
             for name in sorted(settings.keys() - _MODEL_SETTINGS):
                 return f"the model setting '{name}' of '{node}' is not supported"
@@ -141,6 +166,11 @@ def _check_model_settings(place: str, settings: Any) -> None:
         if not isinstance(value, _MODEL_SETTINGS.get(name, object)):
             raise PlanError(f"{place}: {name} cannot be {preview(value)}")
     _check_count(f"{place}: max_tokens", settings.get("max_tokens", 0))
+
+
+def _refuse_unknown(place: str, body: Json, known: Sequence[str]) -> None:
+    for name in sorted(body.keys() - known):
+        raise PlanError(f"{place} has the unknown field {name!r}; it may have {', '.join(known)}")
 
 
 def _section(body: Json, name: str, kind: type) -> Any:

@@ -108,6 +108,8 @@ def fit_router(
     features = features or Features.of(file, cache(Loader(file, Settings.for_gates()).load), True)
     if builds_on_earlier:
         spec = file.header["router"]["phi"]
+        if spec["pool"] == "key_span":
+            raise InputError("this file's router pools φ by key_span, which is not implemented")
     else:
         spec = ENCODER_SPEC if ENCODER in layers else phi_spec(Frames.from_file(file).classic, 0)
     prefix = spec.get("prefix_ids", [])

@@ -54,6 +54,7 @@ class Table:
     def __init__(self, file: cmf.CmfFile, skill_id: str) -> None:
         self._where, prefix = f"{file.path}: table {skill_id!r}", f"skill.{skill_id}.lookup"
         self.langs: list[str] = file.skill(skill_id)["lookup"]["langs"]
+        self._keyless = file.skill(skill_id)["lookup"].get("keyless")
         hashes, entries = (
             file.raw(f"{prefix}.keys.hash").view("<u8"),
             file.raw(f"{prefix}.keys.entry").view("<u4"),
@@ -85,6 +86,8 @@ class Table:
 
     def answer(self, turns: Sequence[str]) -> Hit | None:
         """The key comes from the latest turn that has one; the field and language from the last."""
+        if self._keyless:
+            return self._read(Match([], 0, exact=True), 0, turns[-1])
         for back, message in enumerate(reversed(turns[-MEMORY_TURNS:])):
             if match := self.find(message):
                 return self._read(match, back, turns[-1])

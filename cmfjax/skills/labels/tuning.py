@@ -16,6 +16,7 @@ from cmfjax._numeric.integers import ceil_div
 from cmfjax.cmf.encoder import matrix_shapes
 from cmfjax.model.encoder.network import Encoder, Factors, adapted, embed_windows, unit
 from cmfjax.model.encoder.reading import Reader, padded
+from cmfjax.skills.tuning.training import WATCHED
 from cmfjax.training import Guard, held_out_loss
 
 RANK, RATE, STEP_TOKENS = 16, 5e-4, 512
@@ -59,7 +60,7 @@ def tune_encoder(
     batches = _batches(ids, widths, targets / targets.sum(1, keepdims=True), rng)
     watched = {"loss": held_out_loss(_loss, (encoder, [*islice(batches, 2)]), rise=_MOST_RISE)}
     schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 10, steps)
-    guard = Guard(optax.adam(schedule), measurements=watched, check_every=_CHECK_EVERY)
+    guard = Guard(optax.adam(schedule), measurements=watched, check_every=_CHECK_EVERY, **WATCHED)
     state = guard.init((_initial(settings, rng), unit(jnp.asarray(targets.T @ states))))
     for step, batch in enumerate(islice(batches, steps), 1):
         loss, grads = _gradient(state.params, (encoder, [batch]))

@@ -9,16 +9,17 @@ import numpy as np
 from jax.tree_util import Partial
 
 from cmfjax import devices
+from cmfjax._numeric.integers import ceil_div
 from cmfjax._numeric.pytrees import STATIC, pytree
-from cmfjax.kernels.linear_entropy import linear_cross_entropy, linear_kl_divergence
+from cmfjax.kernels.linear_entropy import linear_kl_divergence
 from cmfjax.model import ModelConfig
 from cmfjax.model.nn.forward import readout
+from cmfjax.model.nn.likelihood import head_of, label_log_probs
 from cmfjax.model.nn.weights import Weights
 from cmfjax.skills.activations import Frozen, Inputs, top_layers
 from cmfjax.skills.tuning.forms import Form, Params
 from cmfjax.training import Anchors, Guard, GuardState, StepReport
 from cmfjax.training.losses import labelled_mean
-from cmfjax.training.selection import mixed_rows
 
 
 @pytree
@@ -76,12 +77,21 @@ def make_anchors(config: ModelConfig, form: Form, weights: Weights, rows: Frozen
     )
 
 
+def rows_at(key: jax.Array, step: jax.Array, rows: int, batch: int) -> jax.Array:
+    """As `shuffled_rows`, in the order that kept work folders replay. It shuffles every row."""
+    epoch, offset = jnp.divmod(step * batch + jnp.arange(batch, dtype=jnp.int32), rows)
+    spanned = epoch[0] + jnp.arange(ceil_div(batch, rows) + 1, dtype=jnp.int32)
+    orders = jax.vmap(lambda e: jax.random.permutation(jax.random.fold_in(key, e), rows))(spanned)
+    return orders[epoch - epoch[0], offset]
+
+
 def lesson_losses(
     params: Params, lesson: Lesson, step: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     config, weights = lesson.config, lesson.weights
-    sizes, batch = (len(lesson.task), len(lesson.general)), (lesson.task_rows, lesson.general_rows)
-    drawn, chosen = mixed_rows(lesson.key, step, sizes, batch)
+    keys = jax.random.split(lesson.key)
+    drawn = rows_at(keys[0], step, len(lesson.task), lesson.task_rows)
+    chosen = rows_at(keys[1], step, len(lesson.general), lesson.general_rows)
     task, general = lesson.task.take(drawn), lesson.general.take(chosen)
 
     # One forward for each set, so that XLA can run the two side by side.
@@ -91,11 +101,11 @@ def lesson_losses(
         hidden = top_layers(config, first, taught, rows.inputs, rows.flat_slots)
         return hidden.reshape(*rows.labels.shape, -1)
 
-    head = Partial(partial(readout, config), replace(weights, layers=()))
-    nll = linear_cross_entropy(head, states(task), jnp.maximum(task.labels, 0))
-    task_loss = labelled_mean(nll, task.labels)
+    likely = label_log_probs(config, weights, states(task), task.labels)
+    task_loss = labelled_mean(-likely, task.labels)
     if not lesson.retention_weight:
         return task_loss, (task_loss, jnp.float32("nan"))
+    head = head_of(config, weights)
     divergence = linear_kl_divergence(head, lesson.general_targets[chosen], states(general))
     retention_loss = labelled_mean(divergence, general.labels)
     return task_loss + lesson.retention_weight * retention_loss, (task_loss, retention_loss)

@@ -27,6 +27,8 @@ from cmfjax.training import Bounds, Guard, GuardState, restore_checkpoint, save_
 
 TAPE = "digests.json"
 CHECKPOINT_EVERY = 100
+WATCHED: Json = {"patience": 5, "warn": False}
+"""For a guard whose refusals we report ourselves. JAX caches no program that has a callback."""
 _CURVES = ("task_loss", "retention_loss", "retention", "drift", "reason", "scale")
 
 
@@ -85,7 +87,8 @@ def train_skill(
     step = max(saved, default=0)
     state, curves = _state_at(step, backbone, guard, recipe, checkpoints)
     tape = checkpoints / TAPE if checkpoints and replayable else None
-    recorder = loop.Recorder(loop.Tape.load(tape), step) if tape and step else loop.Recorder()
+    earlier = loop.Tape.load(tape) if tape and step else None
+    recorder = loop.Recorder(earlier, step, ignore=["dropped"])
     if tape and not step:
         tape.parent.mkdir(exist_ok=True)
         recorder.add(state)
@@ -152,8 +155,8 @@ def replay_skill_training(
     def step(state: GuardState, _: None) -> GuardState:
         return train_step(lesson, guard, state)[0]
 
-    # `worst` steers no step, and tapes beside checkpoints of version 1 hold it in another form.
-    return loop.verify(step, state, steps(), tape, from_step, ignore=["worst"])
+    # Tapes beside earlier checkpoints lack `dropped`, and hold `worst` in another form.
+    return loop.verify(step, state, steps(), tape, from_step, ignore=["worst", "dropped"])
 
 
 def prepare(
@@ -192,7 +195,8 @@ def prepare(
     )
     anchor_rows = freeze(backbone, anchors, window_for(anchors), first)
     held_out = make_anchors(backbone.config, recipe.form, weights, layout.whole(anchor_rows))
-    return lesson, Guard(_optimizer(recipe), held_out, recipe.bounds, recipe.check_every)
+    optimizer = _optimizer(recipe)
+    return lesson, Guard(optimizer, held_out, recipe.bounds, recipe.check_every, **WATCHED)
 
 
 def _optimizer(recipe: Recipe) -> optax.GradientTransformation:

@@ -21,7 +21,7 @@ from cmfjax.engine import Shapes
 from cmfjax.engine.state import default_budget
 from cmfjax.gates.checks.identity import LONG_PROMPTS, LONG_TOKENS
 from cmfjax.gates.checks.quality import BACKBONE_TOKENS
-from cmfjax.kernels.linear_entropy import MOST_LOGITS
+from cmfjax.kernels.linear_entropy import usual_logits
 from cmfjax.model import ModelConfig
 from cmfjax.model.settings import BF16
 from cmfjax.routing.fitting.widening import GENERAL_VARIANTS, SKILL_VARIANTS
@@ -338,7 +338,7 @@ class Workload:
             "skill": SKILL_COPIES * self._skill_bytes,
             "frozen_layers": _FLOAT * self._frozen_tokens(recipe) * model.hidden,
             "activations": _FLOAT * tokens * len(recipe.layers) * kept_with_scores,
-            "logits": LOGIT_COPIES * _FLOAT * min(labels * model.vocab, MOST_LOGITS),
+            "logits": LOGIT_COPIES * _FLOAT * min(labels * model.vocab, usual_logits()),
         }
 
     def _decoding_arrays(self) -> float:

@@ -84,10 +84,8 @@ class StrictGuard:
             work: The model's work as a 64-bit word, if it was counted. By default, as declared.
         """
         roster, one = self.roster, jnp.float32(1)
-        shapes = ports.kinds.shape, roster.columns.kinds.shape
-        require(
-            shapes[0] == shapes[1], "the ports are {}, and the guard's roster {}".format(*shapes)
-        )
+        shapes = ports.kinds.shape, (len(ports.roster_rows), roster.columns.kinds.shape[1])
+        require(shapes[0] == shapes[1], "the ports are {}, and should be {}".format(*shapes))
         candidate, finite = propose(
             self.optimizer, state.current, grads, loss, one, None, extra_args
         )
@@ -110,8 +108,8 @@ class StrictGuard:
         memory = tree_bytes((state, candidate, grads, roster, ports))
         limits = tabulate(roster.rules, window)
         rows = roster.canary_rows
-        utility, retention, drift, goal = self._look(state.params, candidate.params, ports, rows)
-        labels = ports.retention_labels[rows[1]]
+        utility, retention, drift, goal = self._look(state.params, candidate.params, rows)
+        labels = roster.columns.retention_labels[rows[1]]
 
         def answers(canary: Canary) -> jax.Array:
             at = CANARY.get(roster.canaries[canary - 1], "obligation_positions")[:, 0]
@@ -121,7 +119,7 @@ class StrictGuard:
         measured = [
             metrics.symbolic_utility(utility, probes, limits.utility, roster.witnessed),
             metrics.retained_behavior(retention, labels, roster.protected, limits.retention),
-            metrics.logit_drift(drift, ports.kinds[rows[2]] != 0, limits.drift),
+            metrics.logit_drift(drift, roster.columns.kinds[rows[2]] != 0, limits.drift),
             metrics.goal_chain(goal, goals, roster.witnessed),
         ]
         overflowed = carried | words.less(declared, work)
@@ -148,11 +146,11 @@ class StrictGuard:
 
         return explain(verdict, self.roster.rules, place, decode)
 
-    def _look(self, old: Any, new: Any, ports: Ports, rows: tuple[int, ...]) -> list[Sight]:
+    def _look(self, old: Any, new: Any, rows: tuple[int, ...]) -> list[Sight]:
         """The rows of the four canaries that read logits, one at a time and each only once."""
 
         def at(row: jax.Array) -> Sight:
-            columns = jax.tree.map(lambda column: column[row][None], ports.columns)
+            columns = jax.tree.map(lambda column: column[row][None], self.roster.columns)
             both = (view_logits(self.forward, params, columns)[0] for params in (old, new))
             return metrics.compare_logits(*both)
 

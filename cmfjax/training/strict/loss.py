@@ -102,12 +102,23 @@ def _policy_terms(ports: Ports, policy: Policy) -> tuple[jax.Array, ...]:
 
 
 def objective_loss(
-    ports: Ports, logits: jax.Array, policy: Policy | None = None
+    ports: Ports, logits: jax.Array | None, policy: Policy | None = None
 ) -> tuple[jax.Array, Terms]:
     """The weighted total and its terms, for `logits` from `view_logits`.
 
-    Without `policy`, its four terms are 0. After a failed selection, every term is.
+    Without `policy`, its four terms are 0, and without `logits` the other five. After a failed
+    selection, every term is.
     """
+    masked, ar, semantic, execution, retention = (
+        jnp.zeros(5, jnp.float32) if logits is None else _language_terms(ports, logits)
+    )
+    edit, actor, critic, cost = _policy_terms(ports, policy) if policy else jnp.zeros(4)
+    terms = Terms(masked, ar, semantic, edit, execution, retention, actor, critic, cost)
+    bits = OBJECTIVE.get(ports.objective, "coefficient_bits")[:, 0]
+    return (lax.bitcast_convert_type(bits, jnp.float32) * jnp.stack(terms)).sum(), terms
+
+
+def _language_terms(ports: Ports, logits: jax.Array) -> tuple[jax.Array, ...]:
     chex.assert_shape(logits, (*ports.kinds.shape, None))
     logits = logits.astype(jnp.float32)
     row_means = jax.vmap(labelled_mean)
@@ -119,18 +130,11 @@ def objective_loss(
     branch_nll = token_nll(logits, ports.branch_labels)
     branches = [row_means(branch_nll, jnp.where(ports.branch_ids == b, 0, -1)) for b in range(3)]
     answers = mean_nll(ports.retention_labels)
-    edit, actor, critic, cost = _policy_terms(ports, policy) if policy else jnp.zeros(4)
-    terms = Terms(
+    return (
         _group_mean(ports, GroupKind.MASKED_LANGUAGE, masked),
         _group_mean(ports, GroupKind.AUTOREGRESSIVE_LANGUAGE, mean_nll(ports.ar_labels)),
         _group_mean(ports, GroupKind.SEMANTIC, jnp.stack(branches).mean(0)),
-        edit,
         _group_mean(ports, GroupKind.EXECUTION, answers),
         _group_mean(ports, GroupKind.RETENTION_LANGUAGE, answers)
         + _group_mean(ports, GroupKind.RETENTION_SYMBOLIC, answers),
-        actor,
-        critic,
-        cost,
     )
-    bits = OBJECTIVE.get(ports.objective, "coefficient_bits")[:, 0]
-    return (lax.bitcast_convert_type(bits, jnp.float32) * jnp.stack(terms)).sum(), terms

@@ -8,10 +8,11 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from cmfjax._numeric.shapes import expect_shape
 from cmfjax.training.metrics import first_reason
 from cmfjax.training.strict import words
 from cmfjax.training.strict.fields import require
-from cmfjax.training.strict.records import ORIGIN, ROSTER_ROW, ROW_METADATA, SELECTION
+from cmfjax.training.strict.records import GROUP, ORIGIN, ROSTER_ROW, ROW_METADATA, SELECTION
 from cmfjax.training.strict.roster import Roster
 from cmfjax.training.strict.rows import Basis
 from cmfjax.training.strict.views import IGNORED, NO_NODE, Columns
@@ -121,19 +122,35 @@ def _gather(columns: Columns[jax.Array], selected: jax.Array) -> list[jax.Array]
     return [jnp.where(selected, column, fill) for column, fill in zip(columns, fills, strict=True)]
 
 
+def _part(roster: Roster, rows: jax.Array | None) -> tuple[jax.Array, jax.Array, Columns]:
+    """The groups, their members and the columns of a roster that had only `rows`."""
+    if rows is None:
+        return roster.groups, roster.group_members, roster.columns
+    inside = roster.memberships[rows].T
+    counts, offsets = inside.sum(1, dtype=jnp.int32), len(rows) * jnp.arange(len(inside))
+    kinds = GROUP.small(roster.groups, "kind")
+    groups = jnp.stack([kinds, jnp.maximum(counts, 1), offsets.astype(jnp.int32), counts], 1)
+    members = jnp.argsort(~inside, axis=1, stable=True).reshape(-1)
+    return words.widen(groups), words.widen(members), Columns(*(c[rows] for c in roster.columns))
+
+
 @jax.jit
 def select(
     roster: Roster,
     coordinates: jax.Array,
     published: jax.Array | None = None,
     candidates: jax.Array | None = None,
+    *,
+    rows: jax.Array | None = None,
 ) -> Ports:
-    """Verify the cursor's row and gather every row. Unless the status is 0, columns hold fill.
+    """Verify the cursor's row and gather `rows`. Unless the status is 0, columns hold fill.
 
     Args:
         published: uint8 bytes that must equal the cursor's row. None skips that test.
         candidates: From `pack_origins`. An episode at the cursor must match exactly one.
             A roster from `build_roster` brings its own.
+        rows: Ordinals `[n]`, for a batch whose cost does not follow the roster's size. Each group
+            is then its members among them. By default every row, as in xlog.
     """
     chex.assert_shape(coordinates, (5, 2))
     count, window = roster.columns.kinds.shape
@@ -146,8 +163,14 @@ def select(
         candidates = roster.candidates
     if candidates is None:
         candidates = jnp.zeros((0, ORIGIN.words, 2), jnp.uint32)
-    at_cursor = jnp.arange(count) == cursor
-    rows, valid = jax.vmap(_check_origin, (0, None, 0))(roster.rows, candidates, at_cursor)
+    ordinals = jnp.arange(count) if rows is None else rows
+    expect_shape("rows", ordinals, (None,), meaning="the ordinals of one batch")
+    inside &= ((ordinals >= 0) & (ordinals < count)).all()
+    checked = jnp.append(ordinals, cursor)
+    found, valid = jax.vmap(_check_origin, (0, None, 0))(
+        roster.rows[checked], candidates, checked == cursor
+    )
+    groups, members, columns = _part(roster, rows)
     status = first_reason(
         (~inside, Status.CURSOR_BEYOND_ROSTER),
         (~same, Status.VIEW_DIFFERS),
@@ -156,21 +179,25 @@ def select(
     listed = inside & same
     selection = [
         words.widen(jnp.array([status, count, window])),
-        jnp.where(inside, ROSTER_ROW.take(rows[cursor], ROW_METADATA), 0),
-        jnp.where(listed, ROSTER_ROW.take(rows[cursor], "origin_candidate"), ~jnp.uint32(0)),
+        jnp.where(inside, ROSTER_ROW.take(found[-1], ROW_METADATA), 0),
+        jnp.where(listed, ROSTER_ROW.take(found[-1], "origin_candidate"), ~jnp.uint32(0)),
         jnp.where(inside, coordinates[1:], 0),
     ]
     return Ports(
         jnp.concatenate(selection),
-        jnp.where(listed, rows, 0),
-        *(roster.objective, roster.groups, roster.group_members, roster.canaries),
-        *_gather(roster.columns, status == Status.OK),
+        jnp.where(listed, found[:-1], 0),
+        *(roster.objective, groups, members, roster.canaries),
+        *_gather(columns, status == Status.OK),
     )
 
 
 def were_gathered_from(ports: Ports, roster: Roster) -> jax.Array:
     """Whether a selection succeeded, and on this roster. The identity alone covers no masks."""
-    own = (roster.objective, roster.groups, roster.group_members, roster.canaries, *roster.columns)
+    shapes = len(ports.kinds), ports.objective_group_members.shape
+    is_whole = shapes == (len(roster), roster.group_members.shape)
+    ordinals = None if is_whole else ROSTER_ROW.small(ports.roster_rows, "ordinal")
+    groups, members, columns = _part(roster, ordinals)
+    own = (roster.objective, groups, members, roster.canaries, *columns)
     # Compared as bits, since columns that were admitted unchecked may hold NaN.
     same = [
         jnp.array_equal(given.view(jnp.uint32), held.view(jnp.uint32))

@@ -41,6 +41,8 @@ class Roster:
     objective: jax.Array
     groups: jax.Array
     group_members: jax.Array
+    memberships: jax.Array
+    """`[rows, groups]`: the same as flags, so that a batch reads only its own."""
     canaries: jax.Array
     answers: jax.Array
     """The truth token of each of the task's queries."""
@@ -148,6 +150,7 @@ def admit(
         objective=jnp.asarray(summary),
         groups=jnp.asarray(to_words(group_words)),
         group_members=jnp.asarray(to_words(members)),
+        memberships=jnp.asarray(np.stack([np.isin(range(len(rows)), g.rows) for g in groups], 1)),
         canaries=jnp.asarray(np.stack(_canary_records(objective, rows, task))),
         answers=jnp.asarray([objective.truth_tokens[truth] for truth in task.truths], jnp.int32),
         protected=jnp.asarray(np.isin(np.arange(domain.window), protected)),

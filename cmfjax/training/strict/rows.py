@@ -128,6 +128,9 @@ def admit_row(row: Row, domain: Domain, check_columns: bool) -> View:
         "its training_seed is not the domain's": row.training_seed == domain.training_seed,
         "its data_manifest is not in the domain": row.data_manifest in manifests,
         "an episode needs an origin": row.origin or not episode,
+        "its lineage_instance is not its predecessor_instance": (
+            not row.origin or row.origin.lineage_instance == row.origin.predecessor_instance
+        ),
         "an anchor cannot have an origin": episode or not row.origin,
         "a symbolic anchor needs task_content": row.task_content or not symbolic,
         "only a symbolic anchor has task_content": symbolic or not row.task_content,

@@ -89,10 +89,15 @@ class Agent:
 
         return self.task.returns(key, policy, self.config.evaluation_episodes)
 
+    def _choose(self, key, params, observations, epsilon):
+        if self.config.selector == "epsilon_greedy":
+            return dueling.epsilon_greedy(key, self.q_values(params, observations), epsilon)
+        streams = self.streams(params, observations)
+        return dueling.select_actions(key, *streams, self.atoms, epsilon=epsilon).actions
+
     def _act(self, state, epsilon):
         key, action_key, step_key = jax.random.split(state.key, 3)
-        q = self.q_values(state.learner.params, state.observation)
-        actions = dueling.epsilon_greedy(action_key, q, epsilon)
+        actions = self._choose(action_key, state.learner.params, state.observation, epsilon)
         observation, environment, reward, terminated, truncated, reached = self.task.step(
             step_key, state.environment, actions
         )

@@ -37,6 +37,8 @@ class Config:
     replay_steps: int = 4096
     """Steps kept for each of the parallel environments."""
     warm_up_steps: int = 64
+    selector: str = "epsilon_greedy"
+    """Or `select_actions`, which also explores by Thompson sampling. Evaluations are greedy."""
     epsilon: float = 0.05
     exploration_steps: int = 2000
     """Steps over which epsilon falls from 1 to its setting."""
@@ -59,6 +61,9 @@ class Config:
         for field in fields(self):
             object.__setattr__(self, field.name, _convert(field, getattr(self, field.name)))
         rules = {
+            "selector must be epsilon_greedy or select_actions": (
+                self.selector in ("epsilon_greedy", "select_actions")
+            ),
             "lowest_return must be below highest_return": self.lowest_return < self.highest_return,
             "atoms and levels must be at least 2": min(self.atoms, self.levels) >= 2,
             "discount, epsilon and target_rate must be at most 1": (
