@@ -19,6 +19,7 @@ from cmfjax.cli import (
     files,
     gates,
     growth,
+    improving,
     labelling,
     lookup,
     replay,
@@ -50,6 +51,7 @@ app = typer.Typer(
 for group in (
     demo,
     teaching,
+    improving,
     running,
     labelling,
     serving,

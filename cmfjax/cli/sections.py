@@ -5,7 +5,7 @@ from typing import Any
 from typer.core import TyperGroup
 
 _SECTIONS = {
-    "Teach a skill": ("teach", "demo"),
+    "Teach a skill": ("teach", "improve", "demo"),
     "Use it": ("run", "classify", "chat", "serve", "export"),
     "Check it, and keep it current": ("info", "audit", "quality-eval", "regate", "rollback"),
     "Find a difference": ("trace", "trace-transformers", "diff", "replay"),

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from cmfjax._io.remote import Remote
 from cmfjax.cli.options import DropUnseen, FrameName, ModelFile, Otherwise, Packed, Precision, Rows
 from cmfjax.cli.output import note, say
 from cmfjax.cli.runtime import configure_jax
@@ -25,6 +26,13 @@ def serve(
     rows: Rows = None,
     drop_unseen: DropUnseen = False,
     otherwise: Otherwise = None,
+    fallback: Annotated[
+        str | None, typer.Option(help="An OpenAI-compatible URL, to send what no skill takes.")
+    ] = None,
+    fallback_model: Annotated[str | None, typer.Option(help="Its model's name.")] = None,
+    fallback_timeout: Annotated[
+        float, typer.Option(min=0.001, help="Seconds for its reply, or for each chunk of a stream.")
+    ] = 60,
     max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
     max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
     max_body_bytes: Annotated[int, typer.Option(min=1)] = 1 << 20,
@@ -35,7 +43,9 @@ def serve(
             help="For pages.  [default: 256, or a tenth of a GPU; at least one context]",
         ),
     ] = None,
-    log: Annotated[Path | None, typer.Option(help="Append each prompt and its route here.")] = None,
+    log: Annotated[
+        Path | None, typer.Option(help="Append each request, reply and feedback.")
+    ] = None,
     shadow: Annotated[
         bool,
         typer.Option("--shadow", help="With --log: record what skills in quarantine would take."),
@@ -47,6 +57,8 @@ def serve(
     """Serve a file behind the OpenAI API. Needs cmfjax[serve]."""
     if shadow and not log:
         raise InputError("--shadow needs --log, where it records what it finds")
+    if (remote := Remote.of("fallback", fallback, fallback_model)) and otherwise is not None:
+        raise InputError("give --fallback or --otherwise, since each takes what no skill does")
     configure_jax()
     try:
         from cmfjax.server.running import ServeConfig, prepared
@@ -72,7 +84,11 @@ def serve(
         frame,
         cache_mib,
         otherwise,
+        remote,
+        fallback_timeout,
     )
+    if remote:
+        note(f"What no skill takes is sent to {remote.url}")
     note(f"Loading {file}")
     with prepared(config) as (run, _, bound), suppress(KeyboardInterrupt):
         note(f"Ready at http://{f'[{host}]' if ':' in host else host}:{bound}/v1")

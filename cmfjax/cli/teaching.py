@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cmfjax._io.files import Json
 from cmfjax.cli.options import (
     METRIC_HELP,
     Coordinator,
@@ -51,6 +52,15 @@ def teach(
     general_gate: Annotated[
         Path | None, typer.Option(help="500 or more others. Default: built in.")
     ] = None,
+    teacher: Annotated[
+        str | None, typer.Option(help="An OpenAI-compatible URL that answers unanswered prompts.")
+    ] = None,
+    teacher_model: Annotated[str | None, typer.Option(help="Its model's name.")] = None,
+    describe: Annotated[str | None, typer.Option(help="The task, for the teacher.")] = None,
+    write_prompts: Annotated[
+        int | None, typer.Option(help="For the teacher to write. Default: up to 400 in all.")
+    ] = None,
+    teacher_calls: Annotated[int | None, typer.Option(help="At most. Default: 2,000.")] = None,
     near_miss: Annotated[
         Path | None, typer.Option(help="Prompts close to the topic, to be left alone.")
     ] = None,
@@ -106,6 +116,9 @@ def teach(
     min_score: MinScore = None,
     min_precision: Annotated[
         float | None, typer.Option(help="A label skill declines until its answers are this right.")
+    ] = None,
+    min_recall: Annotated[
+        float | None, typer.Option(help="Of its own requests, to be answered. Default: 0.9.")
     ] = None,
     decline_share: Annotated[
         float | None,
@@ -169,6 +182,10 @@ def teach_and_show(
             progress=progress,
             notify=note,
         )
+    show_report(report, as_json)
+
+
+def show_report(report: Json, as_json: bool) -> None:
     show = note if as_json else say
     for verdict in report["verdicts"]:
         outcome = "pass" if verdict["pass"] else "FAIL"

@@ -43,10 +43,15 @@ def read_examples(path: StrPath, columns: Columns = USUAL) -> list[Row]:
     return read(path, columns, answered=True).rows
 
 
-def read(path: StrPath, columns: Columns, answered: bool, keep_blank: bool = False) -> Reading:
-    """With `keep_blank`, a row that has no usable prompt is kept, with an empty one."""
-    expected = set() if answered else {*response_names(columns), "rejected"}
-    columns = columns if answered else replace(columns, response=None)
+def read(
+    path: StrPath, columns: Columns, answered: bool | None, keep_blank: bool = False
+) -> Reading:
+    """With `answered=None`, a row may have a response or not.
+
+    With `keep_blank`, a row that has no usable prompt is kept, with an empty one.
+    """
+    expected = {*response_names(columns), "rejected"} if answered is False else set()
+    columns = replace(columns, response=None) if answered is False else columns
     rows: list[Row] = []
     unused: dict[str, None] = {}
     lost: dict[str, int] = {}
@@ -84,7 +89,7 @@ def read(path: StrPath, columns: Columns, answered: bool, keep_blank: bool = Fal
 
 
 def _shaped(
-    record: Any, columns: Columns, answered: bool, keep_blank: bool
+    record: Any, columns: Columns, answered: bool | None, keep_blank: bool
 ) -> tuple[Shaped, set[str]]:
     """The record's row, whose prompt is empty if it cannot be used; and what to say about it."""
     nothing = Shaped(Row(""), {}, None)

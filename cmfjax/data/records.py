@@ -12,6 +12,7 @@ from typing import Any
 from cmfjax._io.files import Json, StrPath, decode_text, explain_os_errors
 from cmfjax.data.columns import Columns, known_names
 from cmfjax.data.delimited import find_header, read_delimited
+from cmfjax.data.traffic import as_prompt
 from cmfjax.data.values import Number
 from cmfjax.errors import InputError
 
@@ -40,7 +41,8 @@ def read_records(path: StrPath, columns: Columns) -> Iterator[tuple[int, Any]]:
     if kind == "delimited":
         return read_delimited(path, content, columns)
     if kind == "json":
-        return _read_json(path, content)
+        records = ((line, record, as_prompt(record)) for line, record in _read_json(path, content))
+        return ((line, own) for line, record, own in records if own is not None or record is None)
     # Not splitlines, which also cuts at separators that a prompt may hold.
     return ((n, line.strip()) for n, line in enumerate(content.split("\n"), 1) if line.strip())
 

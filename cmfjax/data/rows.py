@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 from cmfjax.data.conversations import Conversation, Request, as_conversation, context
@@ -26,6 +26,8 @@ class Row:
     src: str = "?"
     file: str = ""
     line: int = 0
+    by: str = field(default="", kw_only=True)
+    """Who gave the response, as a key of `data.authors.AUTHORS`. Empty for the user's own file."""
 
     @property
     def place(self) -> str:
@@ -43,7 +45,7 @@ class Row:
 
     def asking(self, request: Request) -> "Row":
         """This row with another request."""
-        own = {field.name: getattr(self, field.name) for field in fields(Row)}
+        own = {part.name: getattr(self, part.name) for part in fields(Row)}
         around = vars(as_conversation(request)).copy()
         own["prompt"] = around.pop("text")
         return ConversationRow(**own, **around) if context(request) else Row(**own)

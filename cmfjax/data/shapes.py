@@ -90,7 +90,7 @@ class _Fields:
         return InputError(f'no "{role}"; the row has {has}. Name its column with --{role}-column')
 
 
-def to_row(record: Any, columns: Columns, answered: bool) -> Shaped:
+def to_row(record: Any, columns: Columns, answered: bool | None) -> Shaped:
     if isinstance(record, str):
         record, columns = {"prompt": record}, USUAL
     if not isinstance(record, dict):
@@ -98,6 +98,10 @@ def to_row(record: Any, columns: Columns, answered: bool) -> Shaped:
     fields = _Fields(record, columns)
     verdict = _take_verdict(fields, columns)
     messages = _history(fields) + _asked(fields, columns)
+    if answered is None:
+        said_by = role_of(messages[-1]) if messages else None
+        held = (find_response(columns, fields.held) or "", *CALL_NAMES)
+        answered = said_by in ("assistant", "gpt") or fields.take(*held) is not None
     if answered:
         messages = _with_reply(fields, columns, messages)
         if verdict is False or any(

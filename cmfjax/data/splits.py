@@ -26,7 +26,7 @@ def split(
     The first part is the gate's. It takes the prompts whose digests are `gating` already, and none
     that were `used` to fit something.
     """
-    ordered = sorted(rows, key=lambda row: (_chance(row.digest), row.response or ""))
+    ordered = sorted(rows, key=lambda row: (chance(row.digest), row.response or ""))
     groups = [[ordered[i] for i in group] for group in near_copies(ordered, weighs=True)]
     free = _evenly(groups, responses.is_closed_set(rows))
     part_of: dict[Row, str] = {}
@@ -48,7 +48,7 @@ def split(
     return {name: [r for r in rows if part_of.get(r, rest) == name] for name in (*shares, rest)}
 
 
-def _chance(text: str) -> float:
+def chance(text: str) -> float:
     """From 0 to 1. It is not the prompt's digest, by which a file may have been sampled."""
     return int.from_bytes(hashlib.sha256(f"split {text}".encode()).digest()[:6]) / 2**48
 
@@ -63,7 +63,7 @@ def _evenly(groups: Sequence[Family], is_closed: bool) -> list[Family]:
         by_answer[Counter(map(_stratum, family)).most_common(1)[0][0]].append(family)
     for answer, own in by_answer.items():
         before, total = 0, sum(map(len, own))
-        offset = _chance(answer) if len(own) == 1 else 0.25 + _chance(answer) / 2
+        offset = chance(answer) if len(own) == 1 else 0.25 + chance(answer) / 2
         for family in own[:-1] if is_closed else own:
             placed.append(((before + offset * len(family)) / total, family))
             before += len(family)

@@ -86,6 +86,8 @@ class Trial:
     previous: str | None = None
     """The version that the skill is to replace."""
     allow_worse: bool = False
+    grown: Sequence[Row] | None = None
+    """If it must be shown no worse than `previous`: held-out traffic, for that comparison alone."""
     min_score: float | None = None
     train_rows: Sequence[Row] = ()
     conversations: Sequence[Row] = ()

@@ -18,7 +18,7 @@ from cmfjax.cmf import CmfFile
 from cmfjax.data import Row
 from cmfjax.errors import FormatError
 
-_VERSION = 1
+_VERSION = 2
 BESIDES_CLASS = "@besides"
 """Chit-chat and built-in prompts, which the router leaves alone besides the general ones."""
 
@@ -50,6 +50,8 @@ class ClassEvidence:
     gate_rows: list[Row] = field(default_factory=list)
     declined: list[str] = field(default_factory=list)
     """The digests of general prompts that a label skill turns away itself."""
+    lesson: Json | None = None
+    """A skill's examples and settings, from which `improve` makes its next version."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Evidence:
                     "phi_digests": kept.phi_digests,
                     "used_digests": kept.used_digests,
                     "declined": kept.declined,
+                    "lesson": kept.lesson,
                     "gate_rows": [
                         asdict(row) | {"file": Path(row.file).name} for row in kept.gate_rows
                     ],
@@ -102,7 +105,7 @@ class Evidence:
         try:
             with np.load(io.BytesIO(data)) as arrays:
                 manifest = json.loads(arrays["manifest"].tobytes())
-                if manifest["version"] != _VERSION:
+                if manifest["version"] not in (1, _VERSION):
                     raise ValueError(f"it has version {manifest['version']}; upgrade cmfjax")
                 return cls(
                     {
@@ -112,6 +115,7 @@ class Evidence:
                             kept["used_digests"],
                             [Row(**row) for row in kept["gate_rows"]],
                             kept.get("declined", []),
+                            kept.get("lesson"),
                         )
                         for index, kept in enumerate(manifest["classes"])
                     }

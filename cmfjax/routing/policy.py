@@ -68,6 +68,8 @@ class Decision:
     """A label skill's finding. If the skill declined, `skill` is None and this says why."""
     pinned: bool = False
     """Whether the caller chose the lane."""
+    nearest: str | None = None
+    """The skill whose prompts it is more like than general ones, even if that did not take it."""
 
     @property
     def picked(self) -> str | None:
@@ -139,6 +141,7 @@ class Policy:
                 reason=_REASONS[Outcome(int(scores.outcome[row]))].format(
                     winner=names[scores.winner[row]]
                 ),
+                nearest=names[scores.winner[row]],
                 novelty=float(scores.novelty[row]),
                 e_base=float(errors[row, 0]),
                 e_skill=float(errors[row, 1:].min(initial=np.inf)),

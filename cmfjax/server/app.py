@@ -3,13 +3,13 @@
 import asyncio
 import hmac
 import json
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import ExitStack
 from functools import partial
+from typing import TypeVar
 
 import prometheus_client as prometheus
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -17,34 +17,38 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from cmfjax._io.files import Json
-from cmfjax.cmf.versions import current_id
+from cmfjax._io.files import Json, finite_json
+from cmfjax.cmf.versions import current_id, first_version
+from cmfjax.data.traffic import Feedback
 from cmfjax.errors import CmfjaxError, InputError
 from cmfjax.routing import Decision, Lanes, Reply
 from cmfjax.routing.labelling import label_of, label_skills
 from cmfjax.server import protocol, responses
-from cmfjax.server.dispatcher import BusyError, Dispatcher
-from cmfjax.server.sequences import Delta, Event, Order
+from cmfjax.server.answering import Answering, Services
+from cmfjax.server.errors import error_of
+from cmfjax.server.traffic import Entry
 
-_CLIENT_LEFT, _LABELS_A_TURN = 499, 8
+_LABELS_A_TURN, _OBJECT = 8, TypeAdapter(Json)
+Result = TypeVar("Result")
 
 
 def create_app(
-    dispatcher: Dispatcher, name: str, api_key: str | None, max_body_bytes: int
+    services: Services, name: str, api_key: str | None, max_body_bytes: int
 ) -> Starlette:
     """`name` is the model that routes by itself. Those that pin a lane are `name:LANE`."""
-    api = _Api(dispatcher, name, api_key, max_body_bytes)
+    api = _Api(services, name, api_key, max_body_bytes)
 
     def post(
-        path: str, body: type[protocol.Body], writer: type[responses.CompletionWriter] | None
+        path: str, body: type[protocol.Body], writer: type[responses.CompletionWriter]
     ) -> Route:
-        return Route(path, partial(api.answer, body, writer), methods=["POST"])
+        return Route(f"/v1{path}", partial(api.answer, path, body, writer), methods=["POST"])
 
     routes = [
-        post("/v1/chat/completions", protocol.ChatBody, responses.ChatWriter),
-        post("/v1/completions", protocol.CompletionBody, responses.CompletionWriter),
-        post("/v1/route", protocol.RouteBody, None),
+        post("/chat/completions", protocol.ChatBody, responses.ChatWriter),
+        post("/completions", protocol.CompletionBody, responses.CompletionWriter),
+        Route("/v1/route", api.route, methods=["POST"]),
         Route("/v1/classify", api.classify, methods=["POST"]),
+        Route("/v1/feedback", api.feedback, methods=["POST"]),
         Route("/v1/models", api.models),
         Route("/healthz", api.health),
         Route("/metrics", api.metrics),
@@ -53,71 +57,42 @@ def create_app(
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(known, api.refuse))
 
 
-def _error(error: Exception) -> tuple[int, Json]:
-    status, message, parameter = 500, "the request failed; see the server's log", None
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, ValidationError):
-        first = error.errors()[0]
-        parameter = str(first["loc"][0]) if first["loc"] else None
-        cause = "it is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-        status, message = 400, f"{parameter or 'the body'}: {cause}"
-    elif isinstance(error, CmfjaxError):
-        status, message = 429 if isinstance(error, BusyError) else 400, str(error)
-    elif isinstance(error, ClientDisconnect):
-        status, message = _CLIENT_LEFT, "the client left"
-    kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
-    kind = kinds.get(status, "invalid_request_error")
-    return status, {"error": {"message": message, "type": kind, "param": parameter, "code": None}}
-
-
 class _Events(StreamingResponse):
-    """Server-sent events. However the response ends, its request frees its slot."""
+    """Server-sent events. However the response ends, its request is finished."""
 
-    def __init__(self, chunks: AsyncIterator[Json], order: Order) -> None:
+    def __init__(self, first: Json, rest: AsyncGenerator[Json], answering: Answering) -> None:
         async def lines() -> AsyncIterator[str]:
-            async for chunk in chunks:
-                yield f"data: {json.dumps(chunk)}\n\n"
+            yield f"data: {json.dumps(first)}\n\n"
+            try:
+                async for chunk in rest:
+                    yield f"data: {json.dumps(chunk)}\n\n"
+            except Exception as error:  # the status has been sent, so this goes into the stream
+                yield f"data: {json.dumps(error_of(error)[1])}\n\n"
             yield "data: [DONE]\n\n"
 
         super().__init__(
             lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
         )
-        self._order = order
+        self._rest, self._answering = rest, answering
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            self._order.cancelled.set()
+            self._answering.finish()
+            await self._rest.aclose()
 
 
 class _Api:
     def __init__(
-        self, dispatcher: Dispatcher, name: str, api_key: str | None, max_body_bytes: int
+        self, services: Services, name: str, api_key: str | None, max_body_bytes: int
     ) -> None:
-        self.dispatcher, self.name, self._key, self._max_body = (
-            dispatcher,
-            name,
-            api_key,
-            max_body_bytes,
-        )
-        self._registry = registry = prometheus.CollectorRegistry()
-        counter = partial(prometheus.Counter, namespace="cmfjax", registry=registry)
-        self._replies = counter("replies", "Finished replies.", ["target", "finish_reason"])
-        self._tokens = counter("tokens", "Tokens of finished replies.", ["kind"])
-        self._refusals = counter("errors", "Error responses.", ["status"])
-        self._seconds = prometheus.Histogram(
-            "cmfjax_reply_seconds", "Time to a whole reply.", registry=registry
-        )
-        in_flight = prometheus.Gauge(
-            "cmfjax_requests_in_flight", "Queued or running.", registry=registry
-        )
-        in_flight.set_function(lambda: dispatcher.in_flight)
+        self._services, self.dispatcher, self.name = services, services.dispatcher, name
+        self._key, self._max_body = api_key, max_body_bytes
 
     async def refuse(self, request: Request, error: Exception) -> Response:
-        status, body = _error(error)
-        self._refusals.labels(status).inc()
+        status, body = error_of(error)
+        self._services.metrics.errors.labels(status).inc()
         return Response(json.dumps(body), status, media_type="application/json")
 
     async def health(self, request: Request) -> Response:
@@ -133,37 +108,75 @@ class _Api:
 
     async def metrics(self, request: Request) -> Response:
         self._authorise(request)
-        return Response(
-            prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST
-        )
+        lanes = self.dispatcher.served.lanes
+        skills = [first_version(lanes.file, name) for name in lanes.policy.candidates]
+        text = self._services.metrics.text(skills)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     async def answer(
         self,
+        path: str,
         shape: type[protocol.Body],
-        writing: type[responses.CompletionWriter] | None,
+        writing: type[responses.CompletionWriter],
         request: Request,
     ) -> Response:
         self._authorise(request)
-        body = shape.model_validate_json(await self._read(request))
-        model = body.model or self.name
-        order, receive = self._submit(body, self._route_of(model))
-        leaving = asyncio.ensure_future(_until_gone(request, order))
-        try:
-            first = await receive()
-            if writing is None:
+        data = await self._read(request)
+        sent = finite_json(_OBJECT.validate_json(data))
+        model = str(sent.get("model") or self.name)
+        route, entry = self._route_of(model), Entry(responses.new_id(writing.prefix), sent)
+        answering = Answering(self._services, entry)
+        hands_over = route == "auto" and self._services.fallback is not None
+
+        async def begin() -> tuple[Json, AsyncGenerator[Json]]:
+            try:
+                body = shape.model_validate_json(data)
+                answering.submit(body, route, hands_over)
+                first = await answering.receive()
+            except (InputError, ValidationError) as error:
+                if not hands_over:
+                    raise
+                cause = error_of(error)[1]["error"]["message"]
+                first = Reply("", Decision(None, f"no skill can take it: {cause}"))
+            if isinstance(first, Decision):
+                parts = answering.own_parts(writing(entry.id, model, first), body)
+            else:
                 assert isinstance(first, Reply)
-                return JSONResponse(responses.route(first.decision))
-            assert isinstance(first, Decision)
-            writer, deltas = writing(model, first), []
-            if body.stream:
-                with_usage = bool((body.stream_options or {}).get("include_usage"))
-                return _Events(_chunks(writer, receive, with_usage), order)
-            while isinstance(event := await receive(), Delta):
-                deltas.append(event)
-            assert isinstance(event, Reply)
-            return JSONResponse(writer.whole(event, deltas))
-        finally:
-            leaving.cancel()
+                parts = answering.fallback_parts(path, model, first.decision)
+            return await anext(parts), parts
+
+        with ExitStack() as ending:
+            ending.callback(answering.finish)
+            first, rest = await _unless_gone(request, begin())
+            if sent.get("stream"):
+                ending.pop_all()
+                return _Events(first, rest, answering)
+            await rest.aclose()
+            return JSONResponse(finite_json(first))
+
+    async def route(self, request: Request) -> Response:
+        self._authorise(request)
+        body = protocol.RouteBody.model_validate_json(await self._read(request))
+        with ExitStack() as ending:
+            answering = self._ask_route(body, self._route_of(body.model or self.name), ending)
+            reply = await _unless_gone(request, answering.receive())
+            assert isinstance(reply, Reply)
+            return JSONResponse(responses.route(reply.decision))
+
+    async def feedback(self, request: Request) -> Response:
+        self._authorise(request)
+        said = Feedback.model_validate_json(await self._read(request))
+        if (log := self._services.log) is None:
+            raise InputError("feedback is kept in the log, so start the server with --log")
+        try:
+            row = await asyncio.to_thread(log.add_feedback, said)
+        except CmfjaxError as error:
+            raise HTTPException(503, f"the feedback was not kept: {error}") from None
+        if row is None:
+            raise HTTPException(404, f"the log has no reply with the id {said.id[:80]!r}")
+        if row["skill"] and said.response not in (None, row["answer"]):
+            self._services.metrics.corrections.labels(row["skill"]).inc()
+        return JSONResponse({"object": "feedback", "id": said.id})
 
     async def classify(self, request: Request) -> Response:
         self._authorise(request)
@@ -189,13 +202,25 @@ class _Api:
         while waiting := texts[len(found) :][: min(_LABELS_A_TURN, self._room())]:
             if found and await request.is_disconnected():
                 raise ClientDisconnect
-            asked = [self._submit(protocol.RouteBody(prompt=text), route)[1] for text in waiting]
-            for text, receive in zip(waiting, asked, strict=True):
-                reply = await receive()
-                assert isinstance(reply, Reply)
-                label = label_of(lanes.file, skills, text, reply.decision)
-                found.append({"index": len(found)} | label)
+            with ExitStack() as ending:
+                asked = [
+                    self._ask_route(protocol.RouteBody(prompt=t), route, ending) for t in waiting
+                ]
+                for text, answering in zip(waiting, asked, strict=True):
+                    reply = await answering.receive()
+                    assert isinstance(reply, Reply)
+                    label = label_of(lanes.file, skills, text, reply.decision)
+                    by = reply.decision.target if label["label"] else "backbone"
+                    answering.finish(by, label["label"], "stop")
+                    found.append({"index": len(found), "id": answering.entry.id} | label)
         return found
+
+    def _ask_route(self, body: protocol.RouteBody, route: str, ending: ExitStack) -> Answering:
+        entry = Entry(responses.new_id("route"), body.model_dump(exclude_none=True))
+        answering = Answering(self._services, entry)
+        ending.callback(answering.finish)
+        answering.submit(body, route)
+        return answering
 
     def _room(self) -> int:
         return max(self.dispatcher.max_requests - self.dispatcher.in_flight, 1)
@@ -206,30 +231,6 @@ class _Api:
                 404, f"there is no model {model[:80]!r}; choose {', '.join(routes)}"
             )
         return routes[model]
-
-    def _submit(
-        self, body: protocol.Body, route: str
-    ) -> tuple[Order, Callable[[], Awaitable[Event]]]:
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        loop, start = asyncio.get_running_loop(), time.monotonic()
-
-        def emit(event: Event) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        async def receive() -> Event:
-            if isinstance(event := await events.get(), Exception):
-                raise event
-            if isinstance(event, Reply) and order.max_tokens != 0:
-                self._replies.labels(event.decision.target, event.finish_reason).inc()
-                self._tokens.labels("prompt").inc(event.prompt_tokens)
-                self._tokens.labels("completion").inc(event.completion_tokens)
-                self._seconds.observe(time.monotonic() - start)
-            return event
-
-        order = body.to_order(emit, route)
-        self.dispatcher.submit(order)
-        return order, receive
 
     def _routes(self) -> dict[str, str]:
         served = self.dispatcher.served.lanes
@@ -251,24 +252,17 @@ class _Api:
         return bytes(body)
 
 
-async def _until_gone(request: Request, order: Order) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    order.cancelled.set()
-    order.emit(ClientDisconnect())
+async def _unless_gone(request: Request, work: Awaitable[Result]) -> Result:
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
 
-
-async def _chunks(
-    writer: responses.CompletionWriter, receive: Callable[[], Awaitable[Event]], with_usage: bool
-) -> AsyncIterator[Json]:
-    yield writer.opening()
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(watch())
     try:
-        while isinstance(event := await receive(), Delta):
-            yield writer.chunk(event)
-    except Exception as error:  # the status has been sent, so the error goes into the stream
-        yield _error(error)[1]
-        return
-    assert isinstance(event, Reply)
-    yield writer.closing(event)
-    if with_usage:
-        yield writer.usage_chunk(event)
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()

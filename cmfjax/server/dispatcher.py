@@ -7,7 +7,7 @@ import logging
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -17,8 +17,8 @@ from cmfjax.data.conversations import Request, last_text, user_turns
 from cmfjax.engine.generation import keys_for
 from cmfjax.errors import CmfjaxError, InputError
 from cmfjax.model import Sampling
-from cmfjax.routing import Decision, Lanes, Reply
-from cmfjax.server.sequences import Delta, Event, Order, Sequence
+from cmfjax.routing import Decision, Reply
+from cmfjax.server.sequences import Delta, Event, Order, Routing, Sequence
 from cmfjax.server.served import Served
 
 _log = logging.getLogger("cmfjax.server")
@@ -31,13 +31,8 @@ class BusyError(CmfjaxError):
 class Dispatcher:
     """A request keeps the version that routed it, so `served` may be swapped at any time."""
 
-    def __init__(
-        self,
-        served: Served,
-        max_requests: int = 64,
-        observe: Callable[[Lanes, list[Order], list[Decision]], object] | None = None,
-    ) -> None:
-        self.served, self.max_requests, self._observe = served, max_requests, observe
+    def __init__(self, served: Served, max_requests: int = 64, shadow: bool = False) -> None:
+        self.served, self.max_requests, self._shadow = served, max_requests, shadow
         self._arrived: list[Order] = []
         self._open: set[Order] = set()
         self._routed: list[tuple[Served, engine.Request, Sequence]] = []
@@ -152,7 +147,11 @@ class Dispatcher:
         try:
             for order in orders:
                 _check_length(served, order.request)
-            decisions = lanes.decide([order.request for order in orders], orders[0].route)
+            requests = [order.request for order in orders]
+            decisions = lanes.decide(requests, orders[0].route)
+            shadows = (
+                lanes.with_quarantine.decide(requests) if self._shadow else [None] * len(orders)
+            )
         except Exception as error:
             if len(orders) == 1:
                 return self._end(orders[0], error)
@@ -160,20 +159,16 @@ class Dispatcher:
             for order in orders:
                 self._route(served, [order])
             return None
-        try:
-            if self._observe:
-                self._observe(lanes, orders, decisions)
-        except Exception as error:  # a full disk must not cost a client its reply
-            _log.error("a request was not logged: %s", error)
-        for order, decision in zip(orders, decisions, strict=True):
+        for order, decision, shadow in zip(orders, decisions, shadows, strict=True):
             try:
+                order.on_route(Routing(lanes, decision, shadow.target if shadow else None))
                 self._prepare(served, order, decision)
             except Exception as error:
                 self._end(order, error)
         return None
 
     def _prepare(self, served: Served, order: Order, decision: Decision) -> None:
-        if order.max_tokens == 0:
+        if order.max_tokens == 0 or (order.hands_over and decision.skill is None):
             return self._end(order, Reply("", decision))
         job = served.lanes.job(order.request, decision)
         if order.raw and job.lane is None and job.stored_answer is None:

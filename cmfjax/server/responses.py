@@ -9,6 +9,10 @@ from cmfjax.routing import Decision, Reply
 from cmfjax.server.sequences import Delta, TokenOdds
 
 
+def new_id(prefix: str) -> str:
+    return f"{prefix}-{uuid.uuid4().hex}"
+
+
 def usage(reply: Reply) -> Json:
     counts = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens}
     return counts | {"total_tokens": sum(counts.values())}
@@ -22,8 +26,8 @@ def route(decision: Decision) -> Json:
 class CompletionWriter:
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, decision: Decision) -> None:
-        identity = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
+    def __init__(self, reply_id: str, model: str, decision: Decision) -> None:
+        identity = {"id": reply_id, "created": int(time.time())}
         self._head, self._route = identity | {"model": model}, {"route": route(decision)}
 
     def whole(self, reply: Reply, deltas: Sequence[Delta]) -> Json:

@@ -13,10 +13,14 @@ import uvicorn
 
 from cmfjax import cmf
 from cmfjax._io.files import explain_os_errors
+from cmfjax._io.remote import Remote
 from cmfjax.errors import FormatError, InputError
 from cmfjax.routing import Lanes
+from cmfjax.server.answering import Services
 from cmfjax.server.app import create_app
 from cmfjax.server.dispatcher import Dispatcher, answer_alone
+from cmfjax.server.fallback import Fallback
+from cmfjax.server.metrics import Metrics
 from cmfjax.server.sequences import Event, Order
 from cmfjax.server.served import Served
 from cmfjax.server.traffic import TrafficLog
@@ -42,6 +46,8 @@ class ServeConfig:
     frame: str | None = None
     cache_mib: int | None = None
     otherwise: str | None = None
+    fallback: Remote | None = None
+    fallback_seconds: float = 60
     watch_seconds: float = 2.0
 
 
@@ -113,13 +119,17 @@ def prepared(config: ServeConfig) -> Iterator[tuple[Callable[[], None], uvicorn.
         with explain_os_errors("listen on", f"{config.host} port {config.port}"):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((config.host, config.port))
-        log = TrafficLog(config.log, config.shadow) if config.log else None
+        log = TrafficLog(config.log) if config.log else None
         loaded, stopping = _stamp(config.file), threading.Event()
-        dispatcher = Dispatcher(load(config), config.max_requests, log)
+        dispatcher = Dispatcher(load(config), config.max_requests, config.shadow)
+        fallback = Fallback(config.fallback, config.fallback_seconds) if config.fallback else None
+        services = Services(dispatcher, Metrics(lambda: dispatcher.in_flight), log, fallback)
         app = create_app(
-            dispatcher, config.name or config.file.stem, config.api_key, config.max_body_bytes
+            services, config.name or config.file.stem, config.api_key, config.max_body_bytes
         )
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, log_level="warning", access_log=False)
+        )
         # A reloaded file keeps the precision that the first was loaded under.
         watcher = threading.Thread(
             target=contextvars.copy_context().run,

@@ -9,7 +9,7 @@ from cmfjax._io.files import Json
 from cmfjax.data.answers import Answer
 from cmfjax.data.conversations import Request
 from cmfjax.engine import Token
-from cmfjax.routing import Decision, Reply
+from cmfjax.routing import Decision, Lanes, Reply
 from cmfjax.routing.replies import Job
 
 
@@ -23,6 +23,13 @@ class Delta(NamedTuple):
     text: str
     thinking: str
     odds: TokenOdds | None
+
+
+class Routing(NamedTuple):
+    lanes: Lanes
+    decision: Decision
+    shadow_target: str | None
+    """Where it would go if the skills in quarantine were active, if that is asked."""
 
 
 Event = Decision | Delta | Reply | Exception
@@ -44,6 +51,9 @@ class Order:
     top_logprobs: int | None = None
     raw: bool = False
     """Whether the backbone continues the text as it is, with no chat frame."""
+    hands_over: bool = False
+    """Whether to stop at the decision if no skill takes it."""
+    on_route: Callable[[Routing], object] = lambda _: None
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 

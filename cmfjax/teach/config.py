@@ -13,12 +13,19 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError, create_model
 
 from cmfjax._io.files import StrPath, read_bytes
+from cmfjax._io.remote import Remote
 from cmfjax.errors import InputError
 from cmfjax.gates.checks.scorers import METRICS
 from cmfjax.teach.methods.adoption import AdoptionSettings
 from cmfjax.teach.methods.labels import LabelSettings
 from cmfjax.teach.methods.lora import LoraSettings
-from cmfjax.teach.settings import DataSettings, GateSettings, RouterSettings, RunSettings
+from cmfjax.teach.settings import (
+    DataSettings,
+    GateSettings,
+    RouterSettings,
+    RunSettings,
+    TeacherSettings,
+)
 
 _ID = re.compile(r"\w[\w-]{0,63}")
 _SOURCES = ("model", "encoder")
@@ -29,6 +36,7 @@ _RESERVED_IDS = ("backbone", "none", "auto")
 class TeachConfig(
     RunSettings,
     DataSettings,
+    TeacherSettings,
     RouterSettings,
     GateSettings,
     LabelSettings,
@@ -57,6 +65,11 @@ class TeachConfig(
             raise InputError(
                 f"metric must be {', '.join(METRICS)} or module:function, not {self.metric!r}"
             )
+        if not Remote.of("teacher", self.teacher, self.teacher_model):
+            if self.describe or self.write_prompts:
+                raise InputError("--describe and --write-prompts need --teacher")
+        elif self.write_prompts and not self.describe:
+            raise InputError("--write-prompts needs --describe, to say what the prompts ask for")
         if self.steps and self.epochs:
             raise InputError("give steps or epochs, not both")
 

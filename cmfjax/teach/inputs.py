@@ -7,11 +7,13 @@ from pathlib import Path
 
 from cmfjax._io.files import Json, sha256_json
 from cmfjax.data import Row
+from cmfjax.data.authors import count_authors
 from cmfjax.data.conversations import (
     context,
 )
 from cmfjax.data.rows import distinct, repeats
 from cmfjax.gates.uses import set_digest
+from cmfjax.teach.material import Material
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class Inputs:
     """Built-in prompts that the router leaves alone too, if the general ones are the user's."""
     exclusions: tuple[str, ...] = ()
     """The topics and words by which built-in prompts were left out."""
+    grown: list[Row] | None = None
+    """As in `Material`."""
+
+    @property
+    def material(self) -> Material:
+        gate, near = [*self.gate, *self.follow_up_gate], [*self.near_miss, *self.near_miss_gate]
+        return Material(self.train, self.calibration, gate, near, self.grown)
 
     @property
     def taught(self) -> list[Row]:
@@ -55,7 +64,9 @@ class Inputs:
     def sets(self) -> dict[str, list[Row]]:
         names = ("train", "calibration", "gate", "general", "general_gate")
         near = ("near_miss", "near_miss_gate") if self.near_miss else ()
-        return {name: getattr(self, name) for name in (*names, *near)}
+        return {
+            name: getattr(self, name) for name in (*names, *near, *["grown"] * bool(self.grown))
+        }
 
     def digest(self) -> str:
         return sha256_json(
@@ -72,6 +83,7 @@ class Inputs:
                     "rows": len(rows),
                     "distinct": len(distinct(rows)),
                     "source": source_of(rows),
+                    "authors": count_authors(row for row in rows if row.response is not None),
                     "split": self._split(name),
                     "prompt_set": set_digest(rows),
                 }
@@ -114,7 +126,7 @@ class Inputs:
 def source_of(rows: Sequence[Row]) -> str:
     if rows and rows[0].file.startswith("built-in"):
         return "built-in (model-written)"
-    return Path(rows[0].file).name if rows else "none"
+    return ", ".join(dict.fromkeys(Path(row.file).name for row in rows)) or "none"
 
 
 def without(rows: Sequence[Row], unwanted: Iterable[Row]) -> list[Row]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import cmfjax
@@ -17,6 +18,7 @@ from cmfjax.gates.table import read_all
 from cmfjax.model.settings import Settings, computing_in
 from cmfjax.routing.evidence import find_sidecar
 from cmfjax.teach.config import TeachConfig
+from cmfjax.teach.material import Material
 from cmfjax.teach.preflight.machine import peak_memory
 from cmfjax.teach.preparation import Prepared
 from cmfjax.teach.report.notes import notes
@@ -55,30 +57,47 @@ def teach(
         cache: A folder for the base model's φ, replies and digests of logits, up to 1 GiB.
         notify: Gets each line of the preflight, before the long work begins.
     """
+    return teach_on(None, config, metric, overwrite, keep_work, cache, progress, notify)
+
+
+def teach_on(
+    material: Material | None,
+    config: TeachConfig,
+    metric: Metric | None,
+    overwrite: bool,
+    keep_work: bool,
+    cache: StrPath | None,
+    progress: Progress,
+    notify: Callable[[str], object],
+    about: Json | None = None,
+) -> Json:
+    """`teach`, on `material` if that has been chosen already. The report also holds `about`."""
     # Hosts that had cached different things would run different programs.
     folder = Path(cache) if cache and not hosts.several() else None
     with computing_in(config.precision):
-        report = _teach(config, metric, overwrite, keep_work, folder, progress, notify)
+        paths = (v for name, v in vars(config).items() if isinstance(v, Path) and name != "out")
+        with hosts.together():
+            refuse_existing(config.out, overwrite, paths)
+            metric = metric or imported_metric(config.metric)
+            config = replace(config, metric=f"own:{Custom(metric).name}") if metric else config
+            prepared = Prepared.of(config, material, progress)
+        report = _teach(
+            prepared, metric, overwrite, keep_work, folder, progress, notify, about or {}
+        )
     return hosts.from_leader(report)
 
 
 def _teach(
-    config: TeachConfig,
+    prepared: Prepared,
     metric: Metric | None,
     overwrite: bool,
     keep_work: bool,
     cache: Path | None,
     progress: Progress,
     notify: Callable[[str], object],
+    about: Json,
 ) -> Json:
-    paths = (
-        value for name, value in vars(config).items() if isinstance(value, Path) and name != "out"
-    )
-    with hosts.together():
-        refuse_existing(config.out, overwrite, paths)
-        prepared = Prepared.of(config)
     config, inputs, method = prepared.config, prepared.inputs, prepared.method
-    metric = metric or imported_metric(config.metric)
     if metric:  # so that a faulty one fails now, and not after training
         Custom(metric).score(inputs.train[0].response or "", inputs.train[0])
     chosen = vars(config) | method.describe() | {"method": method.name}
@@ -110,7 +129,7 @@ def _teach(
             "data": shop.inputs.describe(),
             "model": done["convert"] | {"sha256": hashes},
         }
-        report |= _findings(done, config.out.parent)
+        report |= about | _findings(done, config.out.parent)
         report["notes"] = [] if report["status"] == "refused" else notes(report)
         out = config.out if Status.ACTIVE.holds(report) else _beside_any_active(config.out)
         report |= {

@@ -4,10 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cmfjax import cmf
-from cmfjax._io.progress import Progress
+from cmfjax._io import hosts
+from cmfjax._io.files import Json, model_stem
+from cmfjax._io.progress import Progress, silent
+from cmfjax._io.remote import Remote
 from cmfjax.cmf.kinds import LOOKUP, kind_of
 from cmfjax.cmf.status import Status
 from cmfjax.errors import InputError
+from cmfjax.gates.checks.scorers import METRICS
 from cmfjax.gates.dumps import refuse_masks
 from cmfjax.gates.leakage import require_gate_rows
 from cmfjax.gates.lifecycle.versions import current_version, next_version
@@ -17,11 +21,21 @@ from cmfjax.routing.evidence import Evidence
 from cmfjax.routing.fitting.fit import evidence_for_refit
 from cmfjax.teach.config import TeachConfig
 from cmfjax.teach.inputs import Inputs
+from cmfjax.teach.material import Material
 from cmfjax.teach.methods.choice import choose_encoder, choose_method, unused_settings
 from cmfjax.teach.methods.method import Method
 from cmfjax.teach.reading import read_inputs
-from cmfjax.teach.settings import DataSettings, RouterSettings, RunSettings, part
+from cmfjax.teach.settings import DataSettings, RouterSettings, RunSettings, TeacherSettings, part
+from cmfjax.teach.teacher.calls import Calls
+from cmfjax.teach.teacher.lessons import Teacher
 from cmfjax.teach.workshop import Needs, Workshop
+
+OWN_METRIC = "own"
+_OF_ONE_RUN = {
+    *("model", "id", "out", "replace", "examples", "encoder", "quant", "memory_limit"),
+    *("prompt_column", "response_column", "encoding", "exclude_general", "allow_worse"),
+    *TeacherSettings.__dataclass_fields__,
+}
 
 
 @dataclass(frozen=True)
@@ -34,10 +48,12 @@ class Prepared:
     encoder: StoredEncoder | None
 
     @classmethod
-    def of(cls, config: TeachConfig) -> "Prepared":
+    def of(
+        cls, config: TeachConfig, material: Material | None = None, progress: Progress = silent
+    ) -> "Prepared":
         base = _open_base(config)
         config = _with_earlier_exclusions(_resolve_ids(config, base), base)
-        inputs = _read_inputs(config, base)
+        inputs = _read_inputs(config, base, material, progress)
         method, why = choose_method(config, inputs.train)
         encoder = choose_encoder(config, method, base, inputs.train)
         return cls(config, base, inputs, method, why, encoder)
@@ -49,6 +65,18 @@ class Prepared:
             found.append(f"Unused settings, which belong to other methods: {', '.join(unused)}.")
         return found
 
+    @property
+    def _recipe(self) -> Json:
+        """No path, server or function is kept, so a sidecar names nothing to open or run."""
+        config, names = self.config, self.config.__dataclass_fields__.keys() - _OF_ONE_RUN
+        chosen = {
+            n: v for n in sorted(names) if (v := getattr(config, n)) != getattr(TeachConfig, n)
+        }
+        chosen = {name: v for name, v in chosen.items() if not isinstance(v, Path)}
+        chosen |= {} if self.method.is_adopted else {"method": self.method.name}
+        chosen |= {"encoder": "none"} if config.encoder == "none" else {}
+        return chosen | ({"metric": OWN_METRIC} if config.metric not in METRICS else {})
+
     def workshop(
         self, folder: Path, cache: Path | None, keeps_work: bool, progress: Progress
     ) -> Workshop:
@@ -56,7 +84,7 @@ class Prepared:
         method, tokens = self.method, self.config.identity_tokens
         needs = Needs(method.is_adopted, method.reads_encoder, method.generates, tokens)
         given = self.inputs, needs, self.base, self.encoder
-        return Workshop(run, router, *given, folder, cache, keeps_work, progress)
+        return Workshop(run, router, *given, folder, cache, keeps_work, progress, self._recipe)
 
 
 def _open_base(config: TeachConfig) -> cmf.CmfFile | None:
@@ -97,12 +125,25 @@ def _with_earlier_exclusions(config: TeachConfig, base: cmf.CmfFile | None) -> T
     return replace(config, exclude_general=tuple(dict.fromkeys(terms)))
 
 
-def _read_inputs(config: TeachConfig, base: cmf.CmfFile | None) -> Inputs:
+def _read_inputs(
+    config: TeachConfig, base: cmf.CmfFile | None, material: Material | None, progress: Progress
+) -> Inputs:
     data, router = part(config, DataSettings), part(config, RouterSettings)
-    if base is None:
-        return read_inputs(data, router, Evidence({}))
-    ranked = [skill["id"] for skill in scored_classes(base.header)]
-    staying = [name for name in ranked if name != config.replace]
-    evidence = evidence_for_refit(base, ranked)
-    require_gate_rows(evidence, [name for name in staying if Status.ACTIVE.holds(base.skill(name))])
-    return read_inputs(data, router, evidence, staying)
+    evidence, staying = Evidence({}), []
+    if base is not None:
+        ranked = [skill["id"] for skill in scored_classes(base.header)]
+        staying = [name for name in ranked if name != config.replace]
+        evidence = evidence_for_refit(base, ranked)
+        require_gate_rows(evidence, [n for n in staying if Status.ACTIVE.holds(base.skill(n))])
+    material = material or Material.read(data, evidence, _teacher(config, progress))
+    return read_inputs(data, router, evidence, staying, material)
+
+
+def _teacher(config: TeachConfig, progress: Progress) -> Teacher | None:
+    if (remote := Remote.of("teacher", config.teacher, config.teacher_model)) is None:
+        return None
+    # Each host would pay for the same answers.
+    allowed = 0 if hosts.several() else config.teacher_calls
+    journal = config.out.with_name(f"{model_stem(config.out)}.teacher.jsonl")
+    calls = Calls(remote, journal, allowed, progress)
+    return Teacher(part(config, TeacherSettings), calls, config.seed)

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def dry_run(
     `lines` say it in words. Only a label head has a `score`, as other skills must be trained first.
     """
     with computing_in(config.precision), tempfile.TemporaryDirectory() as scratch:
-        prepared = Prepared.of(config)
+        prepared = Prepared.of(replace(config, teacher_calls=0))
         method = prepared.method
         shop = prepared.workshop(Path(scratch), Path(cache) if cache else None, False, progress)
         seal_backbone(shop)

@@ -9,12 +9,8 @@ from cmfjax.data import Row, builtin
 from cmfjax.data.conversations import (
     as_conversation,
     user_turns,
-    with_arguments,
-    with_system,
 )
 from cmfjax.data.families import copies_of, families, near_copies
-from cmfjax.data.reader import read
-from cmfjax.data.responses import without_thinking
 from cmfjax.data.rows import distinct, prompt_digest
 from cmfjax.data.splits import refuse_reuse, split
 from cmfjax.errors import InputError
@@ -25,10 +21,10 @@ from cmfjax.routing.evidence import Evidence
 from cmfjax.routing.fitting.fit import MIN_PROMPTS
 from cmfjax.routing.fitting.thresholds import MIN_GENERAL_PROMPTS
 from cmfjax.teach.inputs import Inputs, source_of, without
+from cmfjax.teach.material import Material, read_rows
 from cmfjax.teach.preflight.topics import overlapping_topics
 from cmfjax.teach.settings import DataSettings, RouterSettings
 
-_SHARES = {"gate": 0.15, "calibration": 0.10}
 NEAR_MISS_SHARES = {"gate": 0.4}
 _MIN_TRAIN, _MIN_GENERAL = 10, 50
 # Up to this share of the gate may have a context of its own, and counts against recall.
@@ -36,53 +32,28 @@ _MOST_UNLEARNED = 0.02
 
 
 def read_inputs(
-    data: DataSettings, router: RouterSettings, earlier: Evidence, staying: Collection[str] = ()
+    data: DataSettings,
+    router: RouterSettings,
+    earlier: Evidence,
+    staying: Collection[str] = (),
+    material: Material | None = None,
 ) -> Inputs:
     """`earlier` is the model's evidence so far, and `staying` the skills to be gated again."""
-
-    def under_system(rows: Sequence[Row]) -> list[Row]:
-        thinking = None if data.thinking is None else {"enable_thinking": data.thinking}
-        rows = [*map(without_thinking, rows)] if data.thinking is False else rows
-        return [
-            row.asking(with_arguments(with_system(row.request, data.system), thinking))
-            for row in rows
-        ]
-
-    unused: dict[str, list[str]] = {}
-
-    def rows_of(path: Path | None, answered: bool = False) -> list[Row]:
-        if path is None:
-            return []
-        columns = data.columns if path == data.examples else data.columns.if_present()
-        reading = read(path, columns, answered)
-        unused.update({path.name: reading.unused} if reading.unused else {})
-        return reading.rows
-
-    given = {"gate": data.gate_examples, "calibration": data.calibration_examples}
-    examples = under_system(rows_of(data.examples, answered=True))
-    gating = {row.digest for kept in earlier.classes.values() for row in kept.gate_rows}
-    # Both are always cut, so that giving one as a file does not move the other.
-    parts = split(examples, _SHARES, "train", gating, earlier.used)
-    carved = {row.digest for name, path in given.items() if path is None for row in parts[name]}
-    train = [row for row in examples if row.digest not in carved]
-    gate, calibration = (
-        under_system(rows_of(path, answered=True)) if path else parts[name]
-        for name, path in given.items()
-    )
+    material = material or Material.read(data, earlier)
+    train, calibration, gate = material.train, material.calibration, material.gate
+    unused = {**material.unused}
     gate, follow_up_gate = _set_follow_ups_apart(gate, [*train, *calibration])
     refuse_reuse(gate, {row.digest for row in (*train, *calibration)})
     copies = copies_of([*train, *calibration], gate)
     _require_families(data.examples, "to train on", train, _MIN_TRAIN)
     _require_families(
-        given["gate"] or data.examples, "for the gate", without(gate, copies), MIN_OWN_PROMPTS
+        data.gate_examples or data.examples, "for the gate", without(gate, copies), MIN_OWN_PROMPTS
     )
     _refuse_unlearned(train, gate)
 
-    own = [*examples, *calibration, *gate]
-    near = under_system(rows_of(data.near_miss))
-    general, general_gate, excluded = _general_sets(
-        data, earlier, own, near, rows_of(data.general), rows_of(data.general_gate)
-    )
+    own, near = [*train, *calibration, *gate, *follow_up_gate], material.near_miss
+    users = (read_rows(data, path, False, unused) for path in (data.general, data.general_gate))
+    general, general_gate, excluded = _general_sets(data, earlier, own, near, *users)
     _require(data.general, "general", general, _MIN_GENERAL, "add some, or use the built-in set")
     remedy = "add some" if data.general_gate else "exclude fewer, or pass --general-gate"
     trials = [general_gate[first] for first, *_ in near_copies(general_gate)]
@@ -122,6 +93,7 @@ def read_inputs(
         overlap,
         [row for row in built_in if row.src not in overlap] if data.general else [],
         data.exclude_general,
+        material.grown,
     )
 
 

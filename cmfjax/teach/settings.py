@@ -60,12 +60,22 @@ class DataSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TeacherSettings:
+    teacher: str | None = None
+    teacher_model: str | None = None
+    describe: str | None = None
+    write_prompts: Index | None = None
+    teacher_calls: Index = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
 class RouterSettings:
     phi_layer: Index | None = None
     router_rank: Positive | None = None
     router_margin: Annotated[Number, Field(ge=0)] | None = None
     router_variants: StrictBool = True
     false_accept_bound: Annotated[Number, Field(gt=0, lt=1)] = 0.02
+    min_recall: Annotated[Number, Field(gt=0, le=1)] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,6 +63,8 @@ class Workshop:
     cache: Path | None
     keeps_work: bool
     progress: Progress
+    recipe: Json
+    """The settings with which a next version is to be taught."""
 
     @property
     def candidate(self) -> Path:
@@ -93,7 +95,7 @@ class Workshop:
 
     @cached_property
     def set_frames(self) -> dict[str, Frame]:
-        own = ("train", "calibration", "gate", "general")
+        own = ("train", "calibration", "gate", "grown", "general")
         return {n: self.frame if n in own else self.reference.frame for n in self.given.sets}
 
     @cached_property
@@ -171,6 +173,8 @@ class Workshop:
         }
         if inputs.exclusions:
             origin["exclude_general"] = [*inputs.exclusions]
+        if self.router.min_recall:
+            origin["min_recall"] = float(self.router.min_recall)
         if self.run.replace:
             origin["replaces"] = self.run.replace
         return frame.contract_for(row.request for row in inputs.train), origin

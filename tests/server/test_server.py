@@ -3,11 +3,8 @@
 import io
 import json
 import shutil
-import threading
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import jax
 import numpy as np
@@ -21,63 +18,18 @@ from cmfjax.gates import skill_gate
 from cmfjax.model.loading import Loader
 from cmfjax.routing import Lanes
 from cmfjax.server.dispatcher import BusyError, Dispatcher, answer_alone
-from cmfjax.server.running import ServeConfig, prepared
 from cmfjax.server.sequences import Order
 from cmfjax.server.served import Served
 from tests.support import edits, tiny
+from tests.support.serving import ask, eventually, get, said, serving
 
 PARCEL, QUESTION = tiny.parcel(502), "Who wrote Hamlet?"
-
-
-@contextmanager
-def serving(path, **settings):
-    config = ServeConfig(
-        path, port=0, api_key="key", watch_seconds=0.05, max_context=80, **settings
-    )
-    with prepared(config) as (run, server, port):
-        thread = threading.Thread(target=run)
-        thread.start()
-        try:
-            direct = openai.DefaultHttpxClient(trust_env=False)
-            url = f"http://127.0.0.1:{port}/v1"
-            with openai.OpenAI(
-                base_url=url, api_key="key", max_retries=0, http_client=direct
-            ) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
 def client(taught):
     with serving(taught.path, max_body_bytes=5000) as client:
         yield client
-
-
-def ask(client, text, model="parcels", **settings):
-    messages = [{"role": "user", "content": text}]
-    settings = {"temperature": 0, "max_tokens": 12} | settings
-    return client.chat.completions.create(model=model, messages=messages, **settings)
-
-
-def said(response):
-    return response.choices[0].message.content
-
-
-def get(client, path):
-    request = urllib.request.Request(
-        str(client.base_url).removesuffix("v1/") + path, headers=client.auth_headers
-    )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        return response.read().decode()
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 120
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_the_first_model_routes_and_the_others_pin(client):

@@ -22,6 +22,7 @@ from cmfjax.gates.checks.baselines import baseline_answers, tidied
 from cmfjax.gates.checks.by_label import by_label, weak_labels
 from cmfjax.gates.checks.comparing import asked, estimate, is_clear, paired, shortfalls
 from cmfjax.gates.checks.scorers import Chrf, ExactMatch, Scorer, choose_scorer
+from cmfjax.gates.checks.succession import Side, compare_versions
 from cmfjax.gates.checks.values import values_of
 from cmfjax.gates.fingerprint import fingerprint
 from cmfjax.gates.gate import Gate, Metric, Sample, Trial
@@ -186,6 +187,11 @@ def _measure(trial: Trial) -> Json:
         if is_clear(-gains, scorer.binary):
             failures += ["previous"] * (not trial.allow_worse)
             overrides |= {"allow_worse": True} if trial.allow_worse else {}
+    if trial.previous and trial.grown is not None:
+        report["succession"] = _succession(
+            trial, rows, answers, scorer, labelling if head else None
+        )
+        failures += ["succession"] * (not report["succession"]["pass"])
     name = "loss" if trial.metric == "loss" else scorer.name
     return report | {
         "status": "measured",
@@ -204,6 +210,39 @@ def _measure(trial: Trial) -> Json:
         "fingerprint": fingerprint(lanes.file),
         "rows": [listed(index, "backbone") for index in range(len(rows))],
     }
+
+
+def _succession(
+    trial: Trial,
+    rows: Sequence[Row],
+    answers: Mapping[str, list[Answer]],
+    scorer: Scorer,
+    labelling: Labelling | None,
+) -> Json:
+    """The older version is routed as it is in service, by the earlier file."""
+    copies = {*copies_of(trial.train_rows, trial.grown or ())}
+    grown = one_of_each_family([row for row in trial.grown or () if row not in copies])
+    judged = [*map(responses.without_thinking, (*rows, *grown))]
+    judged = tidied(judged, labelling) if labelling else judged
+
+    def side(lanes: Lanes, lane: str | None, known: list[Answer]) -> Side:
+        texts = [a.text for a in known + (_answers(trial, lane, grown, scorer) if grown else [])]
+        texts = [*map(labelling.tidy, texts)] if labelling else texts
+        decisions = lanes.decide([row.request for row in judged])
+        scores = np.array([*map(scorer.score, texts, judged)], float)
+        return Side(texts, scores, np.array([decision.skill == lane for decision in decisions]))
+
+    old = side(trial.reference, trial.previous, answers["previous"])
+    return compare_versions(judged, old, side(trial.candidate, trial.skill, answers["skill"]))
+
+
+def _answers(trial: Trial, lane: str | None, rows: Sequence[Row], scorer: Scorer) -> list[Answer]:
+    def report(_: str, done: int, total: int) -> None:
+        trial.own.progress(f"Quality: the answers of {lane or 'the backbone'}", done, total)
+
+    if lane and kind_of(trial.candidate.file.skill(lane)) is LABELS:
+        return [Answer(d.choice.label) for d in _pinned(trial, lane, rows) if d.choice]
+    return answer_all(trial.candidate.lane(lane), rows, scorer, report, give_up=lane is None)
 
 
 def _judge_text(
@@ -261,16 +300,7 @@ def _all_answers(
     lanes = trial.candidate
 
     def of(lane: str | None, some: Sequence[Row] = rows) -> list[Answer]:
-        def report(_: str, done: int, total: int) -> None:
-            trial.own.progress(f"Quality: the answers of {lane or 'the backbone'}", done, total)
-
-        if lane and kind_of(lanes.file.skill(lane)) is LABELS:
-            return [
-                Answer(decision.choice.label)
-                for decision in _pinned(trial, lane, some)
-                if decision.choice
-            ]
-        return answer_all(lanes.lane(lane), some, scorer, report, give_up=lane is None)
+        return _answers(trial, lane, some, scorer)
 
     is_labels = kind_of(lanes.file.skill(trial.skill)) is LABELS
     answers = {"skill": of(trial.skill)}

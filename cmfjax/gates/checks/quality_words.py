@@ -33,8 +33,9 @@ _FAILURES = {
     "loss": "its loss is not clearly a tenth below the backbone's",
     "precision": "its precision is below the {min_precision} that was asked for",
     "previous": "it is clearly worse than the version that it replaces",
+    "succession": "it is not shown to be as good as the version that it replaces",
 }
-_FEW_ROWS = 30
+_FEW_ROWS, _AGAINST_EARLIER = 30, {"previous", "succession"}
 
 
 def metric_label(report: Json, key: str = "metric") -> str:
@@ -80,9 +81,9 @@ def _weak(labels: list[Json]) -> str:
 
 def advise(report: Json) -> str:
     failures, advice = set(report["failures"]), []
-    if report["kind"] == "labels" and failures - {"previous"}:
+    if report["kind"] == "labels" and failures - _AGAINST_EARLIER:
         advice.append("Add examples of the labels most often confused, or try --method lora.")
-    elif failures - {"previous"}:
+    elif failures - _AGAINST_EARLIER:
         if report["kind"] == "ffn_replace" and "by_label" not in report:
             advice.append(
                 "Pass --method lora, or more --layers: copying from a prompt takes depth."
@@ -109,6 +110,8 @@ def advise(report: Json) -> str:
         advice.append(f"{report['n']} examples can show little; give more with --gate-examples.")
     if "precision" in failures:
         advice.append("Or lower --min-precision.")
-    if "previous" in failures:
+    if "succession" in failures:
+        advice.append("Read the examples that broke, and check the feedback or gather more.")
+    elif "previous" in failures:
         advice.append("Read the examples that got worse. To swap anyway, pass --allow-worse.")
     return " ".join(advice)

@@ -9,6 +9,7 @@ from cmfjax._io.files import Json
 from cmfjax._io.progress import Progress, silent
 from cmfjax._numeric.stats import lower95, upper95
 from cmfjax.cmf.kinds.lookup import is_key_first
+from cmfjax.cmf.records import origin_field
 from cmfjax.data import Row
 from cmfjax.data.families import copies_of, near_copies, one_of_each_family
 from cmfjax.data.rows import distinct
@@ -91,6 +92,9 @@ class Recall(_Routing):
     def wrote(self, report: Json) -> bool:
         return report.get("expect", "backbone") != "backbone"
 
+    def overrides(self, report: Json) -> Json:
+        return {"min_recall": _least(report)} if _least(report) < MIN_RECALL else {}
+
     def flaw(self, report: Json, record: Json) -> str | None:
         count, copies = report.get("n"), report.get("duplicates", 0)
         few = (
@@ -105,7 +109,7 @@ class Recall(_Routing):
         low, high = report["in_scope_recall_interval"]
         parts = [
             f"{report['accepted']} of {report['n']} reach the skill: "
-            f"{report['in_scope_recall']:.3f} ({low:.3f} to {high:.3f}); needs {MIN_RECALL}"
+            f"{report['in_scope_recall']:.3f} ({low:.3f} to {high:.3f}); needs {_least(report)}"
         ]
         parts += [describe_follow_ups(report["follow_ups"])] if "follow_ups" in report else []
         parts += [describe_contexts(report["contexts"])] if "contexts" in report else []
@@ -115,12 +119,18 @@ class Recall(_Routing):
         declined = sum("label" in row for row in report["misrouted"])
         if 2 * declined > len(report["misrouted"]):
             return (
-                "The skill declined most of those missed. Add examples, or lower --min-precision."
+                "The skill declined most of those missed. Add examples, or lower --min-precision. "
+                "If a fallback answers what it declines, lower --min-recall."
             )
         return (
             "Add examples worded like the missed prompts, and check that the general prompts hold "
             "none of the skill's own."
         )
+
+
+def _least(report: Json) -> float:
+    found = report["gate"].get("threshold") if isinstance(report.get("gate"), dict) else None
+    return found if isinstance(found, float) else MIN_RECALL
 
 
 def route_eval(
@@ -160,7 +170,9 @@ def _measure(
     key_first = [] if router_only or lanes.lookup.mode == "off" else key_first_records(file)
     fitted_on = router_report(file).get("phi_backend")
     measured, prompt_set = fingerprint(file), set_digest(rows)
-    report = summarise(expect, rows, sample.decisions, vacuous, bound, taught) | {
+    asked = None if expect == "backbone" else origin_field(file.skill(expect), "min_recall")
+    least = asked if isinstance(asked, float) else MIN_RECALL
+    report = summarise(expect, rows, sample.decisions, vacuous, bound, taught, least) | {
         "key_first_step": bool(key_first),
         "key_first_records": key_first,
         "router_only": router_only,
@@ -204,6 +216,7 @@ def summarise(
     vacuous: str | None = None,
     bound: float = FALSE_ACCEPT_BOUND,
     taught: Sequence[Row] = (),
+    min_recall: float = MIN_RECALL,
 ) -> Json:
     """The counts and the verdict. `vacuous` says why no skill could have won; it fails the gate."""
     general = expect == "backbone"
@@ -237,8 +250,8 @@ def summarise(
     else:
         # Whether there are enough families is for the quality gate to say, once.
         enough = len(distinct(rows)) >= MIN_OWN_PROMPTS
-        gate = {"metric": "in_scope_recall", "threshold": MIN_RECALL, "min_n": MIN_OWN_PROMPTS}
-        gate |= {"n_ok": enough, "pass": enough and rate >= MIN_RECALL}
+        gate = {"metric": "in_scope_recall", "threshold": min_recall, "min_n": MIN_OWN_PROMPTS}
+        gate |= {"n_ok": enough, "pass": enough and rate >= min_recall}
     gate |= {"vacuous": bool(vacuous), "reason": vacuous, "pass": gate["pass"] and not vacuous}
     listed = [
         decision.to_json()

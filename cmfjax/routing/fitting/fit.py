@@ -54,6 +54,7 @@ class Prompts:
     file_sha256: str | None = None
     trained_on: Sequence[Row] = ()
     gate: Sequence[Row] = ()
+    lesson: Json | None = None
 
 
 @dataclass(frozen=True)
@@ -136,8 +137,8 @@ def fit_router(
         for layer, phi in features.read(own, layers, prefix, progress).items():
             if not np.isfinite(phi).all():
                 raise InputError(f"{path}: what {describe_layer(layer)} gives is not finite")
-            gate = list(prompts.gate) or old.gate_rows
-            by_layer[layer][name] = ClassEvidence(phi, digests, sorted(used), gate)
+            gate, lesson = list(prompts.gate) or old.gate_rows, prompts.lesson or old.lesson
+            by_layer[layer][name] = ClassEvidence(phi, digests, sorted(used), gate, lesson=lesson)
     forgotten = 0
     if builds_on_earlier:
         [classes], stored = by_layer.values(), earlier.classes[BACKBONE_CLASS]

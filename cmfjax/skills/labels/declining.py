@@ -18,6 +18,10 @@ _ROUTER_MISSES = 0.02
 _DAMPING, _BLOCK = 0.3, 1024
 
 
+class ImpreciseError(InputError):
+    """No threshold gives the precision that was asked for."""
+
+
 def nearness(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Each row's mean cosine to the nearest rows of other groups."""
     found = []
@@ -75,7 +79,7 @@ def _confidence_for(
         )
         if (enough := np.flatnonzero(bounds >= precision)).size:
             return 0.0 if enough[-1] == len(order) - 1 else float(confidence[order[enough[-1]]])
-    raise InputError(
+    raise ImpreciseError(
         f"these examples can show a precision of at most {bounds.max():.3f}; "
         "add examples, or lower --min-precision"
     )

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from cmfjax._io.files import Json
 from cmfjax.cmf.status import Status
+from cmfjax.data.authors import describe_authors, whose_agreement
 from cmfjax.gates.checks.quality_words import central, interval, metric_label
+from cmfjax.gates.checks.succession import describe_succession
 from cmfjax.gates.table import read_all
 from cmfjax.teach.preflight.estimate import few_examples, left_out, repeated_examples
 
@@ -14,6 +16,8 @@ _FEW_A_LABEL, _SHOWN = 20, 3
 def notes(report: Json) -> list[Json]:
     texts = {
         "Overrides": _overrides(report["gates"]),
+        "Who gave the answers": _authors(report),
+        "Traffic": "traffic" in report and report["traffic"]["summary"],
         "Near misses": _near_misses(report["near_misses"]),
         "Other typing": _slices(report["slices"]),
         "Earlier general prompts": _no_longer_general(report["router"]["no_longer_general"]),
@@ -36,6 +40,19 @@ def _overrides(gates: Json) -> str | None:
     if not found:
         return None
     return f"The gates were easier than by default: {', '.join(found)}. The file records that."
+
+
+def _authors(report: Json) -> str | None:
+    train, gate = (report["data"]["sets"][name]["authors"] for name in ("train", "gate"))
+    if {*train, *gate} == {"given"}:
+        return None
+    text = (
+        f"Training: {describe_authors(train)}. The gate: {describe_authors(gate)}, so it measured "
+        f"agreement with {whose_agreement(gate)}."
+    )
+    if grown := report["data"]["sets"].get("grown"):
+        text += f" The versions are also compared on {describe_authors(grown['authors'])}."
+    return text
 
 
 def _near_misses(measured: Json | None) -> str:
@@ -99,6 +116,8 @@ def _cheap(quality: Json) -> str | None:
 def _replacement(report: Json) -> str:
     quality, change = report["gates"]["quality"], report["replacement"]
     outcome = "is retired" if Status.ACTIVE.holds(report) else "routes exactly as before"
+    if "succession" in quality:
+        return f"{change['replaces']} {outcome}. {describe_succession(quality['succession'])}"
     return (
         f"{change['replaces']} {outcome}. Its {metric_label(quality)} is "
         f"{interval(quality['previous'])}. Of {quality['n']} gate examples, {quality['better']} "

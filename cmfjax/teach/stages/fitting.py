@@ -25,7 +25,8 @@ def fit(shop: Workshop, near_misses: bool) -> Json:
     return_freed_memory()
     run, router, inputs = shop.run, shop.router, shop.inputs
     seen = inputs.taught
-    skill = Prompts(shop.router_rows, inputs.sha256["examples"], seen, _for_evidence(inputs.gate))
+    gate, lesson = _for_evidence(inputs.gate), inputs.material.to_json() | {"settings": shop.recipe}
+    skill = Prompts(shop.router_rows, inputs.sha256["examples"], seen, gate, lesson)
 
     def left_alone(name: str) -> Prompts:
         rows, gate = inputs.sets[name], inputs.sets[f"{name}_gate"]

@@ -51,6 +51,7 @@ def run_gates(shop: Workshop, settings: GateSettings, metric: Metric | None) -> 
         metric=metric or (settings.metric if is_labels else _metric_name(settings.metric, inputs)),
         previous=run.replace,
         conversations=inputs.follow_up_gate,
+        grown=inputs.grown,
         allow_worse=settings.allow_worse,
         min_score=settings.min_score,
         train_rows=inputs.taught,

@@ -1,0 +1,1 @@
+"""A larger model that answers prompts, and writes more."""
