@@ -50,6 +50,7 @@ nav:
   - Put into service:
       - serving.md
       - lifecycle.md
+      - growing.md
       - ci.md
       - audit.md
   - Use the parts:
@@ -71,6 +72,7 @@ nav:
       - upstream.md
       - API:
           - api/teach.md
+          - api/improve.md
           - api/data.md
           - api/routing.md
           - api/gates.md

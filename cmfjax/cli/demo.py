@@ -12,8 +12,9 @@ from cmfjax.cli.teaching import MODEL_HELP, teach_and_show
 
 commands = typer.Typer()
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Fewer than the default, to keep the wait short. No example names the item that is asked for.
+# More than the default, since telling a count from another number is the last thing learned.
 _STEPS = 560
+# No example names the item that is asked for.
 _PROMPTS = ("We are out of garlic presses, get 15 more", "Who wrote Hamlet?")
 _REPLY_TOKENS = 48
 

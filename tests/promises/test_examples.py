@@ -44,6 +44,7 @@ def test_no_example_is_left_out(manual):
     once = ["dueling", "formats", "gates", "guard", "lifecycle", "models", "traces", "views"]
     once += ["README", "ci", "tutorial"]  # test_tutorial.py runs the last two
     expected = dict.fromkeys(once, 1) | {"jax": 4, "kernels": 4, "replay": 3}
+    expected |= {"jax": 5, "dueling": 2, "tutorial": 2} if manual is manuals.current else {}
     assert {page: count for page, count in counts.items() if count} == expected
 
 
@@ -60,7 +61,7 @@ def test_readme(examples, taught):
 
 @of_pages("dueling.md")
 def test_dueling(examples):
-    names = run(*examples)
+    names = run("\n".join(examples))
     params, features = names["params"], names["features"]
     actions = jax.eval_shape(names["act"], jax.random.key(0), params, features)
     batch = features, actions, 1.0, 0.99, features

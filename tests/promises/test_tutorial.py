@@ -86,7 +86,7 @@ def serving(command):
 
 
 def test_the_tutorial(blocks, commands, there, cli, capsys, monkeypatch):
-    _, copy, _, own, other, serve = commands("tutorial.md")
+    _, copy, _, own, other, serve, *_ = commands("tutorial.md")
     assert ROOT / copy[1] == builtin.ORDERS
     page = Path("orders.report.html").read_text("utf-8")
     assert 0 < page.index("Base model unchanged") < page.index("G1")
@@ -95,10 +95,34 @@ def test_the_tutorial(blocks, commands, there, cli, capsys, monkeypatch):
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    [client] = blocks("tutorial.md", "python")
+    client, *_ = blocks("tutorial.md", "python")
     with serving(serve) as url:
         exec(client.replace("http://127.0.0.1:8000/v1", url), {})
     assert capsys.readouterr().out == f"orders order {json.dumps(ARGUMENTS)}\n"
+
+
+def test_the_tutorials_loop(folder, cli, tmp_path, monkeypatch):
+    page = manuals.current()["examples"]["tutorial.md"]
+    lines = (
+        "".join(page["sh"][-2:])
+        .replace("\\\n", "")
+        .replace(peers.SMOLLM2, str(folder / "base.cmf"))
+    )
+    copy, halve, stand_in, *others = lines.replace(" &", "").splitlines()
+    assert ROOT / copy.split()[1] == builtin.BICYCLE
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    tiny.write_jsonl(Path("bicycle.jsonl"), tiny.parcel_examples(n + n // 2 for n in range(300)))
+    subprocess.run(halve, shell=True, check=True)
+    with serving(stand_in.split()[2:]) as large:
+        teach, serve, improve, undo = (
+            line.replace("http://127.0.0.1:8080/v1", large).split() for line in others
+        )
+        assert cli(*teach[1:], folder / "tiny.toml").code == 0
+        with serving(serve) as url:
+            exec(page["python"][1].replace("http://127.0.0.1:8001/v1", url), {})
+    assert "bikes-v2: active" in cli(*improve[1:]).out
+    assert cli(*undo[1:]).code == 0
 
 
 def test_tools_that_no_row_lists_are_known_from_the_calls(there, cli):

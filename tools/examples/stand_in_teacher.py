@@ -7,6 +7,7 @@ It listens on loopback, and speaks enough of the OpenAI API for `teach` and `ser
 
 import argparse
 import json
+import sys
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -75,7 +76,7 @@ def main():
     args = parser.parse_args()
     known = {row.prompt: row.response for row in read_examples(args.examples)}
     with standing_in(lambda text: known.get(text, "I cannot say."), args.port) as server:
-        print(f"Ready at {server.url}", flush=True)
+        print(f"Ready at {server.url}", file=sys.stderr)
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
 
