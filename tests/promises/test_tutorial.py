@@ -115,14 +115,14 @@ def test_the_tutorials_loop(folder, cli, tmp_path, monkeypatch):
     tiny.write_jsonl(Path("bicycle.jsonl"), tiny.parcel_examples(n + n // 2 for n in range(300)))
     subprocess.run(halve, shell=True, check=True)
     with serving(stand_in.split()[2:]) as large:
-        teach, serve, improve, undo = (
+        teach, serve, improve = (
             line.replace("http://127.0.0.1:8080/v1", large).split() for line in others
         )
         assert cli(*teach[1:], folder / "tiny.toml").code == 0
         with serving(serve) as url:
             exec(page["python"][1].replace("http://127.0.0.1:8001/v1", url), {})
     assert "bikes-v2: active" in cli(*improve[1:]).out
-    assert cli(*undo[1:]).code == 0
+    assert cli("rollback", "bikes.cmf", "--id", "bikes").code == 0
 
 
 def test_tools_that_no_row_lists_are_known_from_the_calls(there, cli):
