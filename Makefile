@@ -9,7 +9,7 @@ INSTALL_CORTIQ := cargo install cortiq-cli --version 0.8.54 --locked --no-defaul
 LLAMA := $(PEERS)/llama
 GGML_SOURCE ?= https://github.com/ggml-org/ggml
 NEWER_PYTHON := $(PEERS)/python3.12/bin/python
-PEER_TESTS := cortiq or transformers or areev
+PEER_TESTS := cortiq or transformers or areev or llama
 KERNEL_TESTS := kernels or devices
 CUDA := $(VENV)/cuda-compiler
 
@@ -62,7 +62,7 @@ lint: $(VENV)/.lint $(VENV)/.test
 # The programs that cmfjax is compared with. Building cortiq needs cargo.
 peers: $(VENV)/.test $(VENV)/.peers $(CORTIQ)
 
-test-peers: $(VENV)/.test $(VENV)/.peers $(QUICK_CORTIQ)
+test-peers: $(VENV)/.test $(VENV)/.peers $(QUICK_CORTIQ) $(LLAMA)/bin/llama-bench
 	CORTIQ=$(QUICK_CORTIQ) $(PYTEST) -m "$(PEER_TESTS)" $(ARGS)
 
 llama: $(LLAMA)/.native
@@ -101,7 +101,7 @@ $(QUICK_CORTIQ):
 		--config profile.release.package.cortiq-engine.opt-level=1
 
 # What the tests need outside $(VENV), so it can be built while that is installed.
-programs: $(NEWER_PYTHON) $(QUICK_CORTIQ)
+programs: $(NEWER_PYTHON) $(QUICK_CORTIQ) $(LLAMA)/bin/llama-bench
 
 $(NEWER_PYTHON):
 	micromamba create --quiet --yes --prefix $(PEERS)/python3.12 --channel conda-forge python=3.12

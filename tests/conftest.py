@@ -78,7 +78,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def smollm2(tmp_path_factory):
-    return peers.convert_smollm2(tmp_path_factory.mktemp("smollm2") / "smollm2.cmf")
+    return peers.converted(peers.SMOLLM2, tmp_path_factory.mktemp("smollm2") / "smollm2.cmf")
 
 
 @pytest.fixture(scope="session")

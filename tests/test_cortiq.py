@@ -149,7 +149,7 @@ def test_it_opens_and_extends_a_model_with_unrotated_layers(cortiq, tmp_path):
         "--out",
         tmp_path / "t.cmf",
     )
-    assert load(tmp_path / "t.cmf").config.unrotated[0] == 1
+    assert load(tmp_path / "t.cmf").config.kinds[1].rotates is False
 
 
 @pytest.mark.parametrize("family", [name for name in peers.FAMILIES if name != "llama-rope-llama3"])

@@ -11,7 +11,7 @@ from cmfjax.errors import InputError
 @dataclass(frozen=True)
 class Remote:
     role: str
-    """`teacher` or `fallback`, which names its flags and its key's variable."""
+    """`teacher`, `fallback` or `endpoint`, which names its flags and its key's variable."""
     url: str
     model: str
 
@@ -19,7 +19,7 @@ class Remote:
     def of(cls, role: str, url: str | None, model: str | None) -> "Remote | None":
         if url is None and model is None:
             return None
-        if not (url and model):
+        if not (url and (model or role == "endpoint")):
             raise InputError(f"give both --{role} URL and --{role}-model NAME")
         try:
             parts = urlsplit(url)
@@ -28,7 +28,7 @@ class Remote:
             is_web = False
         if not is_web:
             raise InputError(f"--{role} must be a URL such as http://127.0.0.1:8080/v1")
-        found = cls(role, url, model)
+        found = cls(role, url, model or "")
         if "@" in parts.netloc or parts.query:
             raise InputError(f"--{role} may hold no key or query; set {found.variable} instead")
         return found

@@ -240,6 +240,10 @@ def quality_eval(
     train_examples: Annotated[
         Path | None, typer.Option(help="For two baselines: the nearest example, and TF-IDF.")
     ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(help="Judge the answers of this OpenAI-compatible URL instead.")
+    ] = None,
+    endpoint_model: Annotated[str | None, typer.Option(help="[default: its first]")] = None,
     prompt_column: PromptColumn = None,
     response_column: ResponseColumn = None,
     encoding: Encoding = None,
@@ -262,6 +266,8 @@ def quality_eval(
             metric=metric,
             min_score=min_score,
             train_rows=known,
+            endpoint=endpoint,
+            endpoint_model=endpoint_model,
             progress=progress,
         )
     _warn_if_unchecked(report)

@@ -52,9 +52,7 @@ def run(
     template_args: Annotated[
         str | None, typer.Option(metavar="JSON", help="Variables for the chat template.")
     ] = None,
-    json_schema: Annotated[
-        Path | None, typer.Option(help="Replies must follow it. Needs cmfjax[serve].")
-    ] = None,
+    json_schema: Annotated[Path | None, typer.Option(help="Replies must follow it.")] = None,
     frame: FrameName = None,
     drop_unseen: DropUnseen = False,
     otherwise: Otherwise = None,
@@ -70,9 +68,13 @@ def run(
     route: Annotated[
         str, typer.Option("--route", "--skill", help="auto, backbone or a skill.")
     ] = "auto",
-    temperature: Annotated[float | None, typer.Option(help="[default: 0.7]")] = None,
-    top_k: Annotated[int | None, typer.Option(help="0 for no limit.  [default: 40]")] = None,
-    top_p: Annotated[float | None, typer.Option(help="[default: 0.9]")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="[default: the model's, or 0.7]")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(help="0 for no limit.  [default: the model's]")
+    ] = None,
+    top_p: Annotated[float | None, typer.Option(help="[default: the model's, or 1]")] = None,
     repetition_penalty: Annotated[
         float | None, typer.Option(help="[default: the model's, when sampling]")
     ] = None,
@@ -99,13 +101,12 @@ def run(
     from cmfjax.data import Columns, read_prompts
     from cmfjax.engine import ONE_USER_ROWS
     from cmfjax.gates.table import other_path_warnings
-    from cmfjax.model import Sampling
     from cmfjax.routing import Lanes
 
     asked = {"temperature": 0.0 if greedy else temperature, "top_k": top_k, "top_p": top_p}
     asked["repetition_penalty"] = repetition_penalty
-    given: dict = {name: value for name, value in asked.items() if value is not None}
-    sampling, key = Sampling(**given) if given else None, jax.random.key(seed)
+    sampling = {name: value for name, value in asked.items() if value is not None}
+    key = jax.random.key(seed)
     listed = (
         read_prompts(prompts_jsonl, Columns(prompt_column, encoding=encoding))
         if prompts_jsonl

@@ -34,7 +34,7 @@ def serve(
         float, typer.Option(min=0.001, help="Seconds for its reply, or for each chunk of a stream.")
     ] = 60,
     max_requests: Annotated[int, typer.Option(min=1, help="Queued or running.")] = 64,
-    max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 2048,
+    max_context: Annotated[int, typer.Option(min=2, help="Tokens of prompt and reply.")] = 4096,
     max_body_bytes: Annotated[int, typer.Option(min=1)] = 1 << 20,
     cache_mib: Annotated[
         int | None,
@@ -61,11 +61,12 @@ def serve(
         raise InputError("give --fallback or --otherwise, since each takes what no skill does")
     configure_jax()
     try:
+        from cmfjax.server.access import is_loopback
         from cmfjax.server.running import ServeConfig, prepared
     except ImportError as error:
         raise UnsupportedError(f"serving needs {error.name}; install cmfjax[serve]") from None
 
-    if host not in ("127.0.0.1", "::1", "localhost") and not api_key:
+    if not is_loopback(host) and not api_key:
         note(f"warning: anyone who can reach {host} can use this model; set --api-key")
     config = ServeConfig(
         file,

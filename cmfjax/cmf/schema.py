@@ -73,6 +73,16 @@ class _Arch(Shape):
     sliding_window: Count | None = None
     sliding_window_pattern: Count | None = None
     linear_core: dict | None = None
+    linear_conv_kernel_dim: Count | None = None
+    linear_num_key_heads: Count | None = None
+    linear_num_value_heads: Count | None = None
+    linear_key_head_dim: Count | None = None
+    linear_value_head_dim: Count | None = None
+    global_head_dim: Count | None = None
+    num_global_kv_heads: Count | None = None
+    global_partial_rotary_factor: float | None = None
+    num_kv_shared_layers: Count | None = None
+    hidden_size_per_layer_input: Count | None = None
     anchor_core: dict | None = None
     prism_hadamard: dict | None = None
 

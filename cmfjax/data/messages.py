@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from cmfjax._io.files import Json
 from cmfjax.errors import InputError
 
+MOST_NESTING = 64
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
     **{"developer": "system", "function": "tool", "ipython": "tool"},
@@ -52,17 +54,41 @@ def json_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def check_nesting(value: object, what: str) -> None:
+    level = [value]
+    for _ in range(MOST_NESTING + 1):
+        inner = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        if not (level := [item for items in inner for item in items]):
+            return
+    raise InputError(f"{what} is nested more than {MOST_NESTING} levels deep")
+
+
 def parse_messages(messages: Iterable[object]) -> list[AnyMessage]:
+    """All system messages become one, which comes first, as most templates demand."""
     parsed = []
     for number, message in enumerate(messages, 1):
         try:
-            parsed.append(_parse_message(message, first=number == 1))
+            parsed.append(_parse_message(message))
         except InputError as error:
             raise InputError(f"message {number} {error}") from None
-    return parsed
+    systems = [message.content for message in parsed if message.role == "system"]
+    opening: list[AnyMessage] = [Message("system", "\n\n".join(systems))] if systems else []
+    return opening + _in_order_of_calls([m for m in parsed if m.role != "system"])
 
 
-def _parse_message(message: object, first: bool) -> AnyMessage:
+def _in_order_of_calls(messages: list[AnyMessage]) -> list[AnyMessage]:
+    """Most templates write no ids, so only its place tells which call a result answers."""
+    ordered: list[AnyMessage] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        calls = detailed(ordered[-1]).tool_calls if ordered and are_results else ()
+        places = {call.id: place for place, call in enumerate(calls) if call.id}
+        ordered += sorted(run, key=lambda m: places.get(detailed(m).tool_call_id, len(calls)))
+    return ordered
+
+
+def _parse_message(message: object) -> AnyMessage:
     if not isinstance(message, Mapping):
         raise InputError('must be an object with "role" and "content"')
     written = message.get("role", message.get("from"))
@@ -71,8 +97,6 @@ def _parse_message(message: object, first: bool) -> AnyMessage:
         raise InputError(
             f"has the role {written!r:.40}; only system, user, assistant and tool are supported"
         )
-    if role == "system" and not first:
-        raise InputError("is a system prompt, which must come first")
     calls = _parse_calls(message)
     if calls and role != "assistant":
         raise InputError("calls a tool, which only an assistant can")
@@ -113,6 +137,7 @@ def _parse_call(call: object) -> ToolCall:
     arguments = _decoded(function.get("arguments") or {})
     if not isinstance(arguments, dict):
         raise InputError(f"calls {function['name']!r:.40} with arguments that are no JSON object")
+    check_nesting(arguments, "has a call that")
     return ToolCall(function["name"], json_text(arguments), str(call.get("id") or ""))
 
 
@@ -127,15 +152,17 @@ def parse_tools(tools: object) -> tuple[str, ...]:
     )
 
 
+def parameters(tools: Iterable[str]) -> dict[str, Json]:
+    """The JSON schema of each tool's arguments, by its name."""
+    functions = (json.loads(tool)["function"] for tool in tools)
+    schemas = {function["name"]: function.get("parameters") for function in functions}
+    return {name: own if isinstance(own, dict) else {} for name, own in schemas.items()}
+
+
 def signatures(tools: Iterable[str]) -> dict[str, list[str]]:
     """The names of each tool's parameters, by its own name."""
-    found = {}
-    for tool in tools:
-        function = json.loads(tool)["function"]
-        schema = function.get("parameters")
-        properties = schema.get("properties") if isinstance(schema, dict) else None
-        found[function["name"]] = sorted(properties) if isinstance(properties, dict) else []
-    return found
+    listed = {name: schema.get("properties") for name, schema in parameters(tools).items()}
+    return {name: sorted(own) if isinstance(own, dict) else [] for name, own in listed.items()}
 
 
 def _function(item: object) -> Mapping[str, Any] | None:

@@ -105,7 +105,7 @@ def to_row(record: Any, columns: Columns, answered: bool | None) -> Shaped:
     if answered:
         messages = _with_reply(fields, columns, messages)
         if verdict is False or any(
-            messages[-1].get(key) in ("0", False) for key in ("weight", "loss")
+            messages[-1].get(key) in ("0", "0.0", False) for key in ("weight", "loss")
         ):
             raise InputError("its reply is marked as one not to learn; remove such rows")
     request, response = request_and_reply(messages)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 import jax
@@ -41,8 +41,8 @@ class Engine:
     """
 
     def __init__(self, models: Mapping[str | None, Model], shapes: Shapes, budget: int) -> None:
-        self._lanes, self._numbers, self.shapes = LaneWeights(models, shapes), count(), shapes
-        self.config = self._lanes.config
+        self._lanes, self._numbers = LaneWeights(models, shapes), count()
+        self.config, self.shapes = self._lanes.config, self._lanes.shapes
         self.pages = budget // (bytes_a_token(self.config) * shapes.page)
         self.reset()
 
@@ -50,6 +50,7 @@ class Engine:
         """Forget every request and page. A step that failed has taken its donated state with it."""
         self._schedule = Schedule.empty(self.shapes, self.pages)
         self._requests: dict[int, Request] = {}
+        self._prompt_odds: dict[int, list[list[tuple[int, float]]]] = {}
         self._flight: _Flight | None = None
         self._state: State | None = None
 
@@ -77,13 +78,18 @@ class Engine:
             request.max_tokens,
             self._lanes.lanes[request.lane],
             tuple(request.stop_ids),
+            read_from=0 if request.scores_prompt else None,
             constrained=request.constraint is not None,
+            salt=request.salt,
         )
+        if request.scores_prompt:
+            self._prompt_odds[entry.number] = []
         self._schedule = scheduler.submit(self._schedule, entry)
         self._requests[entry.number] = request
         return entry.number
 
     def cancel(self, number: int) -> None:
+        self._prompt_odds.pop(number, None)
         if self._requests.pop(number, None):
             self._schedule = scheduler.remove(self._schedule, number)
 
@@ -95,16 +101,17 @@ class Engine:
             prompts.append(plan)
             self._schedule, plan = scheduler.plan(self._schedule)
         if prompts:
-            self._run(prompts)
+            for scored in zip(prompts, *self._run(prompts)[:2], strict=True):
+                self._score(*scored)
         landing, self._flight = [self._flight], self._decode(plan) if plan else None
         if plan and scheduler.needs_result(self._schedule, plan):
             landing, self._flight = [*landing, self._flight], None
         return [event for flight in landing if flight for event in self._land(flight)]
 
-    def _run(self, plans: Sequence[Plan]) -> tuple[Pass, jax.Array, State]:
+    def _run(self, plans: Sequence[Plan]) -> tuple[list[Pass], list[jax.Array], State]:
         """Layer by layer, so that a layer's weights stay in the cache for all the steps."""
         config = self.config
-        state = self._state or empty_state(config, self.pages, self.shapes.page, config.layers)
+        state = self._state or empty_state(config, self.shapes, self.pages, config.kinds)
         held, pools, passes, hidden = state.tokens, [*state.layers], [], []
         for plan in plans:
             begun, embedded, held = self._lanes.begin(plan, held)
@@ -114,10 +121,24 @@ class Engine:
             for n, begun in enumerate(passes):
                 hidden[n], pools[index] = begun.layer(index, hidden[n], pools[index])
         self._state = State(held, tuple(pools))
-        return passes[-1], hidden[-1], self._state
+        return passes, hidden, self._state
+
+    def _score(self, plan: Plan, begun: Pass, hidden: jax.Array) -> None:
+        """Note the odds of this prompt step's tokens, for the requests that want them."""
+        for group, spans in enumerate(plan.groups):
+            if not any(span.entry.number in self._prompt_odds for span in spans):
+                continue
+            nexts = [i for s in spans for i in s.entry.ids[s.start + 1 :][: len(s.tokens)]]
+            following = np.resize(np.array(nexts, np.int32), self.shapes.group_tokens)
+            head = replace(begun.weights, layers=())
+            found = programs.prompt_odds(self.config, head, hidden[group], following)
+            rows = zip(*(part.tolist() for part in self.config.layout.fetch(found)), strict=True)
+            for entry, _, start, tokens, _ in spans:
+                own = [[*zip(*row, strict=True)] for row in islice(rows, len(tokens))]
+                self._prompt_odds.get(entry.number, [])[start:] = own
 
     def _decode(self, plan: Plan) -> _Flight:
-        begun, hidden, state = self._run([plan])
+        [begun], [hidden], state = self._run([plan])
         config, head = self.config, replace(begun.weights, layers=())
         rows = [self._requests[span.entry.number] for span in plan.spans]
         rows += [_IDLE] * (self.shapes.rows - len(rows))
@@ -142,6 +163,9 @@ class Engine:
             if odds is not None and request.top_logprobs is not None:
                 pairs = zip(odds[0][row].tolist(), odds[1][row].tolist(), strict=True)
                 token = token._replace(odds=[*pairs][: 1 + request.top_logprobs])
+            if (scored := self._prompt_odds.pop(number, None)) is not None:
+                kept = 1 + (request.top_logprobs or 0)
+                token = token._replace(prompt_odds=[own[:kept] for own in scored])
             if logits is not None and request.with_logits:
                 token = token._replace(logits=np.array(logits[row]))
             try:

@@ -8,10 +8,10 @@ import jax
 
 from cmfjax.engine import programs
 from cmfjax.engine.adapters import Adapter, split
-from cmfjax.engine.programs import Flow, LayerKind
+from cmfjax.engine.programs import Flow
 from cmfjax.engine.scheduler import Lane, Plan
 from cmfjax.engine.shapes import Shapes
-from cmfjax.engine.state import KeysValues
+from cmfjax.engine.state import Pool
 from cmfjax.engine.step import lay_out
 from cmfjax.model.linear.streamed import for_one_token
 from cmfjax.model.loading import Model
@@ -28,10 +28,8 @@ class Pass(NamedTuple):
     """By slot, and then by layer."""
     flow: Flow
 
-    def layer(
-        self, index: int, hidden: jax.Array, pool: KeysValues
-    ) -> tuple[jax.Array, KeysValues]:
-        kind, layer = LayerKind.of(self.config, index), self.weights.layers[index]
+    def layer(self, index: int, hidden: jax.Array, pool: Pool) -> tuple[jax.Array, Pool]:
+        kind, layer = self.config.kinds[index], self.weights.layers[index]
         adapters = tuple(by_layer[index] for by_layer in self.adapters)
         run, config = programs.layer_program(), self.config
         output = run(config, kind, layer, adapters, pool, hidden, self.flow, index)
@@ -42,7 +40,8 @@ class LaneWeights:
     """`models` are a backbone, under the name None, and skills that were loaded over it."""
 
     def __init__(self, models: Mapping[str | None, Model], shapes: Shapes) -> None:
-        self.config, self.shapes = next(iter(models.values())).config, shapes
+        self.config = next(iter(models.values())).config
+        self.shapes = shapes.for_memories() if self.config.is_recurrent else shapes
         self.lanes: dict[str | None, Lane] = {}
         self._weights: dict[Hashable, Weights] = {}
         self._adapters: dict[str | None, list[Adapter]] = {}

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 
-def prefix_names(lane: str | None, ids: Sequence[int], page: int) -> tuple[bytes, ...]:
-    """For each whole page of `ids`, a digest of the lane and of all the tokens up to its end."""
-    digest, names = hashlib.sha256(repr(lane).encode()), []
+def prefix_names(owner: object, ids: Sequence[int], page: int) -> tuple[bytes, ...]:
+    """For each whole page of `ids`, a digest of its `owner` and of all the tokens up to its end."""
+    digest, names = hashlib.sha256(repr(owner).encode()), []
     for end in range(page, len(ids) + 1, page):
         digest.update(repr(tuple(ids[end - page : end])).encode())
         names.append(digest.digest())

@@ -16,14 +16,16 @@ from jax import lax
 from cmfjax.devices import ONE_DEVICE
 from cmfjax.engine.adapters import Adapter, with_slots
 from cmfjax.engine.scheduler import ON_DEVICE
-from cmfjax.engine.state import KeysValues
+from cmfjax.engine.state import Pool
 from cmfjax.engine.step import Step
 from cmfjax.kernels.paged import paged_attention
 from cmfjax.model.linear.dense import Linear
-from cmfjax.model.nn.attention import project
+from cmfjax.model.nn.attention import Heads
 from cmfjax.model.nn.config import ModelConfig
-from cmfjax.model.nn.elementwise import rms_norm
-from cmfjax.model.nn.forward import finish_layer, readout
+from cmfjax.model.nn.forward import begin_layer, finish_layer, readout
+from cmfjax.model.nn.kinds import LayerKind
+from cmfjax.model.nn.recurrent import Memory, Signals, mix_next
+from cmfjax.model.nn.stream import begin_stream
 from cmfjax.model.nn.weights import Layer, Weights
 from cmfjax.trace import taps
 
@@ -38,15 +40,6 @@ class Flow(NamedTuple):
     """RoPE's tables, by whether a layer has a window."""
 
 
-class LayerKind(NamedTuple):
-    window: int | None
-    rotates: bool
-
-    @classmethod
-    def of(cls, config: ModelConfig, index: int) -> "LayerKind":
-        return cls(config.windows[index], index not in config.unrotated)
-
-
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
 def begin(
     config: ModelConfig, embedding: Linear, held: jax.Array, step: Step
@@ -54,15 +47,15 @@ def begin(
     """The tokens' embeddings, what every layer reads, and `State.tokens` with this step's."""
     earlier = held.reshape(-1).at[step.places].get(mode="clip")
     tokens = jnp.where(step.tokens == ON_DEVICE, earlier, step.tokens)
-    ropes = {w is not None: config.window_rope if w else config.rope for w in config.windows}
+    ropes = {kind.window is not None: config.rope_of(kind) for kind in config.kinds}
     flow = Flow(step, {key: rope.tables(step.walk.positions) for key, rope in ropes.items()})
-    hidden = embedding.rows(tokens) * config.embedding_scale
+    hidden = begin_stream(config, embedding, tokens)
     layout = config.layout
     return *layout.by_rows((hidden, flow)), layout.whole(_with_tokens(held, step.places, tokens))
 
 
 @cache
-def layer_program() -> Callable[..., tuple[jax.Array, KeysValues]]:
+def layer_program() -> Callable[..., tuple[jax.Array, Pool]]:
     """`run_layer`, jitted. For a CPU, XLA would drop the slots' barriers before it fuses."""
     on_cpu = jax.devices()[0].platform == "cpu"
     options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if on_cpu else None
@@ -74,42 +67,66 @@ def run_layer(
     kind: LayerKind,
     layer: Layer,
     adapters: tuple[Adapter, ...],
-    pool: KeysValues,
+    pool: Any,
     hidden: jax.Array,
     flow: Flow,
     index: int,
-) -> tuple[jax.Array, KeysValues]:
+) -> tuple[jax.Array, Pool]:
     """On a mesh each device runs its own groups, and holds a copy of every page."""
     layout, config = config.layout, replace(config, layout=ONE_DEVICE)
     tap = partial(taps.tap, layer=index)
 
-    def before(shared: Any, own: tuple[jax.Array, Flow]) -> tuple[jax.Array, ...]:
+    def before(shared: Any, own: tuple[jax.Array, Flow]) -> Any:
         hidden, (step, rotations) = own
         weights = with_slots(shared[0], shared[1], step.slots)
         rotation = rotations[kind.window is not None] if kind.rotates else None
-        normed = rms_norm(config, weights.attention_norm, hidden)
-        return project(config, weights.attention, normed, rotation, tap)
+        return begin_layer(config, kind, weights, hidden, rotation, tap)
 
-    def after(shared: Any, own: tuple[jax.Array, jax.Array, Step]) -> jax.Array:
-        (layer, adapters, pool), (hidden, q, step) = shared, own
-        mixed = paged_attention(
-            q,
-            pool.keys,
-            pool.values,
-            step.walk,
-            scale=config.attention_scale,
-            softcap=config.attention_softcap,
-            window=kind.window,
-        )
-        flat = mixed.reshape(*hidden.shape[:2], -1)
-        return finish_layer(
-            config, with_slots(layer, adapters, step.slots), hidden, flat, None, index
-        )
+    def after(shared: Any, own: tuple[jax.Array, Any, Step]) -> jax.Array:
+        (layer, adapters, pool), (hidden, mixed, step) = shared, own
+        if isinstance(heads := mixed, Heads):
+            how = {"softcap": config.attention_softcap, "window": kind.window}
+            mixed = paged_attention(
+                heads.q, pool.keys, pool.values, step.walk, scale=config.attention_scale, **how
+            )
+            mixed = heads.gated(mixed)
+        weights = with_slots(layer, adapters, step.slots)
+        return finish_layer(config, weights, hidden, mixed, None, index)
 
     with config.applied():
-        q, k, v = layout.map_rows(before, (layer, adapters), (hidden, flow))
-        pool = layout.whole(pool.written(*layout.whole((flow.step.places, k, v))))
-        return layout.map_rows(after, (layer, adapters, pool), (hidden, q, flow.step)), pool
+        parts, longer = layout.map_rows(before, (layer, adapters), (hidden, flow))
+        if isinstance(parts, Heads):
+            pool = pool.written(*layout.whole((flow.step.places, parts.k, parts.v)))
+        else:
+            pool, parts = _remember(config, layer, pool, *layout.whole((parts, flow.step)))
+        pool, own = layout.whole(pool), (hidden if longer is None else longer, parts, flow.step)
+        return layout.map_rows(after, (layer, adapters, pool), own), pool
+
+
+def _remember(
+    config: ModelConfig, layer: Any, pool: Memory, signals: Signals, step: Step
+) -> tuple[Memory, jax.Array]:
+    """Decoding rows all go at once. A prompt step's tokens go one after another."""
+    groups, length = step.seats.shape
+    turns = (1, groups) if length == 1 else (groups * length, 1)
+
+    def advance(pool: Memory, token: Any) -> tuple[Memory, jax.Array]:
+        own, seats, positions = token
+
+        def read(held: jax.Array) -> jax.Array:
+            begins = (positions == 0).reshape(-1, *[1] * (held.ndim - 1))
+            return jnp.where(begins, 0, held.at[seats].get(mode="clip"))
+
+        def write(held: jax.Array, new: jax.Array) -> jax.Array:
+            return held.at[seats].set(new, mode="drop", unique_indices=True)
+
+        mixed, memory = mix_next(config, layer.attention, own, jax.tree.map(read, pool))
+        return jax.tree.map(write, pool, memory), mixed
+
+    tokens = signals, step.seats, step.walk.positions
+    in_turns = jax.tree.map(lambda x: x.reshape(*turns, *x.shape[2:]), tokens)
+    pool, mixed = lax.scan(advance, pool, in_turns)
+    return pool, mixed.reshape(signals.gate.shape)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -138,6 +155,14 @@ def log_odds(logits: jax.Array, picked: jax.Array) -> tuple[jax.Array, jax.Array
     """The picked token and then the likeliest ones: their ids and log-probabilities."""
     ids = jnp.hstack([picked[:, None], lax.top_k(logits, min(MOST_LOGPROBS, logits.shape[1]))[1]])
     return ids, jnp.take_along_axis(jax.nn.log_softmax(logits), ids, 1)
+
+
+@partial(jax.jit, static_argnums=0)
+def prompt_odds(
+    config: ModelConfig, weights: Weights, hidden: jax.Array, following: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`log_odds` of the tokens that follow those of one group."""
+    return log_odds(readout(config, weights, hidden), following)
 
 
 def _with_tokens(held: jax.Array, places: jax.Array, tokens: jax.Array) -> jax.Array:

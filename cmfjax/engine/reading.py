@@ -30,7 +30,7 @@ def read(
     starts: Sequence[int] | None = None,
     stage: str | None = None,
 ) -> Iterator[tuple[int, States]]:
-    """Each prompt's index and, by layer, its output `[tokens, H]` from the prompt's start on.
+    """Each prompt's index and, by layer, its `[tokens, stream]` from the prompt's start on.
 
     Prompts come in no particular order. Layer -1 gives the embeddings. With a `stage`, it is that
     tap's values in each layer.
@@ -76,12 +76,13 @@ def _batches(entries: Sequence[Entry], shapes: Shapes) -> Iterator[list[Entry]]:
 def _read_batch(
     lanes: LaneWeights, layers: Sequence[int], stage: str | None, entries: Sequence[Entry]
 ) -> dict[int, States]:
-    """All steps go through a layer before the next, so every layer can use one pool in turn."""
+    """All steps go through a layer before the next, so like layers can use one pool in turn."""
     config, shapes = lanes.config, lanes.shapes
     pages = least_pages(shapes, max(entry.length for entry in entries))
     plans = _plans(entries, shapes, pages)
-    state = empty_state(config, pages, shapes.page, 1)
-    held, [pool], passes, hidden = state.tokens, state.layers, [], []
+    kinds = dict.fromkeys(config.kinds)
+    state = empty_state(config, shapes, pages, kinds)
+    held, pools, passes, hidden = state.tokens, dict(zip(kinds, state.layers, strict=True)), [], []
     for plan in plans:
         begun, embedded, held = lanes.begin(plan, held)
         passes.append(begun)
@@ -90,7 +91,8 @@ def _read_batch(
     with taps.capture([stage], layers) if stage else nullcontext() as captured:
         for index in range(-1, max(layers) + 1):
             for n, begun in enumerate(passes if index >= 0 else ()):
-                hidden[n], pool = begun.layer(index, hidden[n], pool)
+                kind = config.kinds[index]
+                hidden[n], pools[kind] = begun.layer(index, hidden[n], pools[kind])
             outputs |= {index: [*hidden]} if index in layers else {}
     if stage and captured:
         outputs = {layer: captured.calls[layer, stage] for layer in layers}
@@ -115,7 +117,7 @@ def _by_prompt(plans: Sequence[Plan], steps: Sequence[np.ndarray]) -> dict[int, 
     for plan, values in zip(plans, steps, strict=True):
         for spans, group in zip(plan.groups, values, strict=False):
             used = 0
-            for entry, _, start, tokens in spans:
+            for entry, _, start, tokens, _ in spans:
                 own, used = group[used : used + len(tokens)], used + len(tokens)
                 parts[entry.number].append(own[max((entry.read_from or 0) - start, 0) :])
     return {number: np.concatenate(own) for number, own in parts.items()}

@@ -22,6 +22,9 @@ class Request:
     constraint: Constraint | None = None
     top_logprobs: int | None = None
     with_logits: bool = False
+    scores_prompt: bool = False
+    salt: str = ""
+    """Only requests with the same one share a prefix."""
 
 
 class Token(NamedTuple):
@@ -32,6 +35,8 @@ class Token(NamedTuple):
     odds: list[tuple[int, float]] | None = None
     """Ids with log-probabilities: this token's, and then those of the likeliest."""
     logits: np.ndarray | None = None
+    prompt_odds: list[list[tuple[int, float]]] | None = None
+    """With a reply's first token: `odds` for each of the prompt's but its first."""
 
 
 class Failure(NamedTuple):

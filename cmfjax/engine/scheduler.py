@@ -40,6 +40,10 @@ class Entry:
     """The tokens from here on must run, even if their pages could be shared."""
     constrained: bool = False
     """Whether the host must see each token before the next can be picked."""
+    salt: str = ""
+    """Only requests with the same one share pages."""
+    replied: tuple[int, ...] = ()
+    """Its reply before it had to give way. Those tokens run again as rows, for the same bits."""
 
     @property
     def prompt_end(self) -> int:
@@ -59,11 +63,18 @@ class Running:
     """The prompt, and as much of the reply as the host has seen."""
     fed: int
     """How many positions have been planned."""
+    room: int
+    """How many of its positions have a page."""
+    seat: int = 0
     last_turn: int = 0
 
     @property
     def decodes(self) -> bool:
-        return self.entry.prompt_end <= self.fed < self.entry.length - 1
+        return self.entry.prompt_end <= self.fed < self.room - 1
+
+    @property
+    def is_starved(self) -> bool:
+        return self.room - 1 <= self.fed < self.entry.length - 1
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,7 @@ class Span(NamedTuple):
     pages: tuple[int, ...]
     start: int
     tokens: tuple[int, ...]
+    seat: int = 0
 
 
 class Plan(NamedTuple):
@@ -122,6 +134,7 @@ def remove(schedule: Schedule, number: int) -> Schedule:
 
 def plan(schedule: Schedule) -> tuple[Schedule, Plan | None]:
     """The next step: prompts while rows are free for them, and else a token for each row."""
+    schedule = _with_room(schedule)
     ready = [running for running in schedule.running.values() if running.decodes]
     if _prompts_are_due(schedule, ready):
         schedule, prompts = _plan_prompts(schedule)
@@ -144,7 +157,7 @@ def absorb(
 ) -> tuple[Schedule, list[Accepted]]:
     """Take a decoding step's tokens. A row counts if it was fed its request's true last token."""
     accepted = []
-    for row, (entry, _, start, (fed,)) in enumerate(step.spans):
+    for row, (entry, _, start, (fed,), _) in enumerate(step.spans):
         running = schedule.running.get(entry.number)
         if running is None or len(running.tokens) != start + 1:
             continue
@@ -181,15 +194,44 @@ def _fit_together(lanes: set[Lane], shapes: Shapes) -> bool:
 
 
 def _admit(schedule: Schedule) -> Schedule | None:
-    """The first in the queue gets all the pages that it can need, so it never has to give way."""
-    entry, shapes = schedule.waiting[0], schedule.shapes
-    names = prefix_names(entry.lane.name, entry.ids[: entry.prompt_end], shapes.page)
+    """The first in the queue, unless a running request lacks pages."""
+    entry, shapes, others = schedule.waiting[0], schedule.shapes, schedule.running.values()
+    seats = {*range(shapes.seats)} - {other.seat for other in others}
+    if any(other.is_starved for other in others) or (shapes.seats and not seats):
+        return None
+    # Pages do not hold the memory that a prefix leaves, so then it cannot be shared.
+    prefix = () if shapes.seats else entry.ids[: entry.prompt_end]
+    names = prefix_names((entry.lane.name, entry.salt), prefix, shapes.page)
     wanted = names if entry.read_from is None else names[: entry.read_from // shapes.page]
-    if (taken := schedule.pages.take(shapes.pages_for(entry.length), wanted)) is None:
+    tokens = (*entry.ids, *entry.replied)
+    room = min(entry.length, shapes.pages_for(len(tokens) + shapes.reserve) * shapes.page)
+    if (taken := schedule.pages.take(shapes.pages_for(room), wanted)) is None:
         return None
     left, pages, shared = taken
-    running = Running(entry, pages, names, entry.ids, shared * shapes.page, schedule.turn)
+    fed, seat = shared * shapes.page, min(seats, default=0)
+    running = Running(entry, pages, names, tokens, fed, room, seat, schedule.turn)
     return _with(replace(schedule, pages=left, waiting=schedule.waiting[1:]), running)
+
+
+def _with_room(schedule: Schedule) -> Schedule:
+    """Replies get more pages, the oldest first. If none can go on, the newest gives way."""
+    shapes = schedule.shapes
+    for running in schedule.running.values():
+        length, ahead = running.entry.length, running.fed + shapes.guesses + 2
+        if running.room < min(length, ahead) and schedule.pages.idle:
+            wanted = shapes.pages_for(min(length, running.room + shapes.reserve))
+            count = min(wanted - len(running.pages), len(schedule.pages.idle))
+            taken = schedule.pages.take(count, ())
+            assert taken is not None
+            pages = (*running.pages, *taken[1])
+            grown = replace(running, pages=pages, room=min(length, len(pages) * shapes.page))
+            schedule = _with(replace(schedule, pages=taken[0]), grown)
+    if not schedule.running or not all(own.is_starved for own in schedule.running.values()):
+        return schedule
+    *_, newest = schedule.running.values()
+    entry = replace(newest.entry, replied=newest.tokens[len(newest.entry.ids) :])
+    schedule = remove(schedule, entry.number)
+    return _with_room(replace(schedule, waiting=(entry, *schedule.waiting)))
 
 
 def _plan_prompts(schedule: Schedule) -> tuple[Schedule, Plan]:
@@ -210,7 +252,7 @@ def _plan_prompts(schedule: Schedule) -> tuple[Schedule, Plan]:
             groups.append([])
             continue
         lanes.add(entry.lane)
-        groups[-1].append(Span(entry, unread.pages, start, entry.ids[start:end]))
+        groups[-1].append(Span(entry, unread.pages, start, entry.ids[start:end], unread.seat))
         # A layer writes before it reads, so even the next prompt of this step can share these.
         pages = schedule.pages.naming(unread.names[: end // shapes.page], unread.pages)
         schedule = _with(replace(schedule, pages=pages), replace(unread, fed=end))
@@ -229,7 +271,7 @@ def _plan_decoding(schedule: Schedule, ready: Sequence[Running]) -> tuple[Schedu
             chosen.append(running)
     guesses = min(shapes.rows // len(chosen) - 1, shapes.guesses)
     rows = [
-        (Span(running.entry, running.pages, position, (token,)),)
+        (Span(running.entry, running.pages, position, (token,), running.seat),)
         for running in chosen
         for position, token in enumerate(_next_tokens(running, guesses), running.fed)
     ]
@@ -241,5 +283,7 @@ def _plan_decoding(schedule: Schedule, ready: Sequence[Running]) -> tuple[Schedu
 def _next_tokens(running: Running, guesses: int) -> tuple[int, ...]:
     if running.fed == len(running.tokens):
         return (ON_DEVICE,)
-    count = 0 if running.entry.constrained else min(guesses, running.entry.length - 2 - running.fed)
+    if running.fed < len(running.tokens) - 1:
+        return (running.tokens[running.fed],)
+    count = 0 if running.entry.constrained else min(guesses, running.room - 2 - running.fed)
     return running.tokens[-1], *(draft(running.tokens, count) if count else ())

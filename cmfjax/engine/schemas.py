@@ -1,7 +1,8 @@
 """Holding a reply to a JSON schema. The host says what is allowed, and the device picks."""
 
-from functools import lru_cache
-from typing import Any, Protocol
+from collections.abc import Iterable
+from functools import lru_cache, partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -9,8 +10,10 @@ from llguidance import LLMatcher, LLTokenizer
 from cmfjax._io.files import Json
 from cmfjax.data.conversations import Request
 from cmfjax.errors import InputError
+from cmfjax.model.chat.demands import NO_DEMANDS, Demands
 from cmfjax.model.chat.frame import Frame
 from cmfjax.model.chat.grammar import reply_grammar
+from cmfjax.model.chat.lark import Rules
 from cmfjax.model.nn.config import ModelConfig
 
 SCHEMA_TOKENS = 1024
@@ -27,6 +30,13 @@ class Speaker(Protocol):
     def frame(self) -> Frame: ...
 
 
+class Voice(NamedTuple):
+    """A `Speaker` for which no weights were loaded."""
+
+    config: ModelConfig
+    frame: Frame
+
+
 class Constraint:
     """One reply's progress through a grammar."""
 
@@ -38,19 +48,10 @@ class Constraint:
 
     @classmethod
     def of(
-        cls, model: Speaker, request: Request, schema: Json | None = None
+        cls, model: Speaker, request: Request, demands: Demands = NO_DEMANDS
     ) -> "Constraint | None":
-        """To the `schema` that was asked for, or else to the one that a skill learned, if any."""
-        if schema is not None:
-            spacing: Any = {
-                "whitespace_flexible": False,
-                "item_separator": ", ",
-                "key_separator": ": ",
-            }
-            return cls(model, LLMatcher.grammar_from_json_schema(schema, defaults=spacing))
-        grammar = reply_grammar(
-            model.frame, request, lambda t: _tokenizer_of(model).is_special_token(t)
-        )
+        """To what was demanded, and to the schema that a skill learned. None if it is free."""
+        grammar = reply_grammar(model.frame, request, demands, partial(_is_special, model))
         return cls(model, grammar) if grammar else None
 
     def allowed(self) -> np.ndarray:
@@ -59,6 +60,28 @@ class Constraint:
     def consume(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             raise InputError(f"the JSON schema cannot be met: {self._matcher.get_error():.200}")
+
+
+def first_that_fits(model: Speaker, schema: Json, texts: Iterable[str]) -> str | None:
+    rules = Rules(model.frame.vocabulary, partial(_is_special, model))
+    start = Constraint(model, rules.grammar(rules.schema(schema)))._matcher
+    for text in texts:
+        matcher = start.deep_copy()
+        if (
+            matcher.consume_tokens(_tokenizer_of(model).tokenize_str(text))
+            and matcher.is_accepting()
+        ):
+            return text
+    return None
+
+
+def bytes_of(model: Speaker, token: int) -> bytes:
+    """They may be part of a character."""
+    return _tokenizer_of(model).decode_bytes([token])
+
+
+def _is_special(model: Speaker, token: int) -> bool:
+    return _tokenizer_of(model).is_special_token(token)
 
 
 def _tokenizer_of(model: Speaker) -> LLTokenizer:

@@ -1,6 +1,6 @@
 """The sizes that an engine's programs are compiled for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -9,6 +9,7 @@ from cmfjax.errors import InputError
 
 ONE_USER_ROWS = 1
 """For one request at a time, where a CPU has a faster product than for several."""
+_FEWEST_SEATS = 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Shapes:
     """The most LoRA skills in one step."""
     guesses: int = 0
     """The most drafted tokens of one request, which spare rows verify."""
+    reserve: int = 128
+    """A reply is given pages for this many tokens at a time."""
+    seats: int = 0
+    """How many requests can each have a memory in the recurrent layers. 0 if there are none."""
 
     @classmethod
     def of(cls, context: int, rows: int | None = None, devices: int = 1) -> "Shapes":
@@ -41,6 +46,10 @@ class Shapes:
             return cls(rows, devices, 8, context, guesses=15)
         # Drafting would make the host wait for every step.
         return cls(rows, 16 * devices, 16, context)
+
+    def for_memories(self) -> "Shapes":
+        """A memory cannot take back a wrong guess."""
+        return replace(self, guesses=0, seats=max(self.rows, _FEWEST_SEATS))
 
     @property
     def walk(self) -> int:

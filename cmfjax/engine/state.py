@@ -1,6 +1,8 @@
 """What the device holds between steps, and how large it is."""
 
+from collections.abc import Iterable
 from functools import partial
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ from jax import lax
 from cmfjax._numeric.pytrees import pytree
 from cmfjax.engine.shapes import Shapes
 from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.kinds import LayerKind
+from cmfjax.model.nn.recurrent import Memory
 from cmfjax.model.settings import BF16
 
 _CPU_BUDGET, _SHARE_OF_DEVICE, _LEAST_TOKENS = 1 << 28, 0.1, 4096
@@ -41,8 +45,11 @@ class KeysValues:
 class State:
     tokens: jax.Array
     """`[pages, page]`: the token at each place. A step finds here what the one before it picked."""
-    layers: tuple[KeysValues, ...]
-    """Only `programs.run_layer` looks inside, so another kind of layer can keep another state."""
+    layers: tuple["Pool", ...]
+
+
+Pool: TypeAlias = KeysValues | Memory
+"""A layer's pages, or its memory for each seat."""
 
 
 def _stored_dtype(config: ModelConfig) -> jnp.dtype:
@@ -51,7 +58,8 @@ def _stored_dtype(config: ModelConfig) -> jnp.dtype:
 
 
 def bytes_a_token(config: ModelConfig) -> int:
-    return 2 * config.layers * config.kv_heads * config.head_dim * _stored_dtype(config).itemsize
+    keys = sum(kind.keys_width for kind in config.kinds if kind.attends)
+    return 2 * max(keys, config.head_dim) * _stored_dtype(config).itemsize
 
 
 def default_budget(config: ModelConfig, shapes: Shapes, longest: int) -> int:
@@ -68,13 +76,18 @@ def least_pages(shapes: Shapes, longest: int) -> int:
     return 1 << (shapes.pages_for(max(longest, _LEAST_TOKENS)) - 1).bit_length()
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _empty_layer(config: ModelConfig, pages: int, page: int) -> KeysValues:
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def _empty_layer(config: ModelConfig, kind: LayerKind, pages: int, page: int, seats: int) -> Pool:
+    if not kind.attends:
+        return config.layout.whole(Memory.empty(config, kind, seats))
     zeros = partial(jnp.zeros, dtype=_stored_dtype(config))
-    keys = zeros((pages, config.kv_heads, config.head_dim, page))
+    keys = zeros((pages, kind.kv_heads, kind.head_dim, page))
     return config.layout.whole(KeysValues(keys, zeros(keys.mT.shape)))
 
 
-def empty_state(config: ModelConfig, pages: int, page: int, layers: int) -> State:
-    tokens = config.layout.whole(jnp.zeros((pages, page), jnp.int32))
-    return State(tokens, tuple(_empty_layer(config, pages, page) for _ in range(layers)))
+def empty_state(
+    config: ModelConfig, shapes: Shapes, pages: int, kinds: Iterable[LayerKind]
+) -> State:
+    tokens = config.layout.whole(jnp.zeros((pages, shapes.page), jnp.int32))
+    sizes = pages, shapes.page, shapes.seats
+    return State(tokens, tuple(_empty_layer(config, kind, *sizes) for kind in kinds))

@@ -24,6 +24,8 @@ class Step(NamedTuple):
     """When decoding, those of the tokens that are picked."""
     slots: Any
     """Which adapter each token runs under."""
+    seats: Any
+    """Whose memory it changes."""
     walk: Walk
 
 
@@ -34,7 +36,7 @@ def lay_out(plan: Plan, shapes: Shapes, slotted: Sequence[str | None]) -> Step:
     owners, slots = np.full((2, *shape), NO_SLOT, np.int32)
     # No two tokens have one place, not even padding, so a GPU may write them in any order.
     nowhere = _NOWHERE + np.arange(tokens.size, dtype=np.int32).reshape(shape)
-    places, next_places = nowhere.copy(), nowhere.copy()
+    places, next_places, seats = nowhere.copy(), nowhere.copy(), nowhere.copy()
     counts, pages_a_block = np.zeros(shape[0], np.int32), shapes.block // shapes.page
     pages = np.zeros((shape[0], shapes.walk * pages_a_block), np.int32)
     starts, block_owners = np.full((2, shape[0], shapes.walk), -2, np.int32)
@@ -45,7 +47,7 @@ def lay_out(plan: Plan, shapes: Shapes, slotted: Sequence[str | None]) -> Step:
             own, at = (group, slice(used, used + len(span.tokens))), np.arange(span.start, end + 1)
             tokens[own], positions[own], owners[own] = span.tokens, at[:-1], owner
             found = table.take(at // shapes.page, mode="clip") * shapes.page + at % shapes.page
-            places[own], next_places[own] = found[:-1], found[1:]
+            places[own], next_places[own], seats[own] = found[:-1], found[1:], span.seat
             if span.entry.lane.adapted:
                 slots[own] = slotted.index(span.entry.lane.name)
             first, count = counts[group], ceil_div(end, shapes.block)
@@ -56,4 +58,4 @@ def lay_out(plan: Plan, shapes: Shapes, slotted: Sequence[str | None]) -> Step:
             used, counts[group] = used + len(span.tokens), first + count
     by_block = pages.reshape(shape[0], shapes.walk, pages_a_block)
     arrays: tuple[Any, ...] = positions, owners, counts, by_block, starts, block_owners
-    return Step(tokens, places, next_places, slots, Walk(*arrays))
+    return Step(tokens, places, next_places, slots, seats, Walk(*arrays))

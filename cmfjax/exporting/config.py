@@ -61,7 +61,7 @@ def config_from_file(file: cmf.CmfFile) -> Json:
             "sliding_attention": {"rope_type": "default", "rope_theta": local_base},
         }
     if family.skips_rope:
-        config["no_rope_layers"] = [int(i not in ours.unrotated) for i in range(ours.layers)]
+        config["no_rope_layers"] = [int(kind.rotates) for kind in ours.kinds]
     if family.multipliers:
         config |= {
             "embedding_multiplier": ours.embedding_scale,
@@ -93,6 +93,9 @@ def config_from_file(file: cmf.CmfFile) -> Json:
             "norm_topk_prob": moe.renormalise,
             "mlp_only_layers": dense,
         } | ({"shared_expert_intermediate_size": moe.shared_width} if moe.shared_width else {})
+    config |= family.own.config(arch, ours)
+    if "rope_parameters" in config:
+        config.pop("rope_scaling", None)
     _refuse_other_result(file, ours, ModelConfig.from_arch(arch_from_config(config)))
     return config
 

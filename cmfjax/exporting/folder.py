@@ -27,10 +27,11 @@ from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.exporting.config import config_from_file
 from cmfjax.exporting.gguf import check_gguf, write_gguf
 from cmfjax.exporting.peft import write_peft
+from cmfjax.exporting.template import standalone_template
 from cmfjax.model.chat.frame import RAW, Frame
 from cmfjax.model.hf.chat_files import recommended_sampling
-from cmfjax.model.hf.families import FAMILIES
-from cmfjax.model.hf.tensor_names import exported_names
+from cmfjax.model.hf.families import spelling_of
+from cmfjax.model.hf.tensor_names import TOKEN_TABLE, exported_names
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn import layout
 from cmfjax.model.settings import Settings
@@ -113,7 +114,8 @@ def export(
     with staging(folder) as staged, _explaining_full_disk(folder):
         staged.mkdir()
         if format == "gguf":
-            template = None if frame.contract == RAW else frame.standalone_template()
+            source = frame.dialect.template.source
+            template = None if frame.contract == RAW else standalone_template(frame, source)
             write_gguf(
                 staged / "model.gguf",
                 file.header["arch"],
@@ -125,6 +127,8 @@ def export(
             )
         else:
             _write_tokenizer(frame, tokens, staged)
+            if layout.SENTENCEPIECE in file.tensors:
+                (staged / layout.SENTENCEPIECE).write_bytes(file.raw(layout.SENTENCEPIECE).data)
         if skill and format == "peft":
             write_peft(file, skill, staged)
         elif format == "hf":
@@ -183,12 +187,11 @@ def _values(file: cmf.CmfFile, overlay: Overlay, dtype: str, name: str) -> np.nd
 def _write_weights(
     file: cmf.CmfFile, tensors: Mapping[str, Callable[[], np.ndarray]], dtype: str, folder: Path
 ) -> None:
-    arch_name = file.header["arch"]["arch_name"]
-    parts = exported_names(tensors, FAMILIES[arch_name].spelling if arch_name in FAMILIES else "")
+    parts = exported_names(tensors, spelling_of(file.header["arch"]))
 
     def joined(name: str) -> np.ndarray:
         arrays = [tensors[part]() for part in parts[name]]
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, int(name == TOKEN_TABLE))
 
     shards: list[list[str]] = [[]]
     filled = total = 0
@@ -228,10 +231,12 @@ def _write_tokenizer(frame: Frame, ids: Json, folder: Path) -> None:
         folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | names
     )
     if frame.contract != RAW:
-        (folder / "chat_template.jinja").write_text(frame.standalone_template(), "utf-8")
+        template = standalone_template(frame, frame.dialect.template.source)
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
     if source := frame.dialect.template.tool_source:
         (folder / "additional_chat_templates").mkdir()
-        (folder / "additional_chat_templates/tool_use.jinja").write_text(source, "utf-8")
+        template = standalone_template(frame, source)
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(template, "utf-8")
 
 
 def _model_card(file: cmf.CmfFile, frame: Frame, summary: Json) -> str:

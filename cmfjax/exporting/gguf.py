@@ -1,4 +1,4 @@
-"""Writing a Llama- or Qwen-family model as one GGUF file, for llama.cpp."""
+"""Writing a Llama, Qwen or Granite model as one GGUF file, for llama.cpp."""
 
 import json
 import re
@@ -14,15 +14,17 @@ from cmfjax.model.chat.frame import Frame
 from cmfjax.model.nn.config import ModelConfig
 
 _ARCHITECTURES = {"llama": "LLAMA", "mistral": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
+_ARCHITECTURES |= dict.fromkeys(("granite", "granitemoehybrid"), "GRANITE")
 _ROTATED = re.compile(r"self_attn\.[qk]_proj\.")
 
 
 def check_gguf(arch: Json, config: ModelConfig, frame: Frame) -> None:
     """Refuse, before any long work, what llama.cpp would run differently."""
-    if arch["arch_name"] not in _ARCHITECTURES or any(config.windows) or arch.get("yarn"):
+    is_plain = all(kind.rotates and not kind.window for kind in config.kinds)
+    if arch["arch_name"] not in _ARCHITECTURES or not is_plain or arch.get("yarn"):
         raise UnsupportedError(
-            "GGUF export takes dense Llama, Mistral, Qwen2 and Qwen3 models with no sliding window "
-            "or YaRN; export as hf, and use llama.cpp's converter"
+            "GGUF export takes dense Llama, Mistral, Qwen2, Qwen3 and Granite models with no "
+            "sliding window or YaRN; export as hf, and use llama.cpp's converter"
         )
     _splitting_rule(json.loads(frame.tokenizer_json))
     _library()
@@ -52,6 +54,11 @@ def write_gguf(
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(arch.get("rope_theta", 10000.0))
     writer.add_layer_norm_rms_eps(config.norm_eps)
+    if family == "GRANITE":
+        writer.add_embedding_scale(config.embedding_scale)
+        writer.add_attention_scale(config.attention_scale)
+        writer.add_residual_scale(config.residual_scale)
+        writer.add_logit_scale(1 / config.logit_scale)
     _add_tokenizer(writer, config.vocab, frame, special_ids)
     if template:
         writer.add_chat_template(template)
@@ -61,7 +68,7 @@ def write_gguf(
         writer.add_tensor("rope_freqs.weight", np.array(factors, np.float32))
     for name, read in tensors.items():
         values, stored_name = read(), names.get_name(name, (".weight", ".bias"))
-        if family == "LLAMA" and _ROTATED.search(name):
+        if family in ("LLAMA", "GRANITE") and _ROTATED.search(name):
             # llama.cpp rotates neighbouring dimensions of a Llama head, and not its two halves.
             halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
@@ -98,12 +105,13 @@ def _splitting_rule(tokenizer: Json) -> str:
         if kinds == ["Digits", "ByteLevel"]:
             return "smollm"
         pattern = steps[0]["pattern"].get("Regex", "") if kinds == ["Split", "ByteLevel"] else ""
-        for mark, name in ((r"\p{L}+|\p{N}{1,3}|", "llama-bpe"), (r"\p{L}+|\p{N}|", "qwen2")):
+        in_threes = "llama-bpe" if tokenizer["model"].get("ignore_merges") else "dbrx"
+        for mark, name in ((r"\p{L}+|\p{N}{1,3}|", in_threes), (r"\p{L}+|\p{N}|", "qwen2")):
             if mark in pattern:
                 return name
     raise UnsupportedError(
-        "GGUF export knows the byte-level tokenizers of GPT-2, SmolLM, Llama 3 and Qwen; export "
-        "as hf, and use llama.cpp's converter"
+        "GGUF export knows the byte-level tokenizers of GPT-2, SmolLM, Llama 3, Qwen and Granite; "
+        "export as hf, and use llama.cpp's converter"
     )
 
 

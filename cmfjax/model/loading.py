@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,21 @@ from cmfjax.model.linear.low_rank import LowRank
 from cmfjax.model.linear.packed import read_packed
 from cmfjax.model.nn import layout
 from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.kinds import CONVOLUTION, LayerKind
 from cmfjax.model.nn.masking import apply_mask, choose_mask
+from cmfjax.model.nn.names import MATRICES, SCALE, VECTORS
 from cmfjax.model.nn.resonance import Resonance
-from cmfjax.model.nn.weights import Attention, Ffn, Layer, Moe, Weights
+from cmfjax.model.nn.weights import (
+    Attention,
+    Convolution,
+    Delta,
+    Ffn,
+    Layer,
+    Mixer,
+    Moe,
+    TokenBranch,
+    Weights,
+)
 from cmfjax.model.settings import BF16, Settings
 from cmfjax.model.sharing import keep_once
 
@@ -208,32 +221,39 @@ class _Reader:
         )
 
     def layer(self, index: int) -> Layer:
-        prefix = f"model.layers.{index}"
+        prefix, config = f"model.layers.{index}", self.loader.config
         after_attention = self.vector(f"{prefix}.post_attention_layernorm.weight")
         before_ffn = self.vector_if_present(f"{prefix}.pre_feedforward_layernorm.weight")
         after_ffn = self.vector_if_present(f"{prefix}.post_feedforward_layernorm.weight")
         mlp = f"{prefix}.mlp"
         return Layer(
             attention_norm=self.vector_if_present(f"{prefix}.input_layernorm.weight"),
-            attention=self.attention(f"{prefix}.self_attn"),
+            attention=self.mixer(prefix, config.kinds[index]),
             attention_out_norm=None if after_ffn is None else after_attention,
             ffn_norm=after_attention if after_ffn is None else before_ffn,
             ffn=self.moe(mlp, index)
             if layout.has_experts(self.loader.file.tensors, mlp)
-            else self.ffn(mlp),
+            else self.part(Ffn, mlp),
             ffn_out_norm=after_ffn,
+            token=self.part(TokenBranch, prefix) if config.token_width else None,
+            scale=self.vector_if_present(f"{prefix}.{SCALE}"),
         )
 
-    def attention(self, prefix: str) -> Attention:
-        q, k, v, out = (self.linear(f"{prefix}.{part}_proj.weight") for part in "qkvo")
-        bias = None
-        if self.has(f"{prefix}.q_proj.bias"):
-            bias = jnp.concatenate([self.vector(f"{prefix}.{part}_proj.bias") for part in "qkv"])
-        q_norm, k_norm = (self.vector_if_present(f"{prefix}.{part}_norm.weight") for part in "qk")
-        return Attention(q, k, v, out, bias, q_norm, k_norm)
+    def mixer(self, prefix: str, kind: LayerKind) -> Mixer:
+        if not kind.attends:
+            return self.part(Convolution if kind.mixer == CONVOLUTION else Delta, prefix)
+        biases = [f"{prefix}.self_attn.{part}_proj.bias" for part in "qkv"]
+        bias = jnp.concatenate([*map(self.vector, biases)]) if self.has(biases[0]) else None
+        return self.part(Attention, prefix, qkv_bias=bias)
 
-    def ffn(self, prefix: str) -> Ffn:
-        return Ffn(*(self.linear(f"{prefix}.{p}_proj.weight") for p in ("gate", "up", "down")))
+    def part(self, kind: type, prefix: str, **others: object) -> Any:
+        """A weight that the file lacks is None."""
+        matrices = {field: f"{prefix}.{name}.weight" for field, name in MATRICES[kind].items()}
+        return kind(
+            **{field: self.linear(n) if self.has(n) else None for field, n in matrices.items()},
+            **{f: self.vector_if_present(f"{prefix}.{n}") for f, n in VECTORS[kind].items()},
+            **others,
+        )
 
     def moe(self, prefix: str, layer: int) -> Moe:
         settings = self.loader.config.moe
@@ -253,7 +273,7 @@ class _Reader:
             if settings.resonance
             else self.linear(f"{prefix}.gate.weight"),
             experts=Ffn(bank("gate"), bank("up"), bank("down")),
-            shared=self.ffn(f"{prefix}.shared_expert") if settings.shared_width else None,
+            shared=self.part(Ffn, f"{prefix}.shared_expert") if settings.shared_width else None,
             shared_gate=self.linear(gate) if self.has(gate) else None,
         )
 

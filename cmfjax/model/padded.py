@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from cmfjax._numeric.shapes import expect_shape
 from cmfjax.errors import InputError
 from cmfjax.model.loading import Model
-from cmfjax.model.nn.attention import KeysValues
 from cmfjax.model.nn.config import ModelConfig
-from cmfjax.model.nn.forward import Output, embed, readout, run_layers
+from cmfjax.model.nn.forward import Cache, Output, embed, readout, run_layers
+from cmfjax.model.nn.stream import hidden_of
 from cmfjax.model.nn.weights import Weights
 from cmfjax.model.sampling import GREEDY, Sampling, check_request, penalised, pick, row_keys
 
@@ -56,7 +56,7 @@ class Padded(NamedTuple):
 
 
 class _Decoding(NamedTuple):
-    cache: tuple[KeysValues, ...]
+    cache: tuple[Cache, ...]
     sequences: Padded
     finished: jax.Array
 
@@ -89,13 +89,15 @@ def run_padded(
 ) -> Output:
     positions = jax.lax.broadcasted_iota(jnp.int32, batch.tokens.shape, 1)
     hidden = embed(config, weights, batch.tokens)
-    return run_layers(config, weights, hidden, positions, layers=layers, keep=keep)
+    ends = jnp.maximum(batch.lengths - 1, 0)
+    output = run_layers(config, weights, hidden, positions, layers=layers, keep=keep, ends=ends)
+    return Output(hidden_of(config, output.hidden), output.cache)
 
 
 def next_logits(
     config: ModelConfig, weights: Weights, batch: Padded
-) -> tuple[jax.Array, tuple[KeysValues, ...]]:
-    """The logits `[B, V]` that follow each sequence, and each layer's keys and values."""
+) -> tuple[jax.Array, tuple[Cache, ...]]:
+    """The logits `[B, V]` that follow each sequence, and each layer's cache."""
     rows, width = batch.tokens.shape
     last = jnp.arange(rows, dtype=jnp.int32) * width + jnp.maximum(batch.lengths - 1, 0)
     output = run_padded(config, weights, batch, keep=last)
@@ -131,8 +133,8 @@ def continue_padded(
         picked = pick([sampling], keys, lengths, logits)
         grown = jnp.where(state.finished, lengths, lengths + 1)
         ends = (picked[:, None] == stops[None]).any(1) | (grown == batch.lengths + max_tokens)
-        longer = Padded(tokens.at[rows, lengths].set(picked, mode="drop"), grown)
-        return _Decoding(state.cache, longer, state.finished | ends)
+        extended = Padded(tokens.at[rows, lengths].set(picked, mode="drop"), grown)
+        return _Decoding(state.cache, extended, state.finished | ends)
 
     def step(state: _Decoding) -> _Decoding:
         newest = jnp.maximum(state.sequences.lengths - 1, 0)[:, None]
@@ -141,7 +143,9 @@ def continue_padded(
         logits = readout(config, weights, output.hidden)[:, 0]
         return extend(state._replace(cache=output.cache), logits)
 
-    cache = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, max_tokens), (0, 0))), cache)
+    longer = partial(jnp.pad, pad_width=((0, 0), (0, 0), (0, max_tokens), (0, 0)))
+    pairs = zip(config.kinds, cache, strict=True)
+    cache = tuple(jax.tree.map(longer, own) if kind.attends else own for kind, own in pairs)
     roomy = batch._replace(tokens=jnp.pad(batch.tokens, ((0, 0), (0, max_tokens))))
     first = extend(_Decoding(cache, roomy, batch.lengths == 0), logits)
     tokens, ends = jax.lax.while_loop(lambda state: ~state.finished.all(), step, first).sequences

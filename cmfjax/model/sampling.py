@@ -4,9 +4,11 @@ Each stage is a program of its own, which leaves the rows that do not use it as 
 stage runs only when some row needs it, and no row's settings can change another's token.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import partial
+from itertools import product
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +26,21 @@ _HOTTEST = 1e30
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature, then top-k (0 for no limit), then top-p. Temperature 0 is greedy."""
+    """Temperature, then top-k (0 for no limit), then top-p and min-p. Temperature 0 is greedy."""
 
     temperature: float = 0.7
-    top_k: int = 40
-    top_p: float = 0.9
+    top_k: int = 0
+    top_p: float = 1.0
     repetition_penalty: float | None = None
     """Above 1, it comes first and lowers each token of the prompt and of the reply so far."""
+    min_p: float = 0.0
+    """The least share of the likeliest token's probability."""
 
     def __post_init__(self) -> None:
         if not (self.temperature >= 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
             raise InputError(f"{self} needs temperature >= 0, top_k >= 0 and top_p in (0, 1]")
+        if not 0 <= self.min_p <= 1:
+            raise InputError(f"min_p must lie between 0 and 1, not {self.min_p}")
         if self.repetition_penalty is not None and not self.repetition_penalty > 0:
             raise InputError(f"repetition_penalty must be positive, not {self.repetition_penalty}")
 
@@ -44,6 +50,17 @@ class Sampling:
 
 
 GREEDY = Sampling(temperature=0.0)
+
+
+def recommended(generation: Mapping[str, Any]) -> Sampling:
+    """From a model's `generation_config.json`. It has no cut that the model does not name."""
+    named = {
+        field.name: generation[field.name] for field in fields(Sampling) if field.name in generation
+    }
+    usual = {"temperature": 1.0} if generation.get("do_sample") else {}
+    greedy = {"temperature": 0.0} if generation.get("do_sample") is False else {}
+    settings: dict[str, Any] = usual | named | greedy
+    return Sampling(**settings)
 
 
 def check_request(new_tokens: int, sampling: Sampling, key: jax.Array | None) -> None:
@@ -82,12 +99,14 @@ def pick(
     top_k = np.array([min(s.top_k or vocab, vocab) for s in settings], np.float32)
     temperature = np.array([min(s.temperature, _HOTTEST) for s in settings], np.float32)
     top_p = np.array([s.top_p for s in settings], np.float32)
-    for short in (True, False):
-        # A temperature that float32 cannot hold is greedy.
-        rows = (temperature >= np.finfo(np.float32).tiny) & ((top_k <= _SHORTLIST) == short)
-        if rows.any():
-            limits = np.where(rows, temperature, 1), top_k, top_p
-            tokens = _draw(short, rows, *limits, keys, positions, logits, tokens)
+    min_p = np.array([s.min_p for s in settings], np.float32)
+    # A temperature that float32 cannot hold is greedy.
+    draws = temperature >= np.finfo(np.float32).tiny
+    is_short, is_cut = top_k <= _SHORTLIST, (top_k < vocab) | (top_p < 1)
+    for short, cut in product((True, False), repeat=2):
+        if (rows := draws & (is_short == short) & (is_cut == cut)).any():
+            limits = np.where(rows, temperature, 1), top_k, top_p, min_p
+            tokens = _draw(short, cut, rows, *limits, keys, positions, logits, tokens)
     return tokens
 
 
@@ -98,13 +117,15 @@ def _greedy(logits: jax.Array) -> jax.Array:
     return jnp.where(logits < logits.max(1, keepdims=True), jnp.inf, ids).min(1).astype(jnp.int32)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1))
 def _draw(
     short: bool,
+    cut: bool,
     rows: jax.Array,
     temperature: jax.Array,
     top_k: jax.Array,
     top_p: jax.Array,
+    min_p: jax.Array,
     keys: jax.Array,
     positions: jax.Array,
     logits: jax.Array,
@@ -115,10 +136,12 @@ def _draw(
         logits, ids = lax.top_k(logits, min(_SHORTLIST, logits.shape[1]))
     gaps = logits.max(1, keepdims=True) - logits
     scores = -gaps / _column(temperature)
-    kept = _nearest(gaps, jnp.ones_like(gaps), _column(top_k))
-    shares = jnp.where(kept, jnp.exp(scores), 0)
-    top = _nearest(gaps, shares, _column(top_p) * shares.sum(1, keepdims=True))
-    kept &= top | (_column(top_p) == 1)
+    kept = scores >= jnp.log(_column(min_p))
+    if cut:
+        within = _nearest(gaps, jnp.ones_like(gaps), _column(top_k))
+        shares = jnp.where(within, jnp.exp(scores), 0)
+        top = _nearest(gaps, shares, _column(top_p) * shares.sum(1, keepdims=True))
+        kept &= within & (top | (_column(top_p) == 1))
 
     def draw(words: jax.Array, position: jax.Array, scores: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(words, impl="threefry2x32")

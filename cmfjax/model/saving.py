@@ -17,8 +17,9 @@ from cmfjax.errors import InputError
 from cmfjax.model.loading import Model
 from cmfjax.model.nn import layout
 from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.names import SCALE, tensor_names
 from cmfjax.model.nn.resonance import Resonance
-from cmfjax.model.nn.weights import Ffn, Layer, Weights
+from cmfjax.model.nn.weights import Attention, Ffn, Layer, Weights
 
 Named = Iterator[tuple[str, Callable[[], Any]]]
 """Each tensor's name, and what makes its vector or its linear layer, one at a time."""
@@ -56,10 +57,13 @@ def save(model: Model, output: StrPath, *, like: StrPath, overwrite: bool = Fals
         key: source.header[key] for key in ("arch", "tokenizer_config") if key in source.header
     }
     header |= {"quant_type": "F32", "provenance": (source.header.get("provenance") or {}) | origin}
+    tensors = [cmf.Tensor(name, "f32", partial(values, name)) for name in names if name in makers]
+    if layout.SENTENCEPIECE in source.tensors:
+        tensors.append(cmf.Tensor(layout.SENTENCEPIECE, "u8", source.raw(layout.SENTENCEPIECE)))
     cmf.write(
         output,
         header,
-        [cmf.Tensor(name, "f32", partial(values, name)) for name in names if name in makers],
+        tensors,
         vocab=source.vocab or model.frame.tokenizer_json,
         genome_id=Path(output).stem,
         overwrite=overwrite,
@@ -96,25 +100,21 @@ def _layer(config: ModelConfig, prefix: str, layer: Layer) -> Named:
         "post_attention_layernorm": layer.attention_out_norm if sandwiched else layer.ffn_norm,
         "pre_feedforward_layernorm": layer.ffn_norm if sandwiched else None,
         "post_feedforward_layernorm": layer.ffn_out_norm,
-        "self_attn.q_proj": attention.q,
-        "self_attn.k_proj": attention.k,
-        "self_attn.v_proj": attention.v,
-        "self_attn.o_proj": attention.out,
-        "self_attn.q_norm": attention.q_norm,
-        "self_attn.k_norm": attention.k_norm,
     }
     yield from _given(prefix, {f"{name}.weight": part for name, part in weights.items()})
-    if attention.qkv_bias is not None:
+    yield from _given(prefix, _fields(attention) | {SCALE: layer.scale})
+    yield from _given(prefix, _fields(layer.token) if layer.token else {})
+    if isinstance(attention, Attention) and attention.qkv_bias is not None:
         ends = np.cumsum([config.heads, config.kv_heads]) * config.head_dim
         biases = zip("qkv", np.split(np.asarray(attention.qkv_bias), ends), strict=True)
         yield from _given(prefix, {f"self_attn.{x}_proj.bias": bias for x, bias in biases})
     if isinstance(moe := layer.ffn, Ffn):
-        yield from _given(f"{prefix}mlp.", _ffn(moe))
+        yield from _given(f"{prefix}mlp.", _fields(moe))
         return
     assert config.moe is not None
     if len(jax.tree.leaves(moe.experts)[0]) != config.moe.experts or moe.admitted is not None:
         raise InputError("to save a model, load it with growth='off' and task='none'")
-    each, shared = _ffn(moe.experts), {"shared_expert_gate.weight": moe.shared_gate}
+    each, shared = _fields(moe.experts), {"shared_expert_gate.weight": moe.shared_gate}
     if isinstance(router := moe.router, Resonance):
         each |= {
             "desc.mu": router.means,
@@ -124,10 +124,10 @@ def _layer(config: ModelConfig, prefix: str, layer: Layer) -> Named:
     else:
         shared["gate.weight"] = router
     yield from _given(f"{prefix}mlp.", shared)
-    yield from _given(f"{prefix}mlp.shared_expert.", _ffn(moe.shared) if moe.shared else {})
+    yield from _given(f"{prefix}mlp.shared_expert.", _fields(moe.shared) if moe.shared else {})
     for index in range(config.moe.experts):
         yield from _given(f"{prefix}mlp.experts.{index}.", each, index)
 
 
-def _ffn(ffn: Ffn) -> dict[str, Any]:
-    return {f"{part}_proj.weight": getattr(ffn, part) for part in ("gate", "up", "down")}
+def _fields(part: object) -> dict[str, Any]:
+    return {name: getattr(part, field) for field, name in tensor_names(type(part)).items()}

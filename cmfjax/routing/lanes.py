@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -15,32 +16,33 @@ from cmfjax.cmf.versions import current_id
 from cmfjax.data.conversations import (
     Conversation,
     Request,
-    as_conversation,
     last_text,
     user_turns,
-    with_text,
 )
 from cmfjax.engine import generation
-from cmfjax.engine.schemas import SCHEMA_TOKENS, Constraint
+from cmfjax.engine.schemas import SCHEMA_TOKENS, Constraint, Voice
 from cmfjax.errors import InputError
 from cmfjax.model import Model
-from cmfjax.model.chat.habits import Habits
+from cmfjax.model.chat.demands import NO_DEMANDS, Demands
 from cmfjax.model.hf.chat_files import recommended_sampling
 from cmfjax.model.loading import Loader
 from cmfjax.model.nn.forward import check_prompts
-from cmfjax.model.sampling import GREEDY, Sampling, check_request
+from cmfjax.model.sampling import GREEDY, Sampling, check_request, recommended
 from cmfjax.model.settings import Settings
 from cmfjax.routing.context import ContextRule
 from cmfjax.routing.features import Features, Readings
 from cmfjax.routing.follow_ups import follow, stored_rules
+from cmfjax.routing.jobs import honoured, make_job
 from cmfjax.routing.labels.skill import LabelSkill
 from cmfjax.routing.labels.step import LabelStep
 from cmfjax.routing.legacy import decide_legacy
-from cmfjax.routing.lookup.step import LookupStep, generation_text, key_first_records, stored_answer
+from cmfjax.routing.lookup.step import LookupStep, key_first_records
 from cmfjax.routing.policy import Decision, Policy
 from cmfjax.routing.replies import Job, Reply, ReplyStream
 
 _USUAL_TOKENS = 128
+Asked: TypeAlias = Sampling | Json | None
+"""A way to sample; or some of its fields, with the model's own for the others."""
 
 
 class Lanes:
@@ -173,20 +175,13 @@ class Lanes:
         pairs = zip(decisions, prompts, strict=True)
         return [self._context.enforce(*pair, self.follow_ups, read, pick) for pair in pairs]
 
-    def job(self, request: Request, decision: Decision) -> Job:
+    def job(self, request: Request, decision: Decision, demands: Demands = NO_DEMANDS) -> Job:
         """The lane that runs a routed request, the exact ids that it runs, and how to read them."""
-        lane = None if decision.lookup or decision.choice else decision.skill
-        frame = self._loader.frame_of(lane)
-        request = with_text(request, generation_text(decision, last_text(request)))
-        if self.drop_unseen and frame.habits:
-            request = frame.habits.trimmed(as_conversation(request))
-        answer = (
-            decision.choice.label if decision.skill and decision.choice else stored_answer(decision)
-        )
-        if decision.skill is None and not decision.pinned:
-            answer = self.otherwise
-        ids = frame.encode_prompt(request) if answer is None else []
-        return Job(decision, lane, frame, request, ids, answer)
+        return make_job(self._loader, request, decision, demands, self.drop_unseen, self.otherwise)
+
+    def honoured(self, decision: Decision, demands: Demands) -> Decision:
+        """The decision that `job` will follow."""
+        return honoured(self._loader, decision, demands)
 
     def run(
         self,
@@ -195,7 +190,7 @@ class Lanes:
         *,
         route: str = "auto",
         history: Sequence[Sequence[str]] | None = None,
-        sampling: Sampling | None = GREEDY,
+        sampling: Asked = GREEDY,
         key: jax.Array | None = None,
         schema: Json | None = None,
         rows: int | None = None,
@@ -209,8 +204,9 @@ class Lanes:
         Replies follow the JSON `schema`, if there is one. `rows` is as in `cmfjax.model.generate`.
         """
         prompts = _listed(prompts)
-        jobs = [*map(self.job, prompts, self.decide(prompts, route, progress, history=history))]
-        asked = self._requests(jobs, max_tokens, sampling, key, schema)
+        decisions = self.decide(prompts, route, progress, history=history)
+        jobs = [*map(partial(self.job, demands=Demands(schema)), prompts, decisions)]
+        asked = self._requests(jobs, max_tokens, sampling, key)
         requests = [*asked.values()]
         replies = generation.replies(self._models(requests), requests, rows, progress)
         generated = dict(zip(asked, replies, strict=True))
@@ -222,14 +218,14 @@ class Lanes:
         max_tokens: int | None = None,
         *,
         route: str = "auto",
-        sampling: Sampling | None = GREEDY,
+        sampling: Asked = GREEDY,
         key: jax.Array | None = None,
         schema: Json | None = None,
         rows: int = engine.ONE_USER_ROWS,
     ) -> tuple[Decision, ReplyStream]:
         """Route one prompt, and answer it piece by piece, as `run` does with as many `rows`."""
-        job = self.job(prompt, self.decide([prompt], route)[0])
-        requests = [*self._requests([job], max_tokens, sampling, key, schema).values()]
+        job = self.job(prompt, self.decide([prompt], route)[0], Demands(schema))
+        requests = [*self._requests([job], max_tokens, sampling, key).values()]
         tokens = generation.run(self._models(requests), requests, rows)
         return job.decision, ReplyStream(job, (token.id for token in tokens))
 
@@ -249,67 +245,52 @@ class Lanes:
         check_prompts(self.config, [request.ids for request in requests], steps + 1)
         return generation.logits(self._models(requests), requests, rows)
 
-    def sampling_for(self, lane: str | None, asked: Sampling | None) -> Sampling:
-        """`asked`, or else greedy for a skill and the usual sampling for the backbone.
+    def sampling_for(self, lane: str | None, asked: Asked) -> Sampling:
+        """With nothing `asked`, greedy for a skill and the model's own sampling for the backbone.
 
-        Sampling that names no repetition penalty gets the one that the model came with.
+        A dictionary changes some of the model's settings. A `Sampling` takes only its penalty.
         """
-        chosen = asked or (Sampling() if lane is None else GREEDY)
-        if chosen.temperature == 0 or chosen.repetition_penalty is not None:
-            return chosen
-        penalty = recommended_sampling(self.file).get("repetition_penalty")
-        return replace(chosen, repetition_penalty=penalty)
+        usual = recommended(recommended_sampling(self.file))
+        if not asked:
+            return usual if lane is None else GREEDY
+        if isinstance(asked, Sampling):
+            asked = {name: value for name, value in vars(asked).items() if value is not None}
+        if asked.get("temperature") == 0:
+            return Sampling(**asked)
+        return replace(usual, **{"temperature": usual.temperature or 1.0, **asked})
 
     def _models(self, requests: Sequence[engine.Request]) -> dict[str | None, Model]:
         return {request.lane: self.lane(request.lane) for request in requests}
 
     def request(
-        self,
-        job: Job,
-        max_tokens: int | None,
-        sampling: Sampling | None,
-        key: Sequence[int],
-        schema: Json | None,
-        context: int,
-    ) -> engine.Request | None:
-        """What the engine runs for `job`. None if its answer is stored."""
-        if job.stored_answer is not None:
-            if schema is not None:
-                target = job.decision.target
-                giver = target if job.decision.skill else "--otherwise"
-                raise InputError(f"{giver} gives stored answers, which cannot follow a schema")
-            return None
-        habits = job.frame.habits or Habits()
-        usual = SCHEMA_TOKENS if habits.is_structured else _USUAL_TOKENS
-        usual = max(min(usual, context - len(job.ids)), 1)
-        # Asking for the lane loads it, which the server's routing thread must not wait for.
-        is_held = schema is not None or habits.schema is not None
+        self, job: Job, max_tokens: int, sampling: Asked, key: Sequence[int]
+    ) -> engine.Request:
+        """What the engine runs for a `job` whose answer is not stored."""
         return engine.Request(
             job.ids,
-            usual if max_tokens is None else max_tokens,
+            max_tokens,
             job.lane,
             job.frame.stop_ids,
             self.sampling_for(job.lane, sampling),
             key,
-            Constraint.of(self.lane(job.lane), job.request, schema) if is_held else None,
+            Constraint.of(Voice(self.config, job.frame), job.request, job.demands),
         )
 
     def _requests(
-        self,
-        jobs: Sequence[Job],
-        max_tokens: int | None,
-        sampling: Sampling | None,
-        key: jax.Array | None,
-        schema: Json | None,
+        self, jobs: Sequence[Job], max_tokens: int | None, sampling: Asked, key: jax.Array | None
     ) -> dict[int, engine.Request]:
         """By the index of their jobs."""
         prompts = [job.ids if job.stored_answer is None else [0] for job in jobs]
         check_prompts(self.config, prompts, 1 if max_tokens is None else max_tokens)
-        keys, context, found = generation.keys_for(key, len(jobs)), self.config.max_positions, {}
+        keys, found = generation.keys_for(key, len(jobs)), {}
         for index, job in enumerate(jobs):
-            if request := self.request(job, max_tokens, sampling, keys[index], schema, context):
-                check_request(request.max_tokens, request.sampling, key)
-                found[index] = request
+            if job.stored_answer is None:
+                is_structured = job.frame.habits and job.frame.habits.is_structured
+                room = self.config.max_positions - len(job.ids)
+                usual = min(SCHEMA_TOKENS if is_structured else _USUAL_TOKENS, room)
+                tokens = usual if max_tokens is None else max_tokens
+                found[index] = self.request(job, tokens, sampling, keys[index])
+                check_request(tokens, found[index].sampling, key)
         return found
 
 

@@ -48,14 +48,13 @@ def mean_states(
     """
     check_prompts(backbone.config, [ids or [0] for ids in sequences])
     pending = [index for index, ids in enumerate(sequences) if len(ids) > start]
-    means = {
-        layer: np.zeros((len(sequences), backbone.config.hidden), np.float32) for layer in layers
-    }
+    width = backbone.config.hidden
+    means = {layer: np.zeros((len(sequences), width), np.float32) for layer in layers}
     found = read(backbone, [sequences[index] for index in pending], layers, [start] * len(pending))
     for done, (place, by_layer) in enumerate(found, len(sequences) - len(pending) + 1):
         for layer, states in by_layer.items():
             with np.errstate(invalid="ignore", over="ignore"):
-                means[layer][pending[place]] = states.mean(0, dtype=np.float64)
+                means[layer][pending[place]] = states[:, :width].mean(0, dtype=np.float64)
         progress("Reading prompts for the router", done, len(sequences))
     return means
 

@@ -12,7 +12,7 @@ from cmfjax.data import traffic
 from cmfjax.data.answers import with_calls
 from cmfjax.data.conversations import last_text
 from cmfjax.routing import Decision, Reply
-from cmfjax.server import protocol, responses
+from cmfjax.server import protocol, writers
 from cmfjax.server.dispatcher import Dispatcher
 from cmfjax.server.fallback import Fallback, answer_in
 from cmfjax.server.metrics import Metrics
@@ -43,7 +43,10 @@ class Answering:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-        order = replace(body.to_order(emit, route), hands_over=hands_over, on_route=emit)
+        vocabulary = self._services.dispatcher.served.lanes.frame.vocabulary
+        order = replace(
+            body.to_order(emit, route, vocabulary), hands_over=hands_over, on_route=emit
+        )
         self.entry.prompt, self._cancel = last_text(order.request), order.cancelled.set
         self._services.dispatcher.submit(order)
 
@@ -58,7 +61,7 @@ class Answering:
         return event
 
     async def own_parts(
-        self, writer: responses.CompletionWriter, body: protocol.Body
+        self, writer: writers.CompletionWriter, body: protocol.Body
     ) -> AsyncGenerator[Json]:
         deltas = []
         if body.stream:
@@ -81,7 +84,7 @@ class Answering:
     async def fallback_parts(self, path: str, model: str, why: Decision) -> AsyncGenerator[Json]:
         fallback, parts = self._services.fallback, list[Json]()
         assert fallback is not None
-        route = responses.route(why) | {"target": "fallback", "model": fallback.remote.model}
+        route = writers.route(why) | {"target": "fallback", "model": fallback.remote.model}
         route |= dict.fromkeys(route.keys() & {"confidence", "label", "labels"})
         async with aclosing(fallback.parts(path, self.entry.request)) as arriving:
             async for part in arriving:

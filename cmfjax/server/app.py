@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import hmac
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import ExitStack
@@ -19,37 +18,37 @@ from starlette.types import Receive, Scope, Send
 
 from cmfjax._io.files import Json, finite_json
 from cmfjax.cmf.versions import current_id, first_version
+from cmfjax.data.messages import check_nesting
 from cmfjax.data.traffic import Feedback
 from cmfjax.errors import CmfjaxError, InputError
 from cmfjax.routing import Decision, Lanes, Reply
 from cmfjax.routing.labelling import label_of, label_skills
-from cmfjax.server import protocol, responses
+from cmfjax.server import protocol, responses, writers
+from cmfjax.server.access import Access
 from cmfjax.server.answering import Answering, Services
 from cmfjax.server.errors import error_of
 from cmfjax.server.traffic import Entry
 
-_LABELS_A_TURN, _OBJECT = 8, TypeAdapter(Json)
+_LABELS_A_TURN, _BODY_SECONDS, _OBJECT = 8, 15, TypeAdapter(Json)
 Result = TypeVar("Result")
 
 
-def create_app(
-    services: Services, name: str, api_key: str | None, max_body_bytes: int
-) -> Starlette:
+def create_app(services: Services, name: str, access: Access, max_body_bytes: int) -> Starlette:
     """`name` is the model that routes by itself. Those that pin a lane are `name:LANE`."""
-    api = _Api(services, name, api_key, max_body_bytes)
+    api = _Api(services, name, access, max_body_bytes)
 
-    def post(
-        path: str, body: type[protocol.Body], writer: type[responses.CompletionWriter]
-    ) -> Route:
+    def post(path: str, body: type[protocol.Body], writer: type[writers.CompletionWriter]) -> Route:
         return Route(f"/v1{path}", partial(api.answer, path, body, writer), methods=["POST"])
 
     routes = [
-        post("/chat/completions", protocol.ChatBody, responses.ChatWriter),
-        post("/completions", protocol.CompletionBody, responses.CompletionWriter),
+        post("/chat/completions", protocol.ChatBody, writers.ChatWriter),
+        post("/responses", protocol.ChatBody, writers.ChatWriter),
+        post("/completions", protocol.CompletionBody, writers.CompletionWriter),
         Route("/v1/route", api.route, methods=["POST"]),
         Route("/v1/classify", api.classify, methods=["POST"]),
         Route("/v1/feedback", api.feedback, methods=["POST"]),
         Route("/v1/models", api.models),
+        Route("/v1/models/{name:path}", api.model),
         Route("/healthz", api.health),
         Route("/metrics", api.metrics),
     ]
@@ -61,14 +60,23 @@ class _Events(StreamingResponse):
     """Server-sent events. However the response ends, its request is finished."""
 
     def __init__(self, first: Json, rest: AsyncGenerator[Json], answering: Answering) -> None:
+        is_named = "sequence_number" in first
+
+        def line(event: Json) -> str:
+            return (
+                f"event: {event.get('type')}\n" * is_named
+                + f"data: {json.dumps(finite_json(event))}\n\n"
+            )
+
         async def lines() -> AsyncIterator[str]:
-            yield f"data: {json.dumps(first)}\n\n"
+            yield line(first)
             try:
                 async for chunk in rest:
-                    yield f"data: {json.dumps(chunk)}\n\n"
+                    yield line(chunk)
             except Exception as error:  # the status has been sent, so this goes into the stream
-                yield f"data: {json.dumps(error_of(error)[1])}\n\n"
-            yield "data: [DONE]\n\n"
+                body = error_of(error)[1]
+                yield line(body | body["error"] | {"type": "error"} if is_named else body)
+            yield "" if is_named else "data: [DONE]\n\n"
 
         super().__init__(
             lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
@@ -84,11 +92,9 @@ class _Events(StreamingResponse):
 
 
 class _Api:
-    def __init__(
-        self, services: Services, name: str, api_key: str | None, max_body_bytes: int
-    ) -> None:
+    def __init__(self, services: Services, name: str, access: Access, max_body_bytes: int) -> None:
         self._services, self.dispatcher, self.name = services, services.dispatcher, name
-        self._key, self._max_body = api_key, max_body_bytes
+        self._access, self._max_body = access, max_body_bytes
 
     async def refuse(self, request: Request, error: Exception) -> Response:
         status, body = error_of(error)
@@ -100,14 +106,16 @@ class _Api:
         return JSONResponse({"status": "ok"} | ({"warning": warning} if warning else {}))
 
     async def models(self, request: Request) -> Response:
-        self._authorise(request)
-        listed = [
-            {"id": n, "object": "model", "created": 0, "owned_by": "cmfjax"} for n in self._routes()
-        ]
-        return JSONResponse({"object": "list", "data": listed})
+        self._access.check(request)
+        return JSONResponse({"object": "list", "data": [*map(writers.model, self._routes())]})
+
+    async def model(self, request: Request) -> Response:
+        self._access.check(request)
+        self._route_of(name := request.path_params["name"])
+        return JSONResponse(writers.model(name))
 
     async def metrics(self, request: Request) -> Response:
-        self._authorise(request)
+        self._access.check(request)
         lanes = self.dispatcher.served.lanes
         skills = [first_version(lanes.file, name) for name in lanes.policy.candidates]
         text = self._services.metrics.text(skills)
@@ -117,14 +125,18 @@ class _Api:
         self,
         path: str,
         shape: type[protocol.Body],
-        writing: type[responses.CompletionWriter],
+        writing: type[writers.CompletionWriter],
         request: Request,
     ) -> Response:
-        self._authorise(request)
+        self._access.check(request)
         data = await self._read(request)
-        sent = finite_json(_OBJECT.validate_json(data))
+        check_nesting(asked := _OBJECT.validate_json(data), "the body")
+        sent, prefix = finite_json(asked), writing.prefix
+        if is_translated := path == "/responses":
+            path, sent, prefix = "/chat/completions", responses.chat_body(sent), "resp"
+            data = json.dumps(sent).encode()
         model = str(sent.get("model") or self.name)
-        route, entry = self._route_of(model), Entry(responses.new_id(writing.prefix), sent)
+        route, entry = self._route_of(model), Entry(writers.new_id(prefix), sent)
         answering = Answering(self._services, entry)
         hands_over = route == "auto" and self._services.fallback is not None
 
@@ -143,6 +155,7 @@ class _Api:
             else:
                 assert isinstance(first, Reply)
                 parts = answering.fallback_parts(path, model, first.decision)
+            parts = responses.translated(parts, asked) if is_translated else parts
             return await anext(parts), parts
 
         with ExitStack() as ending:
@@ -155,16 +168,16 @@ class _Api:
             return JSONResponse(finite_json(first))
 
     async def route(self, request: Request) -> Response:
-        self._authorise(request)
+        self._access.check(request)
         body = protocol.RouteBody.model_validate_json(await self._read(request))
         with ExitStack() as ending:
             answering = self._ask_route(body, self._route_of(body.model or self.name), ending)
             reply = await _unless_gone(request, answering.receive())
             assert isinstance(reply, Reply)
-            return JSONResponse(responses.route(reply.decision))
+            return JSONResponse(writers.route(reply.decision))
 
     async def feedback(self, request: Request) -> Response:
-        self._authorise(request)
+        self._access.check(request)
         said = Feedback.model_validate_json(await self._read(request))
         if (log := self._services.log) is None:
             raise InputError("feedback is kept in the log, so start the server with --log")
@@ -179,7 +192,7 @@ class _Api:
         return JSONResponse({"object": "feedback", "id": said.id})
 
     async def classify(self, request: Request) -> Response:
-        self._authorise(request)
+        self._access.check(request)
         body = protocol.ClassifyBody.model_validate_json(await self._read(request))
         while True:
             served = self.dispatcher.served
@@ -216,7 +229,7 @@ class _Api:
         return found
 
     def _ask_route(self, body: protocol.RouteBody, route: str, ending: ExitStack) -> Answering:
-        entry = Entry(responses.new_id("route"), body.model_dump(exclude_none=True))
+        entry = Entry(writers.new_id("route"), body.model_dump(exclude_none=True))
         answering = Answering(self._services, entry)
         ending.callback(answering.finish)
         answering.submit(body, route)
@@ -238,17 +251,18 @@ class _Api:
         lanes = ("backbone", *(name for name in file.skills if current_id(file, name) in active))
         return {self.name: "auto"} | {f"{self.name}:{lane}": lane for lane in lanes}
 
-    def _authorise(self, request: Request) -> None:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if self._key and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
-            raise HTTPException(401, "the API key is missing or wrong")
-
     async def _read(self, request: Request) -> bytes:
         body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > self._max_body:
-                raise HTTPException(413, f"the body is larger than {self._max_body} bytes")
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > self._max_body:
+                        raise HTTPException(413, f"the body is larger than {self._max_body} bytes")
+        except TimeoutError:
+            raise HTTPException(
+                408, f"the body did not arrive in {_BODY_SECONDS} seconds"
+            ) from None
         return bytes(body)
 
 

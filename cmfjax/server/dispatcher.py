@@ -13,15 +13,15 @@ from dataclasses import replace
 import numpy as np
 
 from cmfjax import engine
-from cmfjax.data.conversations import Request, last_text, user_turns
+from cmfjax.data.conversations import Request, as_conversation, last_text, user_turns
 from cmfjax.engine.generation import keys_for
 from cmfjax.errors import CmfjaxError, InputError
-from cmfjax.model import Sampling
 from cmfjax.routing import Decision, Reply
-from cmfjax.server.sequences import Delta, Event, Order, Routing, Sequence
+from cmfjax.server.sequences import Event, Order, Routing, Sequence
 from cmfjax.server.served import Served
 
 _log = logging.getLogger("cmfjax.server")
+_MOST_CHARACTERS_A_TOKEN = 32
 
 
 class BusyError(CmfjaxError):
@@ -161,6 +161,7 @@ class Dispatcher:
             return None
         for order, decision, shadow in zip(orders, decisions, shadows, strict=True):
             try:
+                decision = lanes.honoured(decision, order.demands)
                 order.on_route(Routing(lanes, decision, shadow.target if shadow else None))
                 self._prepare(served, order, decision)
             except Exception as error:
@@ -168,29 +169,45 @@ class Dispatcher:
         return None
 
     def _prepare(self, served: Served, order: Order, decision: Decision) -> None:
-        if order.max_tokens == 0 or (order.hands_over and decision.skill is None):
+        if order.routes_only or (order.hands_over and decision.skill is None):
             return self._end(order, Reply("", decision))
-        job = served.lanes.job(order.request, decision)
-        if order.raw and job.lane is None and job.stored_answer is None:
-            job = replace(job, ids=job.frame.with_bos(job.frame.encode(str(order.request))))
-        sampling = Sampling(**order.sampling) if order.sampling else None
-        request = served.lanes.request(
-            job, order.max_tokens, sampling, _key(order), order.schema, served.shapes.context
-        )
-        if request is None:
+        is_untaken = decision.skill is None and not decision.pinned
+        if not (served.lanes.otherwise if is_untaken else decision.choice):
+            _check_size(served, order.request)
+        job = served.lanes.job(order.request, decision, order.demands)
+        if order.ids and job.stored_answer is None and (job.lane is None or order.echo):
+            job = replace(job, ids=[*order.ids])
+        sequence = Sequence(order, job, served.lanes.config)
+        if job.stored_answer is not None:
             order.emit(decision)
-            order.emit(Delta(job.stored_answer or "", "", None))
-            return self._end(order, job.reply())
-        request, sequence = replace(request, top_logprobs=order.top_logprobs), Sequence(order, job)
+            return self._end(order, sequence.stored())
+        asked = served.longest - len(job.ids) if order.max_tokens is None else order.max_tokens
+        request = replace(
+            served.lanes.request(job, max(asked, 1), order.sampling, _key(order)),
+            top_logprobs=order.top_logprobs,
+            scores_prompt=order.demands.scores_prompt,
+            salt=order.salt,
+        )
         with self._changed:
             self._routed.append((served, request, sequence))
         return None
+
+
+def _check_size(served: Served, request: Request) -> None:
+    """Framing and tokenising a large request would hold up those behind it."""
+    whole, limit = as_conversation(request), served.shapes.context
+    size = sum(len(message.content) for message in whole.messages)
+    if size > _MOST_CHARACTERS_A_TOKEN * limit:
+        raise InputError(
+            f"the messages have {size} characters, but the server's limit is {limit} tokens"
+        )
 
 
 def _check_length(served: Served, request: Request) -> None:
     """Before routing, which would otherwise run the backbone on a message of any length."""
     if served.decides_by_encoder:
         return
+    _check_size(served, request)
     limit = served.shapes.context
     for text in (*user_turns(request), last_text(request)):
         if (length := len(served.lanes.frame.encode_plain(text))) > limit:

@@ -16,6 +16,7 @@ from cmfjax._io.files import explain_os_errors
 from cmfjax._io.remote import Remote
 from cmfjax.errors import FormatError, InputError
 from cmfjax.routing import Lanes
+from cmfjax.server.access import Access
 from cmfjax.server.answering import Services
 from cmfjax.server.app import create_app
 from cmfjax.server.dispatcher import Dispatcher, answer_alone
@@ -26,6 +27,7 @@ from cmfjax.server.served import Served
 from cmfjax.server.traffic import TrafficLog
 
 _log = logging.getLogger("cmfjax.server")
+_DRAIN_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class ServeConfig:
     packed: bool = False
     drop_unseen: bool = False
     max_requests: int = 64
-    max_context: int = 2048
+    max_context: int = 4096
     max_body_bytes: int = 1 << 20
     log: Path | None = None
     shadow: bool = False
@@ -75,7 +77,11 @@ def load(config: ServeConfig, earlier: Served | None = None) -> Served:
     orders = []
     if served.decides_by_encoder:
         texts = ["a " * (1 << size) for size in range(3, 10)]  # one for each of its shapes
-        orders += [Order(text, _raise_faults, route, 0) for text in texts for route in routes]
+        orders += [
+            Order(text, _raise_faults, route, routes_only=True)
+            for text in texts
+            for route in routes
+        ]
     if not served.only_labels or (earlier and earlier.has_generated):
         orders += [Order("Hello", _raise_faults, route, 2) for route in (*routes, "backbone")]
     answer_alone(Dispatcher(served, len(orders)), *orders)
@@ -124,11 +130,16 @@ def prepared(config: ServeConfig) -> Iterator[tuple[Callable[[], None], uvicorn.
         dispatcher = Dispatcher(load(config), config.max_requests, config.shadow)
         fallback = Fallback(config.fallback, config.fallback_seconds) if config.fallback else None
         services = Services(dispatcher, Metrics(lambda: dispatcher.in_flight), log, fallback)
-        app = create_app(
-            services, config.name or config.file.stem, config.api_key, config.max_body_bytes
-        )
+        access = Access(config.host, config.api_key)
+        app = create_app(services, config.name or config.file.stem, access, config.max_body_bytes)
         server = uvicorn.Server(
-            uvicorn.Config(app, log_config=None, log_level="warning", access_log=False)
+            uvicorn.Config(
+                app,
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                timeout_graceful_shutdown=_DRAIN_SECONDS,
+            )
         )
         # A reloaded file keeps the precision that the first was loaded under.
         watcher = threading.Thread(

@@ -8,7 +8,7 @@ from cmfjax.cmf.encoder import ENCODER, router_layer
 from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.cmf.kinds.labels import reads_encoder
 from cmfjax.engine import Engine, Shapes
-from cmfjax.engine.state import default_budget
+from cmfjax.engine.state import bytes_a_token, default_budget
 from cmfjax.gates.table import other_path_warnings
 from cmfjax.routing import Lanes
 
@@ -34,6 +34,12 @@ class Served:
     def engine(self) -> Engine:
         """It loads the backbone, so only the thread that turns it may ask for it."""
         return Engine(self.lanes.in_service(), self.shapes, self.budget)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of one request, with its reply."""
+        pages = self.budget // (bytes_a_token(self.lanes.config) * self.shapes.page)
+        return min(self.shapes.context, pages * self.shapes.page)
 
     @property
     def has_generated(self) -> bool:

@@ -26,7 +26,7 @@ _BLOCK_BYTES = 1 << 24
 
 @pytree
 class Inputs:
-    """What enters the skill's layers: `hidden` `[rows, window, H]`, laid out as in `Packed`."""
+    """What enters the skill's layers: `hidden` `[rows, window, stream]`, as in `Packed`."""
 
     hidden: jax.Array
     positions: jax.Array
@@ -82,7 +82,7 @@ def freeze(
     progress: Progress = silent,
 ) -> Frozen:
     packed = pack(examples, window)
-    hidden = _mapped_zeros((len(packed), window, backbone.config.hidden))
+    hidden = _mapped_zeros((len(packed), window, backbone.config.stream))
     starts = np.argwhere((packed.positions == 0) & (packed.examples >= 0))
     place_of = {packed.examples[row, start]: (row, start) for row, start in starts}
 

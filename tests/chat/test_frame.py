@@ -1,11 +1,14 @@
 import json
 
+import numpy as np
 import pytest
 
 from cmfjax.data import Conversation
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.model import convert, load
 from cmfjax.model.chat.frames import Frames
+from cmfjax.model.chat.vocabulary import TextStream
+from cmfjax.model.hf.chat_files import read_chat_files
 from cmfjax.routing.phi import phi_spec
 from tests.support import tiny
 from tests.support.templates import SPECIAL, TEMPLATES, WEATHER, call, messages, write_chat_files
@@ -122,7 +125,35 @@ def test_special_tokens_and_a_template_for_tools_survive_conversion(tmp_path):
 def test_a_cut_character_spoils_no_other_streamed_or_whole(tmp_path, kind):
     frame = write_chat_files(tmp_path, TEMPLATES["plain"], kind).named()
     ids = frame.encode_reply("mer 你好🌊")
-    assert "".join(frame.decode_stream(ids)) == "mer 你好🌊"
-    pieces = list(frame.decode_stream(ids[:-3]))
-    assert "".join(pieces) == frame.decode(ids[:-3]) == "mer 你好\ufffd"
-    assert len(pieces) > 3
+    for own, text in ((ids[:-1], "mer 你好🌊"), (ids[:-3], "mer 你好\ufffd")):
+        stream = TextStream(frame.vocabulary)
+        pieces = [*(stream.add([token]) for token in own), stream.add([], final=True)]
+        assert "".join(pieces) == frame.decode(own) == text
+        assert len([*filter(None, pieces)]) > 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_tokens_give_the_same_text_one_by_one_and_after_others(tmp_path, kind):
+    vocabulary = write_chat_files(tmp_path, TEMPLATES["plain"], kind).vocabulary
+    for ids in np.random.default_rng(0).integers(0, 500, (300, 12)).tolist():
+        for before in ([], vocabulary.encode("I drink")):
+            stream = TextStream(vocabulary, before)
+            pieces = [*(stream.add([token]) for token in ids), stream.add([], final=True)]
+            assert vocabulary.decode(before) + "".join(pieces) == vocabulary.decode(before + ids)
+
+
+def test_a_template_that_is_only_in_the_older_file_is_read(tmp_path):
+    write_chat_files(tmp_path, None)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATES["plain"]}))
+    assert "Be kind." in read_chat_files(tmp_path).named().prefix
+
+
+def test_results_keep_their_calls_whatever_their_order_and_ids(tmp_path):
+    ids = {"Oslo": "call_" + "a" * 24, "Rome": "call_" + "b" * 24}
+    calling = {"role": "assistant", "tool_calls": [call(*pair) for pair in ids.items()]}
+    results = [{"role": "tool", "tool_call_id": ids[c], "content": f"in {c}"} for c in ids][::-1]
+    request = Conversation.of([*messages(("user", "?")), calling, *results], [WEATHER])
+    for name in ("plain", "bracketed"):
+        frame = write_chat_files(tmp_path, TEMPLATES[name]).named()
+        text = frame.decode(frame.encode_prompt(request))
+        assert text.index("in Oslo") < text.index("in Rome")

@@ -13,35 +13,9 @@ from cmfjax.errors import InputError
 from cmfjax.gates.checks import answers
 from cmfjax.gates.checks.scorers import ExactMatch, choose_scorer
 from cmfjax.model import Model
-from cmfjax.model.chat.reading import Reader
 from cmfjax.routing import Lanes
 from tests.support import tiny
 from tests.support.templates import TEMPLATES, WEATHER, call, messages, write_chat_files
-
-CALL = '{"name": "f", "arguments": {"a": [1, "}"]}}'
-PARSED = (ToolCall("f", '{"a": [1, "}"]}'),)
-
-
-@pytest.mark.parametrize(
-    ("text", "wanted"),
-    [
-        ("<think>\na < b\n</think>\n\nYes [1].", Answer("Yes [1].", "a < b")),
-        ("<think>never closed </", Answer("", "never closed </")),
-        ("<b>no thinking</b>", Answer("<b>no thinking</b>")),
-        (f"One moment.\n<tool_call>\n{CALL}\n</tool_call>", Answer("One moment.", None, PARSED)),
-        (f"[TOOL_CALLS][{CALL}, {CALL}]", Answer("", None, PARSED * 2)),
-        (CALL.replace("arguments", "parameters"), Answer("", None, PARSED)),
-        (CALL.replace('"f"', '"g"'), Answer(CALL.replace('"f"', '"g"'))),
-        (f"<tool_call>{CALL[:-1]}", Answer(f"<tool_call>{CALL[:-1]}")),
-    ],
-)
-def test_a_reply_is_read_alike_whole_and_streamed(text, wanted):
-    reader = Reader(thinks=True, tools=["f"])
-    assert reader.read(text) == wanted
-    pieces = list(reader.pieces(text))
-    assert "".join(p.text for p in pieces if p.kind == "text") == wanted.text
-    assert "".join(p.text for p in pieces if p.kind == "thinking") == (wanted.thinking or "")
-    assert Reader().read(text) == Answer(text)
 
 
 def test_rows_keep_calls_numbers_and_thinking(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cmfjax.engine import Engine, Request, Shapes, generation, programs
+from cmfjax.engine import Engine, Request, Shapes, generation, programs, scheduler
 from cmfjax.engine.scheduler import Plan
 from cmfjax.engine.state import bytes_a_token, empty_state
 from cmfjax.engine.step import lay_out
@@ -78,14 +78,30 @@ def lanes_and_alone(request, genome, adapted):
 
 
 @settings(max_examples=15, deadline=None)
-@given(arrivals=SCHEDULES, tokens=st.sampled_from([160, 1024]), guesses=st.sampled_from([0, 15]))
-def test_no_schedule_changes_a_bit(lanes_and_alone, arrivals, tokens, guesses):
+@given(
+    arrivals=SCHEDULES,
+    tokens=st.sampled_from([160, 1024]),
+    guesses=st.sampled_from([0, 15]),
+    reserve=st.sampled_from([1, 128]),
+)
+def test_no_schedule_changes_a_bit(lanes_and_alone, arrivals, tokens, guesses, reserve):
     models, alone = lanes_and_alone
-    replies = served(engine_of(models, tokens, guesses=guesses), arrivals)
+    replies = served(engine_of(models, tokens, guesses=guesses, reserve=reserve), arrivals)
     for (_, asked), found in zip(arrivals, replies, strict=True):
         expected = alone(asked.ids, asked.lane, asked.sampling, asked.key)[: asked.max_tokens]
         assert bits(found) == bits(expected)
         assert [t.odds for t in found] == [t.odds if asked.top_logprobs else None for t in expected]
+
+
+def test_a_reply_that_gives_way_goes_on_with_the_same_bits(lanes_and_alone, monkeypatch):
+    (models, alone), gave_way, admit = lanes_and_alone, [], scheduler._admit
+    monkeypatch.setattr(
+        scheduler, "_admit", lambda s: gave_way.append(s.waiting[0].replied) or admit(s)
+    )
+    asked = [Request((5, n), LONGEST, None, (), SAMPLINGS[2], with_logits=True) for n in (6, 7, 8)]
+    replies = served(engine_of(models, 24, reserve=1), [(0, request) for request in asked])
+    expected = (alone(r.ids, None, r.sampling, r.key)[:LONGEST] for r in asked)
+    assert any(gave_way) and [*map(bits, replies)] == [*map(bits, expected)]
 
 
 def test_more_skills_than_slots_take_turns_with_the_same_bits(lanes_and_alone):
@@ -99,9 +115,9 @@ def test_more_skills_than_slots_take_turns_with_the_same_bits(lanes_and_alone):
 def test_the_compiler_keeps_the_barriers_around_each_product(model):
     """Without them, whether a step has slots decides what XLA fuses, and so how it rounds."""
     config, step = model.config, lay_out(Plan(True, ()), Shapes.of(64), [])
-    state = empty_state(config, 8, 8, 1)
+    state = empty_state(config, Shapes.of(64), 8, config.kinds[:1])
     hidden, flow, _ = programs.begin(config, model.weights.embedding, state.tokens, step)
-    layer = programs.LayerKind.of(config, 0), model.weights.layers[0], (), state.layers[0]
+    layer = config.kinds[0], model.weights.layers[0], (), state.layers[0]
     program = programs.layer_program().lower(config, *layer, hidden, flow, 0).compile()
     assert program.as_text().count(" opt-barrier(") >= 2 * 7
 

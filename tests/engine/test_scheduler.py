@@ -113,10 +113,13 @@ ENTRIES = st.builds(
     st.sampled_from([12, 20, 64]),
     st.sampled_from([1, 4, 7]),
     st.sampled_from([0, 3]),
+    st.sampled_from([1, 5, 128]),
 )
-def test_every_reply_is_right_on_any_schedule(arrivals, cancels, pages, rows, guesses):
+def test_every_reply_is_right_on_any_schedule(arrivals, cancels, pages, rows, guesses, reserve):
     arrivals = [(turn, replace(entry, number=n)) for n, (turn, entry) in enumerate(arrivals)]
-    replies, _, _ = serve(arrivals, replace(SHAPES, rows=rows, guesses=guesses), pages, cancels)
+    replies, _, _ = serve(
+        arrivals, replace(SHAPES, rows=rows, guesses=guesses, reserve=reserve), pages, cancels
+    )
     for _, entry in arrivals:
         found, whole = replies[entry.number], expected_reply(entry)
         cancelled = entry.number in {number for _, number in cancels}
@@ -131,6 +134,22 @@ def test_whole_pages_of_a_prefix_are_shared_within_a_lane_and_never_across():
 
     assert prompt_tokens(BACKBONE, 0) == prompt_tokens(BACKBONE, 20) == 11 + 3
     assert {prompt_tokens(lane, 20) for lane in LANES[1:]} == {11 + 11}
+
+
+def test_clients_with_different_salts_share_nothing():
+    def prompt_tokens(*salts):
+        return serve([(0, Entry(n, (1,) * 12, 1, salt=s)) for n, s in enumerate(salts)])[2]
+
+    assert [prompt_tokens("a", salt).prompt_tokens for salt in "ab"] == [11 + 3, 11 + 11]
+
+
+def test_replies_with_no_near_limit_run_side_by_side():
+    arrivals = [(0, Entry(n, (n,), 47)) for n in range(3)]
+    replies, plans, _ = serve(arrivals, replace(SHAPES, guesses=0, reserve=4), pages=12)
+    assert len(plans[0].spans) == 3
+    assert [replies[entry.number] for _, entry in arrivals] == [
+        expected_reply(entry) for _, entry in arrivals
+    ]
 
 
 def test_a_request_waits_for_pages_and_none_overtakes_it():

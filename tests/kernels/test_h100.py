@@ -72,12 +72,12 @@ def weightless(name, layers=None, precision="bf16"):
 def layer_program(model, decodes, rows=None, impl="pallas"):
     """One layer of a step, on a pool of 65,536 tokens."""
     config, shapes = replace(model.config, kernels=impl), Shapes.of(2048, rows)
-    state = jax.eval_shape(partial(empty_state, config, 4096, shapes.page, 1))
+    state = jax.eval_shape(partial(empty_state, config, shapes, 4096, config.kinds[:1]))
     step = lay_out(Plan(decodes, ()), shapes, [])
     hidden, flow, _ = programs.begin.eval_shape(config, model.weights.embedding, state.tokens, step)
 
     def run(layer, pool, hidden, flow):
-        kind = programs.LayerKind.of(config, 0)
+        kind = config.kinds[0]
         return programs.run_layer(config, kind, layer, (), pool, hidden, flow, 0)
 
     with stand_in("lower"):

@@ -163,7 +163,7 @@ def test_a_schema_makes_a_random_model_write_json(client):
     [
         ({"n": 2}, 400, "n: "),
         ({"frequency_penalty": 1}, 400, "frequency_penalty"),
-        ({"extra_body": {"min_p": 0.1}}, 400, "min_p: it is not supported"),
+        ({"extra_body": {"typical_p": 0.1}}, 400, "typical_p: it is not supported"),
         ({"max_tokens": 500}, 400, "limit is 80"),
         ({"model": "other"}, 404, "parcels:backbone"),
         ({"user": "x" * 6000}, 413, "5000 bytes"),

@@ -8,6 +8,7 @@ from cmfjax.errors import InputError
 from cmfjax.model import convert
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 FAMILIES = [
@@ -22,9 +23,9 @@ def require(available, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-def convert_smollm2(path):
+def converted(model, path):
     try:
-        convert(SMOLLM2, path)
+        convert(model, path)
     except InputError as error:
         require(False, str(error))
     return path

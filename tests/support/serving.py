@@ -12,9 +12,8 @@ from cmfjax.server.running import ServeConfig, prepared
 
 @contextmanager
 def serving(path, **settings):
-    config = ServeConfig(
-        path, port=0, api_key="key", watch_seconds=0.05, max_context=80, **settings
-    )
+    settings = {"api_key": "key", "max_context": 80} | settings
+    config = ServeConfig(path, port=0, watch_seconds=0.05, **settings)
     with prepared(config) as (run, server, port):
         thread = threading.Thread(target=run)
         thread.start()

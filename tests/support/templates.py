@@ -122,3 +122,57 @@ def write_chat_files(folder, template, kind="bytes", **tokens):
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return read_chat_files(folder)
+
+
+def _chatml(call, before="", after="", between=""):
+    """A template that lists tools, and writes each call `c` as `call`."""
+    return (
+        "{% if tools %}<|im_start|>{{ tools | map(attribute='function.name') | join(' ') }}"
+        "<|im_end|>{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% if m.tool_calls %}" + before + "{% for t in m.tool_calls %}{% set c = t.function %}"
+        + call + "{{ '' if loop.last else '" + between + "' }}{% endfor %}" + after
+        + "{% endif %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )  # fmt: skip
+
+
+def _quoted(quote, opener, closer):
+    return (
+        "{% macro v(x) %}{% if x is string %}Q{{ x }}Q{% elif x is mapping %}{{ '{' }}"
+        "{% for k, y in x | dictsort %}{{ k }}:{{ v(y) }}{{ '' if loop.last else ',' }}{% endfor %}"
+        "{{ '}' }}{% elif x is sequence %}[{% for y in x %}{{ v(y) }}{{ '' if loop.last else ',' }}"
+        "{% endfor %}]{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
+    ).replace("Q", quote) + _chatml(opener + "call:{{ c.name }}{{ v(c.arguments) }}" + closer)
+
+
+_PYTHON_CALL = (
+    "{{ c.name }}({% for k, x in c.arguments.items() %}{{ k }}=VALUE"
+    "{{ '' if loop.last else ', ' }}{% endfor %})"
+)
+# Each writes calls as the family that it is named after does.
+NOTATIONS = {
+    "qwen3.5": _chatml(
+        "<tool_call>\n<function={{ c.name }}>\n{% for k, x in c.arguments.items() %}"
+        "<parameter={{ k }}>\n{{ x | tojson if x is iterable and x is not string else x }}"
+        "\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        between="\\n",
+    ),
+    "lfm2": _chatml(
+        _PYTHON_CALL.replace("VALUE", """{{ "'" ~ x ~ "'" if x is string else x }}"""),
+        "<|call|>[",
+        "]<|/call|>",
+        ", ",
+    ),
+    "olmo3": _chatml(
+        _PYTHON_CALL.replace("VALUE", "{{ x | tojson }}"), "<calls>", "</calls>", "\\n"
+    ),
+    "gemma4": "{# <channel|> #}" + _quoted('<|"|>', "<|call|>", "<|/call|>"),
+    "functiongemma": _quoted("<escape>", "<start_call>", "<end_call>"),
+    "ministral": "{# [/THINK] #}" + _chatml("[CALLS]{{ c.name }}[WITH]{{ c.arguments | tojson }}"),
+    "llama3": _chatml("{{ {'name': c.name, 'parameters': c.arguments} | tojson }}"),
+}
+
+
+def notation_frames(folder, name):
+    more = ("<|call|>", "<|/call|>", '<|"|>', "[THINK]", "[/THINK]", "<|channel>", "<channel|>")
+    return write_chat_files(folder, NOTATIONS[name], special=SPECIAL + more)

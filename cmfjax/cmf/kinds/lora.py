@@ -22,7 +22,8 @@ from cmfjax.errors import FormatError
 VERSION = 1
 MODULE = re.compile(
     r"model\.layers\.([0-9]{1,9})\."
-    r"(?:self_attn\.[qkvo]|mlp\.(?:shared_expert\.)?(?:gate|up|down))_proj"
+    r"(?:(?:self_attn\.[qkvo]|mlp\.(?:shared_expert\.)?(?:gate|up|down)|short_conv\.(?:in|out))_proj"
+    r"|linear_attn\.(?:in_proj_(?:qkv|[zab])|out_proj)|per_layer_(?:input_gate|projection))"
 )
 
 

@@ -83,9 +83,9 @@ def answer_all(
         replies = generation.replies({None: model}, requests, None, progress)
         found = {}
         for index, reply in zip(indices, replies, strict=True):
-            reader, text = model.frame.reader(rows[index].request), model.frame.decode(reply)
-            thought.update([index] * reader.has_thought(text))
-            answer = reader.read(text)
+            parsed = model.frame.reader(rows[index].request).parsed(model.frame.decode(reply))
+            thought.update([index] * parsed.has_thought)
+            answer = parsed.answer
             written = with_calls(answer.text.strip(), answer.tool_calls)
             found[index] = Answer(written, reply[-1] in stops)
         return found

@@ -8,6 +8,7 @@ import numpy as np
 
 from cmfjax._io.files import Json
 from cmfjax._io.progress import Progress, silent
+from cmfjax._io.remote import Remote
 from cmfjax._numeric.stats import mean_interval, proportion
 from cmfjax.cmf.kinds import LABELS, kind_of
 from cmfjax.data import Row, responses
@@ -21,6 +22,7 @@ from cmfjax.gates.checks.answers import Answer, answer_all, losses
 from cmfjax.gates.checks.baselines import baseline_answers, tidied
 from cmfjax.gates.checks.by_label import by_label, weak_labels
 from cmfjax.gates.checks.comparing import asked, estimate, is_clear, paired, shortfalls
+from cmfjax.gates.checks.endpoint import endpoint_answers
 from cmfjax.gates.checks.scorers import Chrf, ExactMatch, Scorer, choose_scorer
 from cmfjax.gates.checks.succession import Side, compare_versions
 from cmfjax.gates.checks.values import values_of
@@ -65,6 +67,8 @@ def quality_eval(
     previous: str | None = None,
     min_score: float | None = None,
     train_rows: Sequence[Row] = (),
+    endpoint: str | None = None,
+    endpoint_model: str | None = None,
     progress: Progress = silent,
 ) -> Json:
     """Generate answers to `rows`, with the router choosing the lane. The verdict is `gate.pass`.
@@ -81,15 +85,20 @@ def quality_eval(
         min_score: The least routed score. By default 0.5 where answers are right or wrong.
         train_rows: The training examples, for the nearest example's score and TF-IDF's. Rows that
             are near copies of one are left out.
+        endpoint: The URL of an OpenAI-compatible server, whose answers are judged in place of the
+            skill's. Such a report cannot activate anything.
     """
     if skill_id not in lanes.policy.candidates:
         lanes = lanes.with_quarantine
     own = Sample(lanes, rows, progress=progress)
     trial = Trial(own, own, skill_id, lanes, metric=metric, previous=previous)
-    return _measure(replace(trial, min_score=min_score, train_rows=train_rows))
+    remote = Remote.of("endpoint", endpoint, endpoint_model)
+    if remote and (metric == "loss" or previous):
+        raise InputError("an endpoint gives only answers, so it has no loss and no earlier version")
+    return _measure(replace(trial, min_score=min_score, train_rows=train_rows), remote)
 
 
-def _measure(trial: Trial) -> Json:
+def _measure(trial: Trial, remote: Remote | None = None) -> Json:
     lanes, skill, given = trial.candidate, trial.skill, trial.own.rows
     if not given or not all(row.response for row in given):
         raise InputError("the quality gate needs examples, each with a response")
@@ -111,7 +120,11 @@ def _measure(trial: Trial) -> Json:
         labelling = Labelling(tuple(sorted({*responses.answers(known)})))
     scorer = choose_scorer(metric, judged)
     checked = trial.trust_sidecar and refuse_leaks(lanes.file, given, None)
-    answers, targets = _all_answers(trial, rows, scorer)
+    if remote:
+        remote, answers = _remote_answers(trial, rows, scorer, remote)
+        targets = [skill] * len(rows)
+    else:
+        answers, targets = _all_answers(trial, rows, scorer)
     # The commonest answer is the gate's own, which no constant can beat.
     cheap = baseline_answers(known, judged, labelling) | baseline_answers((), judged, labelling)
     if not scorer.binary:
@@ -160,7 +173,9 @@ def _measure(trial: Trial) -> Json:
     if "by_label" in report and least is not None:
         report["weak_labels"] = weak_labels(report["by_label"], min(least, _LEAST_OF_A_LABEL))
         failures += ["label"] * bool(report["weak_labels"])
-    if head:
+    if remote:
+        report["endpoint"] = {"url": remote.url, "model": remote.model}
+    elif head:
         failures += _judge_head(report, trial, rows, scores, targets, scorer.binary)
     elif isinstance(scorer, Chrf) or trial.metric == "loss":
         failures += _judge_loss(report, trial, rows)
@@ -201,13 +216,13 @@ def _measure(trial: Trial) -> Json:
         "answer_metric": scorer.name,
         "n": len(rows),
         "near_copies": len(given) - len(rows),
-        "router_chose": skill in lanes.policy.candidates,
+        "router_chose": not remote and skill in lanes.policy.candidates,
         "min_score": least,
         "overrides": overrides,
         "failures": failures,
         "gate": {"metric": name, "pass": not failures},
         "reuse_checked": checked,
-        "fingerprint": fingerprint(lanes.file),
+        "fingerprint": None if remote else fingerprint(lanes.file),
         "rows": [listed(index, "backbone") for index in range(len(rows))],
     }
 
@@ -303,8 +318,7 @@ def _all_answers(
         return _answers(trial, lane, some, scorer)
 
     is_labels = kind_of(lanes.file.skill(trial.skill)) is LABELS
-    answers = {"skill": of(trial.skill)}
-    answers["backbone"] = _sampled(lanes, rows, partial(of, None)) if is_labels else of(None)
+    answers = {"skill": of(trial.skill), "backbone": _backbone_answers(trial, rows, scorer)}
     picks: list[str | None] = [trial.skill] * len(rows)
     if trial.skill in lanes.policy.candidates:
         decided = dict(zip(trial.own.rows, trial.own.decisions, strict=True))
@@ -316,6 +330,21 @@ def _all_answers(
     if trial.previous:
         answers["previous"] = of(trial.previous)
     return answers, [pick or "backbone" for pick in picks]
+
+
+def _backbone_answers(trial: Trial, rows: Sequence[Row], scorer: Scorer) -> list[Answer]:
+    answer = partial(_answers, trial, None, scorer=scorer)
+    is_labels = kind_of(trial.candidate.file.skill(trial.skill)) is LABELS
+    return _sampled(trial.candidate, rows, answer) if is_labels else answer(rows)
+
+
+def _remote_answers(
+    trial: Trial, rows: Sequence[Row], scorer: Scorer, remote: Remote
+) -> tuple[Remote, dict[str, list[Answer]]]:
+    longest = max(len(trial.candidate.frame.encode(row.response or "")) for row in rows)
+    remote, found = endpoint_answers(remote, rows, 2 * scorer.room(longest), trial.own.progress)
+    backbone = _backbone_answers(trial, rows, scorer)
+    return remote, {"skill": found, "backbone": backbone, "routed": found}
 
 
 def _moved(answers: Sequence[str], rows: Sequence[Row]) -> list[str]:

@@ -54,6 +54,7 @@ def interval(score: Json) -> str:
 
 def describe(report: Json) -> str:
     chooser = "with the router choosing" if report["router_chose"] else "with the skill pinned"
+    chooser = f"at {report['endpoint']['url']}" if "endpoint" in report else chooser
     others = (
         f"{BASELINES[name]} {central(score):.3f}" for name, score in report["baselines"].items()
     )

@@ -1,5 +1,6 @@
 """What a template can say, found by trying it, and our own words for what it cannot."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from cmfjax._io.files import Json
 from cmfjax.data.answers import with_calls
 from cmfjax.data.messages import AnyMessage, DetailedMessage, Message, ToolCall, detailed
 from cmfjax.errors import UnsupportedError
-from cmfjax.model.chat.calls import CallSyntax
+from cmfjax.model.chat.notations import JSON, Notation, notation_of
 from cmfjax.model.chat.template import Template
 
 # Stand-ins for texts, so that a template shows what it puts around them.
@@ -22,7 +23,7 @@ _TOOL: Json = {
     "type": "function",
     "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS},
 }
-_OFFER = (
+OFFER = (
     "You can call these tools:\n{tools}\n\nTo call one, reply with:\n"
     '<tool_call>\n{{"name": NAME, "arguments": OBJECT}}\n</tool_call>'
 )
@@ -40,7 +41,7 @@ class Dialect:
         arguments: Mapping[str, object] | None = None,
     ) -> str:
         roles = [message.role for message in messages]
-        if "system" in roles and not self._shows_system:
+        if "system" in roles and not self.shows_system:
             self.template.render([*map(_plain, (_SYSTEM, USER))], True)  # it may say why
             raise UnsupportedError("the model's chat template has no place for a system prompt")
         if roles.count("user") > 1 and not self._shows_turns:
@@ -58,13 +59,15 @@ class Dialect:
         return _CALLS[0].name in self.call_text(1)
 
     @cached_property
-    def has_legible_calls(self) -> bool:
-        return not self.shows_calls or _CALLS[0].arguments in self.call_text(1)
+    def has_several(self) -> bool:
+        """Whether a reply can hold more than one call."""
+        return not self.shows_calls or _CALLS[1].name in self.call_text(2)
 
     @cached_property
-    def call_syntax(self) -> CallSyntax | None:
-        """How to read calls whose name stands outside their JSON, if this template's do."""
-        return CallSyntax.of(self.call_text(2) or self.call_text(1), _CALLS)
+    def notation(self) -> Notation | None:
+        """How its calls are read. None if it writes them in a way that we do not know."""
+        text = self.call_text(2) or self.call_text(1)
+        return notation_of(text, _CALLS) if self.shows_calls else JSON
 
     @cached_property
     def turn_texts(self) -> str:
@@ -86,7 +89,7 @@ class Dialect:
         return called[shared_length(plain, called) :]
 
     @cached_property
-    def _shows_system(self) -> bool:
+    def shows_system(self) -> bool:
         shown = self._try([_SYSTEM, USER])
         return _SYSTEM.content in shown and USER.content in shown
 
@@ -96,11 +99,17 @@ class Dialect:
         return all(message.content in shown for message in (USER, REPLY, _FOLLOW_UP))
 
     @cached_property
-    def _shows_results(self) -> bool:
+    def shows_results(self) -> bool:
         """A template that merely prints any role has not taught its model this one."""
         calling = DetailedMessage("assistant", "", _CALLS[:1])
         shown = self._try([USER, calling, _RESULT], [_TOOL] * self.shows_tools)
         return (self.shows_tools or self.shows_calls) and _RESULT.content in shown
+
+    @cached_property
+    def _needs_short_ids(self) -> bool:
+        """Mistral's templates insist on nine characters, whatever ids a client has."""
+        calling = DetailedMessage("assistant", "", (_CALLS[0]._replace(id="call_" + "0" * 24),))
+        return self.shows_calls and not self._try([USER, calling], self.any_tools, False)
 
     def _try(
         self, messages: Sequence[AnyMessage], tools: Sequence[Json] = (), prompting: bool = True
@@ -112,10 +121,10 @@ class Dialect:
 
     def _offering(self, messages: Sequence[AnyMessage], tools: Sequence[Json]) -> list[AnyMessage]:
         listed = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        offer, (first, *rest) = _OFFER.format(tools="\n".join(listed)), messages
+        offer, (first, *rest) = OFFER.format(tools="\n".join(listed)), messages
         if first.role == "system":
             return [Message("system", f"{first.content}\n\n{offer}"), *rest]
-        if self._shows_system:
+        if self.shows_system:
             return [Message("system", offer), *messages]
         return [Message(first.role, f"{offer}\n\n{first.content}"), *rest]
 
@@ -123,10 +132,15 @@ class Dialect:
         spelled: list[Json] = []
         previous = None
         for message in map(detailed, messages):
+            if (message.tool_calls or message.tool_call_id) and self._needs_short_ids:
+                calls = tuple(call._replace(id=_short(call.id)) for call in message.tool_calls)
+                message = message._replace(
+                    tool_calls=calls, tool_call_id=_short(message.tool_call_id)
+                )
             if message.tool_calls and not self.shows_calls:
                 text = with_calls(message.content, message.tool_calls)
                 spelled.append(_native(message._replace(content=text, tool_calls=())))
-            elif message.role == "tool" and not self._shows_results:
+            elif message.role == "tool" and not self.shows_results:
                 text = f"<tool_response>\n{message.content}\n</tool_response>"
                 if previous == "tool":
                     text = f"{spelled.pop()['content']}\n{text}"
@@ -143,6 +157,10 @@ def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     return next(differing, min(len(a), len(b)))
 
 
+def _short(call_id: str) -> str:
+    return call_id if len(call_id) in (0, 9) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
 def _plain(message: AnyMessage) -> Json:
     return {"role": message.role, "content": message.content}
 
@@ -152,7 +170,6 @@ def _native(message: AnyMessage) -> Json:
     whole = detailed(message)
     calls = [
         {
-            # Mistral's templates insist on an id of nine characters.
             "id": call.id or f"call{number:05}",
             "type": "function",
             "function": {"name": call.name, "arguments": json.loads(call.arguments)},

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,18 +10,19 @@ from tokenizers import Tokenizer
 
 from cmfjax.data.answers import CALL, END_CALL, END_THINK, THINK, Answer, written_calls
 from cmfjax.data.conversations import Conversation, Request, as_conversation, features
-from cmfjax.data.messages import AnyMessage, DetailedMessage, signatures
+from cmfjax.data.messages import AnyMessage, DetailedMessage, Message, parameters
 from cmfjax.errors import UnsupportedError
+from cmfjax.model.chat.demands import NO_DEMANDS, Demands
 from cmfjax.model.chat.dialect import REPLY, USER, Dialect, shared_length
 from cmfjax.model.chat.escaping import Markers, encode_apart, map_message, map_texts
 from cmfjax.model.chat.habits import Habits
-from cmfjax.model.chat.reading import Reader
+from cmfjax.model.chat.notations import JSON
+from cmfjax.model.chat.reading import THINK_TAGS, Reader, ThinkTags
 from cmfjax.model.chat.vocabulary import Vocabulary, any_of
 
 CMF_IM_V1, RAW = "cmf-im-v1", "raw-v1"
 IM_START, IM_END = "<|im_start|>", "<|im_end|>"
 _THOUGHT = re.compile(rf"\s*{THINK}(.*?{END_THINK}\n*)", re.DOTALL)
-_EMPTY_THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,20 @@ class Frame:
         text = self._markers.escaped(lambda escape: self._prompt(map_texts(escape, whole)))
         return self.vocabulary.encode_escaped(text)
 
+    def encode_begun(self, request: Request, begun: str) -> list[int]:
+        """Ids of a request and of the start of its reply, which a model can go on from."""
+
+        def render(escape: Callable[[str], str]) -> str:
+            whole = map_texts(escape, self._prepared(request))
+            messages = [*whole.messages, Message("assistant", escape(begun) + REPLY.content)]
+            tools = [*map(json.loads, whole.tools)]
+            text = self.dialect.render(messages, False, tools, whole.arguments)
+            if REPLY.content not in text:
+                raise UnsupportedError("the model's chat template cannot continue this message")
+            return text.rpartition(REPLY.content)[0]
+
+        return self.vocabulary.encode_escaped(self._markers.escaped(render))
+
     def encode_reply(self, text: str) -> list[int]:
         """Ids that a model must produce to reply with `text` and stop.
 
@@ -113,35 +128,45 @@ class Frame:
         """All that was generated. `answer` takes it apart."""
         return self.vocabulary.decode(token for token in ids if token not in self.stop_ids)
 
-    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Pieces of text that add up to `decode(ids)`, never ending inside a character."""
-        seen: list[int] = []
-        sent = 0
-        for token in ids:
-            seen.append(token)
-            text = self.decode(seen).rstrip("\ufffd")
-            if len(text) > sent:
-                yield text[sent:]
-                sent = len(text)
-        if rest := self.decode(seen)[sent:]:
-            yield rest
-
-    def reader(self, request: Request = "") -> Reader:
+    def reader(self, request: Request = "", demands: Demands = NO_DEMANDS) -> Reader:
         """What takes apart the replies to `request`."""
-        habits, offered = self.habits or Habits(), signatures(as_conversation(request).tools)
+        if demands.bare:
+            return Reader(stops=demands.stops)
+        habits, offered = self.habits or Habits(), parameters(as_conversation(request).tools)
         tools = offered or habits.tools or (None if habits.calls else ())
-        syntax = self.dialect.call_syntax if tools != () else None
-        opened = self.thinks and _opens_thought(self._prompt(self._prepared(request)))
-        return Reader(self.thinks, opened, tools, syntax, self._trailer)
+        tools = () if demands.calls == "none" else tools
+        tags, opened = self.think_tags if self.thinks else None, False
+        if tags and demands.begun is not None:
+            opened = tags.opening in demands.begun and tags.closing not in demands.begun
+            tags = tags if opened else None
+        elif tags:
+            opened = self._opens_thought(self._prompt(self._prepared(request)))
+        return Reader(
+            tags,
+            opened,
+            tools,
+            offered | ((habits.schema or {}).get("calls") or {}) if habits.tools else offered,
+            (tools != () and self.dialect.notation) or JSON,
+            self._trailer,
+            demands.stops,
+            demands.one_call,
+        )
 
     def answer(self, ids: Iterable[int], request: Request = "") -> Answer:
         """The thinking, text and tool calls in a generated reply to `request`."""
         return self.reader(request).read(self.decode(ids))
 
     @cached_property
+    def think_tags(self) -> ThinkTags:
+        """The template's, else the vocabulary's, else `<think>`."""
+        places = (self.dialect.template.source, self.vocabulary.added)
+        return next((t for own in places for t in THINK_TAGS if t.closing in own), THINK_TAGS[0])
+
+    @cached_property
     def thinks(self) -> bool:
         """Whether a reply may begin with a think block."""
-        known = END_THINK in self.vocabulary.added or END_THINK in self.dialect.template.source
+        closing = self.think_tags.closing
+        known = closing in self.vocabulary.added or closing in self.dialect.template.source
         return known or bool(self.habits and self.habits.thinks)
 
     def contract_for(self, requests: Iterable[Request]) -> str:
@@ -154,20 +179,6 @@ class Frame:
         template = self.dialect.template
         changed = replace(template, variables={**template.variables, **variables})
         return replace(self, dialect=Dialect(changed))
-
-    def standalone_template(self) -> str:
-        """A chat template for other programs, with a skill's habits written into it."""
-        habits = self.habits or Habits()
-        lines = [
-            f"{{% set {k} = {v!r} %}}" for k, v in habits.arguments.items() if k.isidentifier()
-        ]
-        if habits.tools:
-            lines.append("{% set tools = none %}")
-        if habits.system:
-            opening = [{"role": "system", "content": habits.system}]
-            missing = f"({opening!r} if messages[0].role != 'system' else [])"
-            lines.append(f"{{% set messages = {missing} + messages %}}")
-        return "".join(lines) + self.dialect.template.source
 
     def _prepared(self, request: Request) -> Conversation:
         whole = as_conversation(request)
@@ -216,12 +227,20 @@ class Frame:
         )
         # Some templates begin a reply in one way when they ask for it, and in another afterwards.
         start = prompt if whole.startswith(prompt) else plain.partition(REPLY.content)[0]
-        body, opened = whole[shared_length(start, whole) :], _opens_thought(prompt)
-        empty = _EMPTY_THOUGHT.match(body)
-        if thought:
-            block = thought[1].lstrip("\n") if opened else thought[0]
-            return escape(block) + body[empty.end() if empty else 0 :]
-        return f"\n{END_THINK}\n\n{body}" if opened and not empty else body
+        body, opened = whole[shared_length(start, whole) :], self._opens_thought(prompt)
+        opening, closing, padding = self.think_tags
+        empty = re.match(rf"\s*(?:{re.escape(opening)})?\s*{re.escape(closing)}\s*", body)
+        if thought and opening != THINK:
+            inside = escape(thought[1].partition(END_THINK)[0].strip())
+            block = (opening + padding) * (not opened) + inside + padding + closing
+        elif thought:
+            block = escape(thought[1].lstrip("\n") if opened else thought[0])
+        else:
+            return f"{padding}{closing}{2 * padding}{body}" if opened and not empty else body
+        return block + body[empty.end() if empty else 0 :]
+
+    def _opens_thought(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.think_tags.opening)
 
     def _continuing(self, text: str) -> list[int]:
         """Ids of `text` after the prompt; if the two would share a token, after a neutral one."""
@@ -230,7 +249,3 @@ class Frame:
             if whole[: len(head)] == head:
                 return whole[len(head) :]
         return self.vocabulary.encode_escaped(text)
-
-
-def _opens_thought(prompt: str) -> bool:
-    return prompt.rstrip().endswith(THINK)

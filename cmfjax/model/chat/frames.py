@@ -1,16 +1,18 @@
 """A model's frames, and which of them the backbone and each skill run in."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from cmfjax import cmf
 from cmfjax._io.files import Json, read_bytes
 from cmfjax.cmf.records import origin_field
 from cmfjax.data import schemas
-from cmfjax.data.answers import read_response
+from cmfjax.data.answers import Answer, read_response
 from cmfjax.data.conversations import as_conversation
 from cmfjax.data.rows import Row
 from cmfjax.errors import InputError, UnsupportedError
@@ -118,23 +120,22 @@ class Frames:
             answers = [read_response(row.response or "") for row in rows]
             requests = [as_conversation(row.request) for row in rows]
             habits = replace(habits, schema=schemas.learn(answers, requests))
-        if name == CLASSIC:
-            name = CMF_IM_V1 if self._has_chatml else None
-        elif name is None and self._has_chatml:
-            own = fixed.named().dialect
-            needs_own = (
-                adopted
-                or habits.arguments != {"enable_thinking": False}
-                or ("tools" in habits.features and own.shows_tools and own.has_legible_calls)
-            )
-            name = None if needs_own else CMF_IM_V1
-        frame = fixed.named(name)
-        if habits.calls and not frame.dialect.has_legible_calls:
-            raise UnsupportedError(
-                "this chat template writes tool calls in a form that cannot be read back"
-                + (f"; pass --frame {CMF_IM_V1}" if self._has_chatml else "")
-            )
-        return _with_habits(frame, habits)
+        own = fixed.named().dialect
+        needs_own = adopted or habits.arguments != {"enable_thinking": False}
+        if name == CLASSIC or name is None:
+            prefers_own = name is None and "tools" in habits.features and own.shows_tools
+            short = CMF_IM_V1 if self._has_chatml and not (name is None and needs_own) else None
+            names = [None, short] if prefers_own else [short]
+        else:
+            names = [name]
+        for frame in (_with_habits(fixed.named(name), habits) for name in names):
+            if (unread := _first_unread(frame, rows)) is None:
+                return frame
+            place = f"{Path(unread.file).name} line {unread.line}"
+        raise UnsupportedError(
+            f"this chat template writes the tool call of {place} in a form that cannot be "
+            "read back" + (f"; pass --frame {CMF_IM_V1}" if self._has_chatml else "")
+        )
 
     def of_skill(self, record: Json) -> Frame | None:
         """The frame that a skill learned. None if its contract names none of this model's."""
@@ -189,6 +190,20 @@ def _contract(template: Template) -> str:
     if USER.content not in prompt:
         raise UnsupportedError("its chat template does not place the user's text")
     return f"chat-template:{hashlib.sha256(prompt.encode()).hexdigest()[:16]}"
+
+
+def _first_unread(frame: Frame, rows: Sequence[Row]) -> Row | None:
+    """A row whose calls, once in the template's form, would be read as other calls or as none."""
+
+    def values(answer: Answer) -> list[tuple[str, object]]:
+        return [(call.name, json.loads(call.arguments)) for call in answer.tool_calls]
+
+    for row in rows:
+        if wanted := values(read_response(row.response or "")):
+            reader = replace(frame.reader(row.request), tools=None)
+            if values(reader.read(frame.decode(frame.encode_reply(row.response or "")))) != wanted:
+                return row
+    return None
 
 
 def _with_habits(frame: Frame, habits: Habits) -> Frame:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -92,6 +92,22 @@ class Vocabulary:
         for token in described["added_tokens"]:
             token["normalized"] = False
         return _parse(json.dumps(described).encode())
+
+
+class TextStream:
+    """Ids to text as they arrive. A piece never ends inside a character."""
+
+    def __init__(self, vocabulary: Vocabulary, after: Sequence[int] = ()) -> None:
+        # A token's text can depend on the one before it, as a word's leading space does.
+        self._decode, self._before, self._waiting = vocabulary.decode, [*after], list[int]()
+
+    def add(self, ids: Iterable[int], final: bool = False) -> str:
+        self._waiting += ids
+        text = self._decode(self._before + self._waiting)[len(self._decode(self._before)) :]
+        if not text or (text.endswith("\ufffd") and not final):
+            return ""
+        self._before, self._waiting = self._waiting, []
+        return text
 
 
 def any_of(texts: Collection[str]) -> re.Pattern[str]:

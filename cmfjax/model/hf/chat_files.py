@@ -80,7 +80,8 @@ def _special_tokens(settings: Json) -> dict[str, str]:
 
 
 def _templates(folder: Path, settings: Json) -> Json:
-    listed = settings.get("chat_template")
+    older = optional_json(folder / "chat_template.json")
+    listed = settings.get("chat_template") or older.get("chat_template")
     if isinstance(listed, list):
         templates = {item.get("name"): item.get("template") for item in listed}
     else:

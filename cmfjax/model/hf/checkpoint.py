@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from cmfjax._io.files import Json, StrPath, read_json_object
+from cmfjax._io.files import Json, StrPath, read_bytes, read_json_object
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.model.chat.frames import Frames
 from cmfjax.model.hf.chat_files import read_chat_files, read_generation
 from cmfjax.model.hf.hub import download
-from cmfjax.model.hf.import_config import arch_from_config, rope_settings, text_config
+from cmfjax.model.hf.import_config import arch_from_config, fp8_block, rope_settings, text_config
 from cmfjax.model.hf.stored_tensors import StoredTensor, list_tensors
+from cmfjax.model.nn.layout import SENTENCEPIECE
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Checkpoint:
     generation: Json
     """The sampling settings that the model's makers recommend."""
     tensors: dict[str, StoredTensor]
+    is_multimodal: bool
+    sentencepiece: bytes
 
     @property
     def tokenizer(self) -> bytes:
@@ -39,6 +42,7 @@ class Checkpoint:
         local = Path(model).is_dir()
         folder = Path(model) if local else _download(str(model))
         arch, rope = _read_arch(folder / "config.json", model)
+        config, older = read_json_object(folder / "config.json"), folder / SENTENCEPIECE
         return cls(
             name=folder.resolve().name if local else str(model).partition("@")[0],
             revision=None if local else folder.name,
@@ -46,7 +50,9 @@ class Checkpoint:
             rope_settings=rope,
             frames=read_chat_files(folder),
             generation=read_generation(folder),
-            tensors=list_tensors(folder, arch),
+            tensors=list_tensors(folder, arch, fp8_block(config)),
+            is_multimodal="text_config" in config,
+            sentencepiece=read_bytes(older) if older.is_file() else b"",
         )
 
 
@@ -68,12 +74,12 @@ def _download(model: str) -> Path:
         raise InputError(f"{model} is a CMF file, which is never rewritten; convert its checkpoint")
 
     def fetch(snapshot: Callable[..., str]) -> str:
-        wanted = ["*.json", "*.jinja", "model*.safetensors"]
+        wanted = ["*.json", "*.jinja", SENTENCEPIECE, "model*.safetensors"]
         folder = snapshot(allow_patterns=wanted, ignore_patterns=["*/*.json", "*/*.safetensors"])
         if not any(Path(folder).glob("model*.safetensors")):
             snapshot(allow_patterns=["pytorch_model*.bin"])
         if not Path(folder, "tokenizer.json").is_file():
-            snapshot(allow_patterns=["tokenizer.model", "merges.txt"])
+            snapshot(allow_patterns=["merges.txt"])
         return folder
 
     return download(model, _read_arch, fetch)

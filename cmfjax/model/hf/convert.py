@@ -30,7 +30,7 @@ _QUANT_TYPES = {
     "q4tp": "Q4_BLOCK",
 }
 _ALIASES = {"q8": "q8_row", "q4": "q4_block", "q4t": "q4_tiled"}
-_ROUTER_SUFFIXES = ("mlp.gate.weight", "shared_expert_gate.weight")
+_GATES = ("mlp.gate.weight", "shared_expert_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
 
 
 def convert(
@@ -70,7 +70,8 @@ def convert(
             "rope_scaling": source.rope_settings,
             "chat": source.frames.extras,
             "generation": source.generation,
-        },
+        }
+        | ({"multimodal": True} if source.is_multimodal else {}),
         "tokenizer_config": source.tokenizer_config,
     }
     with naming(model):
@@ -86,10 +87,14 @@ def convert(
         dtype = stored[name].dtype if quant == "auto" else _storage(name, shapes[name], quant)
         return cmf.Tensor(name, dtype, read)
 
+    tensors = [pending(*pair) for pair in enumerate(sorted(stored, key=_natural_order))]
+    if source.sentencepiece:
+        data = np.frombuffer(source.sentencepiece, np.uint8)
+        tensors.append(cmf.Tensor(layout.SENTENCEPIECE, "u8", data))
     cmf.write(
         output,
         header,
-        [pending(index, name) for index, name in enumerate(sorted(stored, key=_natural_order))],
+        tensors,
         vocab=source.tokenizer,
         genome_id=source.name.rpartition("/")[2] or "model",
         encoding=encoding,
@@ -98,10 +103,10 @@ def convert(
 
 
 def _storage(name: str, shape: tuple[int, ...], quant: str) -> str:
-    """Vectors, tiny tensors and expert routers are too sensitive to quantise."""
+    """Vectors, tiny tensors, routers and rates of decay are too sensitive to quantise."""
     if quant in dtypes.FLOATS:
         return quant
-    if len(shape) != 2 or math.prod(shape) < dtypes.GROUP or name.endswith(_ROUTER_SUFFIXES):
+    if len(shape) != 2 or math.prod(shape) < dtypes.GROUP or name.endswith(_GATES):
         return "f16"
     return quant if quant.startswith("q8") or shape[1] % dtypes.GROUP == 0 else "q8_row"
 

@@ -1,10 +1,11 @@
 """The model families, each defined once for reading a checkpoint and for writing one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cmfjax._io.files import Json
 from cmfjax.errors import UnsupportedError
+from cmfjax.model.hf.quirks import Gemma4, Granite4, Lfm2, Quirks, Qwen35
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,12 @@ class Family:
     local_rope: bool = False
     experts: bool = False
     spelling: str = "plain"
-    """Of its tensors: `plain`, `fused` or `mixtral`."""
+    """Of its tensors: `plain`, `fused`, `mixtral`, `lfm2` or `granite4`."""
     multipliers: bool = False
     """Granite's, of the embeddings, attention scores, residuals and logits."""
     skips_rope: bool = False
     """Whether some layers apply none."""
+    own: Quirks = field(default_factory=Quirks)
 
 
 _QWEN = Family(
@@ -128,6 +130,41 @@ FAMILIES = {
         numbers=("query_pre_attn_scalar", "final_logit_softcapping"),
         local_rope=True,
     ),
+    "granitemoehybrid": Family(
+        "GraniteMoeHybrid",
+        {"max_position_embeddings": 2048, "num_local_experts": 8, "shared_intermediate_size": 1024},
+        spelling="granite4",
+        multipliers=True,
+        own=Granite4(),
+    ),
+    "lfm2": Family(
+        "Lfm2",
+        {"max_position_embeddings": 128000, "num_key_value_heads": 8, "rope_theta": 1e6}
+        | {"tie_word_embeddings": True, "norm_eps": 1e-5, "conv_L_cache": 3}
+        | {"intermediate_size": 12288, "block_auto_adjust_ff_dim": True}
+        | {"block_ffn_dim_multiplier": 1, "block_multiple_of": 256},
+        spelling="lfm2",
+        own=Lfm2(),
+    ),
+    "qwen3_5_text": Family(
+        "Qwen3_5",
+        {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256}
+        | {"partial_rotary_factor": 0.25, "full_attention_interval": 4}
+        | {"linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+        own=Qwen35(),
+    ),
+    "gemma4_text": Family(
+        "Gemma4",
+        _GEMMA_DEFAULTS
+        | {"max_position_embeddings": 131072, "sliding_window": 512, "global_head_dim": 512}
+        | {"hidden_size_per_layer_input": 256},
+        lambda _, layer: (layer + 1) % 6 != 0,
+        gemma=True,
+        numbers=("final_logit_softcapping",),
+        local_rope=True,
+        own=Gemma4(),
+    ),
 }
 
 
@@ -144,3 +181,7 @@ def family_of(model_type: object) -> Family:
             f"model_type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}"
         )
     return FAMILIES[model_type]
+
+
+def spelling_of(arch: Json) -> str:
+    return FAMILIES[arch["arch_name"]].spelling if arch["arch_name"] in FAMILIES else "plain"

@@ -19,19 +19,33 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
 }
 _LAYER_TYPES = {"full_attention": "FullAttention", "sliding_attention": "SlidingAttention"}
-_REFUSED_IF_SET = ("quantization_config", "use_bidirectional_attention", "mlp_bias")
+_REFUSED_IF_SET = ("use_bidirectional_attention", "mlp_bias")
+_TEXT_DEFAULTS: dict[str, Json] = {
+    "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
+    "gemma3": {"model_type": "gemma3_text", "num_attention_heads": 8, "vocab_size": 262208},
+    "gemma4": {"model_type": "gemma4_text"},
+    "qwen3_5": {"model_type": "qwen3_5_text"},
+}
 
 
 def text_config(config: Json) -> Json:
     """The language model's settings, which multimodal models nest and give only in part."""
-    if config.get("model_type") == "mistral3":
-        outer = {key: config.get(key) for key in _REFUSED_IF_SET}
-        tied = {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
-        return {"model_type": "mistral"} | outer | tied | config["text_config"]
-    if config.get("model_type") != "gemma3":
+    if (kind := str(config.get("model_type"))) not in _TEXT_DEFAULTS:
         return config
-    defaults = {"model_type": "gemma3_text", "num_attention_heads": 8, "vocab_size": 262208}
-    return defaults | {key: config.get(key) for key in _REFUSED_IF_SET} | config["text_config"]
+    passed = ("quantization_config", "tie_word_embeddings", *_REFUSED_IF_SET)
+    outer = {key: config[key] for key in passed if key in config}
+    return _TEXT_DEFAULTS[kind] | outer | config["text_config"]
+
+
+def fp8_block(config: Json) -> list[int]:
+    """The rows and columns that share a scale. Any other kind of quantisation is refused."""
+    settings = config.get("quantization_config") or {"quant_method": "fp8"}
+    if (method := settings.get("quant_method")) != "fp8":
+        raise UnsupportedError(
+            f"a quantization_config with the method {method!r:.40} is not implemented; take the "
+            "model's bf16 or FP8 weights"
+        )
+    return settings.get("weight_block_size") or [128, 128]
 
 
 def rope_settings(config: Json) -> Json:
@@ -42,10 +56,11 @@ def rope_settings(config: Json) -> Json:
 
 def arch_from_config(config: Json) -> Json:
     family = family_of(config.get("model_type"))
-    for key in _REFUSED_IF_SET:
-        if config.get(key):
-            raise UnsupportedError(f"the setting {key} is not implemented")
     config = family.defaults | config
+    config |= family.own.usual(config)
+    fp8_block(config)
+    for key in filter(config.get, _REFUSED_IF_SET):
+        raise UnsupportedError(f"the setting {key} is not implemented")
     heads, hidden = config["num_attention_heads"], config["hidden_size"]
     head_dim, layer_types = config.get("head_dim") or hidden // heads, _layer_types(family, config)
     arch = {
@@ -85,7 +100,7 @@ def arch_from_config(config: Json) -> Json:
         arch |= _multipliers(config)
     if family.experts:
         arch["moe"] = _moe(config)
-    return arch
+    return arch | family.own.arch(config)
 
 
 def _multipliers(config: Json) -> Json:
@@ -126,8 +141,8 @@ def _rope(family: Family, config: Json, head_dim: int) -> Json:
         arch["rope_local_base_freq"] = short_float64(local_base)
     share = settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1
     if share != 1:
-        if family.spelling != "fused":
-            raise UnsupportedError("the setting partial_rotary_factor is implemented only for Phi")
+        if config["model_type"] not in ("phi3", "qwen3_5_text"):
+            raise UnsupportedError("partial_rotary_factor is implemented only for Phi and Qwen3.5")
         arch["partial_rotary_factor"], head_dim = short_float32(share), int(head_dim * share)
     base = short_float64(settings.get("rope_theta") or config.get("rope_theta", 10000))
     arch["rope_theta"] = base

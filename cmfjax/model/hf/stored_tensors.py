@@ -1,6 +1,8 @@
 """A checkpoint's tensors under their CMF names, each read only when it is needed."""
 
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib import import_module
@@ -12,13 +14,25 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from cmfjax._io.files import Json
+from cmfjax._numeric.integers import ceil_div
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.model.hf.chat_files import optional_json
-from cmfjax.model.hf.tensor_names import FUSED, cmf_name, fused_rows
+from cmfjax.model.hf.tensor_names import (
+    ALL_LAYERS,
+    EVERY_LAYER,
+    FUSED,
+    TOKEN_TABLE,
+    cmf_name,
+    fused_rows,
+)
 from cmfjax.model.nn.layout import EMBEDDING, HEAD
 
 _DTYPES = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 _DTYPES |= {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
+_FP8, _SCALES = "F8_E4M3", ("_scale_inv", "_scale")
+# Activations stay unrounded here, so nothing reads these.
+_ACTIVATION_SCALES = (".activation_scale", ".input_scale")
+_KEYS_OR_VALUES = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_")
 
 
 @dataclass(frozen=True)
@@ -28,9 +42,14 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     part: tuple[int | slice, ...] = ()
-    """Which expert and rows, if the stored tensor holds several matrices."""
+    """Which expert, rows or columns, if the stored tensor holds several matrices."""
+    scales: "StoredTensor | None" = None
+    """For 8-bit floats: one for the whole, or for each row or block."""
+    block: tuple[int, ...] = ()
 
     def read(self) -> np.ndarray:
+        if self.scales is not None:
+            return _widened(self, self.scales.read())[self.part]
         if self.file.suffix == ".bin":
             values = _unpickled(self.file)[self.key][self.part].detach().contiguous()
             bf16 = self.dtype == "bf16"
@@ -42,19 +61,55 @@ class StoredTensor:
             )
 
 
-def list_tensors(folder: Path, arch: Json) -> dict[str, StoredTensor]:
+def list_tensors(folder: Path, arch: Json, block: Sequence[int]) -> dict[str, StoredTensor]:
+    """`block` is the size of the blocks that share a scale, if the weights are 8-bit floats."""
     tensors = {}
-    for file in _weight_files(folder):
-        for key, (dtype, shape) in _listing(file).items():
-            if dtype not in _DTYPES:
-                raise UnsupportedError(f"{file}: tensor {key} has the unsupported dtype {dtype}")
-            for name, tensor in _matrices(StoredTensor(file, key, _DTYPES[dtype], shape), arch):
-                if name in tensors:
-                    raise InputError(f"{file}: tensor {name} is stored twice")
-                tensors[name] = tensor
+    for stored in _with_scales(_weight_files(folder), tuple(block)):
+        for name, tensor in _matrices(stored, arch):
+            if name in tensors:
+                raise InputError(f"{stored.file}: tensor {name} is stored twice")
+            tensors[name] = tensor
     if arch["tie_word_embeddings"] and HEAD in tensors and EMBEDDING not in tensors:
         tensors[EMBEDDING] = tensors.pop(HEAD)
     return tensors
+
+
+def _with_scales(files: Sequence[Path], block: tuple[int, ...]) -> Iterator[StoredTensor]:
+    listed = {
+        key: StoredTensor(file, key, _DTYPES.get(dtype, dtype), shape)
+        for file in files
+        for key, (dtype, shape) in _listing(file).items()
+    }
+    scales = {key + end for key, own in listed.items() if own.dtype == _FP8 for end in _SCALES}
+    for key, stored in listed.items():
+        if key in scales or key.endswith(_ACTIVATION_SCALES) or cmf_name(key) is None:
+            continue
+        if stored.dtype == _FP8:
+            if (own := next((listed[key + e] for e in _SCALES if key + e in listed), None)) is None:
+                raise InputError(f"{stored.file}: the FP8 tensor {key} has no scale")
+            stored = replace(stored, dtype="f32", scales=own, block=block)
+        for tensor in filter(None, (stored, stored.scales)):
+            if tensor.dtype not in _DTYPES.values():
+                raise UnsupportedError(
+                    f"{tensor.file}: tensor {tensor.key} has the unsupported dtype {tensor.dtype}"
+                )
+        yield stored
+
+
+def _widened(stored: StoredTensor, scales: np.ndarray) -> np.ndarray:
+    """safetensors has checked the file, but cannot give NumPy this type."""
+    data = np.memmap(stored.file, np.uint8, "r")
+    body = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    entry = json.loads(data[8:body].tobytes())[stored.key]
+    values = data[body:][slice(*entry["data_offsets"])].view(ml_dtypes.float8_e4m3fn)
+    values = np.asarray(values, np.float32).reshape(entry["shape"])
+    scales = scales.astype(np.float32).reshape(scales.shape + (1,) * (values.ndim - scales.ndim))
+    for axis, size in zip((-2, -1), stored.block, strict=True):
+        if scales.shape[axis] not in (1, length := values.shape[axis]):
+            if scales.shape[axis] != ceil_div(length, size):
+                raise InputError(f"{stored.file}: the scales of {stored.key} do not fit its blocks")
+            scales = scales.take(np.arange(length) // size, axis)
+    return values * scales
 
 
 def float_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -107,7 +162,13 @@ def _load_once(file: Path, modified: int) -> dict[str, Any]:
 
 def _matrices(stored: StoredTensor, arch: Json) -> Iterator[tuple[str, StoredTensor]]:
     """A fused projection or a bank of experts becomes one tensor for each matrix."""
-    if (name := cmf_name(stored.key)) is None:
+    name, layers = cmf_name(stored.key) or "", range(arch["num_layers"])
+    if name in ALL_LAYERS or name == f"model.{EVERY_LAYER}":
+        yield from (_of_layer(name, stored, index, len(layers)) for index in layers)
+        return
+    # Layers that borrow keys and values may still come with weights for them.
+    lent = _KEYS_OR_VALUES.match(name)
+    if lent and int(lent[1]) >= len(layers) - arch.get("num_kv_shared_layers", 0):
         return
     owner, _, leaf = name.removesuffix(".weight").rpartition(".")
     is_bank = owner.endswith(".mlp.experts") and len(stored.shape) == 3
@@ -121,3 +182,12 @@ def _matrices(stored: StoredTensor, arch: Json) -> Iterator[tuple[str, StoredTen
         for matrix, span in spans.items():
             part = replace(stored, shape=(span.stop - span.start, columns), part=(*expert, span))
             yield f"{prefix}.{matrix}.weight", part
+
+
+def _of_layer(name: str, stored: StoredTensor, index: int, count: int) -> tuple[str, StoredTensor]:
+    if name not in ALL_LAYERS or len(stored.shape) != 2:
+        return f"model.layers.{index}.{ALL_LAYERS.get(name, EVERY_LAYER)}", stored
+    axis, shape = int(name == TOKEN_TABLE), [*stored.shape]
+    width = shape[axis] = shape[axis] // count
+    part = (*[slice(None)] * axis, slice(index * width, (index + 1) * width))
+    return f"model.layers.{index}.{ALL_LAYERS[name]}", replace(stored, shape=(*shape,), part=part)

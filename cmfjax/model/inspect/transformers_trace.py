@@ -42,8 +42,8 @@ def trace_transformers(
     if model.config._attn_implementation != "eager":
         raise UnsupportedError('load the model with attn_implementation="eager" to trace it')
     captured, decoder = trace.Capture(), model.model
-    first = decoder.layers[0]
-    if not (hasattr(first, "input_layernorm") and hasattr(first.self_attn, "q_proj")):
+    wanted = {"input_layernorm", "mlp", *(f"self_attn.{part}_proj" for part in "qkv")}
+    if not all(wanted <= dict(layer.named_modules()).keys() for layer in decoder.layers):
         raise UnsupportedError(f"transformers' {type(model).__name__} does not have our stages")
 
     def record(layer: int | None, stage: str, value: Any) -> None:

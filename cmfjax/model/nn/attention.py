@@ -2,7 +2,7 @@
 
 from dataclasses import field
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from cmfjax._numeric.pytrees import STATIC, pytree
 from cmfjax.kernels.fused_attention import bf16_attention
 from cmfjax.model.nn.config import ModelConfig
-from cmfjax.model.nn.elementwise import rms_norm, softcap
+from cmfjax.model.nn.elementwise import rms_norm, softcap, unit_rms
+from cmfjax.model.nn.kinds import LayerKind
 from cmfjax.model.nn.rope import rotate
+from cmfjax.model.nn.stream import borrow
 from cmfjax.model.nn.weights import Attention
 from cmfjax.model.settings import BF16
 from cmfjax.trace.taps import Tap
@@ -32,6 +34,8 @@ class Scope:
     mask: jax.Array
     block: int | None = field(default=None, metadata=STATIC)
     """If no token sees a later one: how many queries to run at once, on the keys up to theirs."""
+    ends: jax.Array | None = None
+    """`[B]`: the index of the token after which a recurrent layer's memory is wanted."""
 
 
 @partial(jax.jit, static_argnames=("config", "window", "capacity"))
@@ -51,38 +55,61 @@ def make_scope(
     return Scope(positions, rope.tables(positions), visible)
 
 
+class Heads(NamedTuple):
+    """Each is `[B, T, its heads, head_dim]`."""
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    gate: jax.Array | None
+
+    def gated(self, mixed: jax.Array) -> jax.Array:
+        """The heads' mixes of values, side by side."""
+        mixed = mixed if self.gate is None else mixed * jax.nn.sigmoid(self.gate)
+        return mixed.reshape(*mixed.shape[:2], -1)
+
+
 def project(
-    config: ModelConfig, weights: Attention, x: jax.Array, rotation: Rotation | None, tap: Tap
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Queries, keys and values, each `[B, T, its heads, head_dim]`."""
-    parts = [matrix(x, config.precision) for matrix in (weights.q, weights.k, weights.v)]
+    config: ModelConfig,
+    kind: LayerKind,
+    weights: Attention,
+    x: jax.Array,
+    stream: jax.Array,
+    rotation: Rotation | None,
+    tap: Tap,
+) -> Heads:
+    """`x` is the normed hidden state of `stream`."""
+    matrices = (weights.q, weights.k, weights.v)
+    parts = [matrix(x, config.precision) for matrix in matrices if matrix is not None]
     tap("qkv_matmul", jnp.concatenate(parts, -1))
     if weights.qkv_bias is not None:
         biased = tap("qkv_bias", jnp.concatenate(parts, -1) + weights.qkv_bias[None, None])
         queries, keys = parts[0].shape[-1], parts[1].shape[-1]
         parts = jnp.split(biased, [queries, queries + keys], -1)
-    q, k, v = (part.reshape(*x.shape[:2], -1, config.head_dim) for part in parts)
-    q, k = _norm_heads(config, weights.q_norm, q), _norm_heads(config, weights.k_norm, k)
-    if rotation is not None:
-        q, k = rotate(q, *rotation), rotate(k, *rotation)
-    return tap("q_post_rope", q), tap("k_post_rope", k), v
+    q, *others = (part.reshape(*x.shape[:2], -1, kind.head_dim) for part in parts)
+    q, gate = (q[:, :, ::2], q[:, :, 1::2]) if config.gates_attention else (q, None)
+
+    def placed(norm: jax.Array | None, heads: jax.Array) -> jax.Array:
+        heads = _norm_heads(config, norm, heads)
+        return heads if rotation is None else rotate(heads, *rotation)
+
+    if others:
+        k, v = placed(weights.k_norm, others[0]), others[-1]
+        v = unit_rms(config, v) if config.norms_values else v
+    else:
+        k, v = borrow(kind, stream)
+    return Heads(tap("q_post_rope", placed(weights.q_norm, q)), tap("k_post_rope", k), v, gate)
 
 
 def attend(
-    config: ModelConfig,
-    weights: Attention,
-    x: jax.Array,
-    scope: Scope,
-    cache: KeysValues | None,
-    tap: Tap,
+    config: ModelConfig, heads: Heads, scope: Scope, cache: KeysValues | None, tap: Tap
 ) -> tuple[jax.Array, KeysValues]:
     """Every head's mix of values `[B, T, heads * head_dim]`, before the output projection."""
-    batch, length, _ = x.shape
-    q, k, v = project(config, weights, x, scope.rotation, tap)
+    q, k, v, _ = heads
     if cache is None:
         cache = k.swapaxes(1, 2), v.swapaxes(1, 2)
     else:
-        slots = (jnp.arange(batch)[:, None], slice(None), scope.positions)
+        slots = (jnp.arange(q.shape[0])[:, None], slice(None), scope.positions)
         # Unless told that no slot repeats, a deterministic GPU program writes them one by one.
         cache = (
             cache[0].at[slots].set(k, unique_indices=True),
@@ -90,12 +117,12 @@ def attend(
         )
     mix = partial(_mix_in_blocks, scope.block) if scope.block else _mix
     mixed = mix(config, q.swapaxes(1, 2), *cache, scope.mask, tap).swapaxes(1, 2)
-    return tap("attention", mixed.reshape(batch, length, -1)), cache
+    return tap("attention", heads.gated(mixed)), cache
 
 
 def _norm_heads(config: ModelConfig, weight: jax.Array | None, x: jax.Array) -> jax.Array:
     """Each head alone or, as OLMo does, all of them together: the weight's size tells."""
-    if weight is None or len(weight) == config.head_dim:
+    if weight is None or len(weight) == x.shape[-1]:
         return rms_norm(config, weight, x)
     return rms_norm(config, weight, x.reshape(*x.shape[:2], -1)).reshape(x.shape)
 
@@ -128,7 +155,7 @@ def _mix(
         return bf16_attention(q, k, v, mask, scale=config.attention_scale)
     batch, heads, length, _ = q.shape
     # The query heads that share a KV head become extra rows of one product.
-    grouped = (batch, config.kv_heads, heads // config.kv_heads * length, -1)
+    grouped = (batch, k.shape[1], heads // k.shape[1] * length, -1)
     scores = jnp.einsum("bgtd,bgsd->bgts", q.reshape(grouped), k, precision=precision)
     scores = tap("attn_scores", scores.reshape(batch, heads, length, -1) * config.attention_scale)
     scores = jnp.where(mask[:, None], softcap(scores, config.attention_softcap), _MASKED)

@@ -8,6 +8,7 @@ from cmfjax import devices
 from cmfjax._io.files import Json
 from cmfjax.errors import FormatError, UnsupportedError
 from cmfjax.kernels import Impl, use
+from cmfjax.model.nn.kinds import CONVOLUTION, DELTA, LayerKind, layer_kinds
 from cmfjax.model.nn.rope import Rope, global_rope, plain_rope, rotated_width
 from cmfjax.model.settings import Settings
 
@@ -18,6 +19,10 @@ _IMPLEMENTED = {
     "embed_multiplier", "query_pre_attn_scalar", "rope_local_base_freq", "rope_freq_factors",
     "attn_logit_softcapping", "final_logit_softcapping", "logit_multiplier", "sliding_window",
     "sliding_window_pattern", "partial_rotary_factor", "no_rope_layers", "residual_multiplier",
+    "linear_core", "linear_conv_kernel_dim", "linear_num_key_heads", "linear_num_value_heads",
+    "linear_key_head_dim", "linear_value_head_dim", "global_head_dim", "num_global_kv_heads",
+    "global_partial_rotary_factor", "attn_v_norm", "attention_k_eq_v", "num_kv_shared_layers",
+    "use_double_wide_mlp", "hidden_size_per_layer_input",
 }  # fmt: skip
 _IMPLEMENTED_MOE = {
     "num_experts", "top_k", "moe_intermediate_size", "norm_topk_prob",
@@ -26,7 +31,6 @@ _IMPLEMENTED_MOE = {
 # A draft head only speeds up other runtimes.
 _HARMLESS = {"mtp"}
 _NEUTRAL_VALUES = {"num_loops": 1, "routed_scaling_factor": 1}
-_MAX_HEAD_DIM = 4096
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,20 @@ class MoeConfig:
 
 
 @dataclass(frozen=True)
+class DeltaConfig:
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of all the queries, keys and values."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.heads * self.value_dim
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """Hashable, so that it can be a static argument of jitted functions."""
 
@@ -50,8 +68,9 @@ class ModelConfig:
     head_dim: int
     vocab: int
     max_positions: int
-    windows: tuple[int | None, ...]
-    """For each layer, how many positions it attends to; None for all."""
+    kinds: tuple[LayerKind, ...]
+    stream: int
+    """The width of what passes between layers. See `stream.py`."""
     rope: Rope
     window_rope: Rope
     norm_eps: float
@@ -70,34 +89,50 @@ class ModelConfig:
     """Whether quantised weights stay packed, which changes the last bits of each product."""
     kernels: Impl = "auto"
     layout: devices.Layout = devices.ONE_DEVICE
-    unrotated: tuple[int, ...] = ()
-    """The layers that apply no RoPE."""
     residual_scale: float = 1.0
+    taps: int = 0
+    """How many tokens a convolution reads."""
+    delta: DeltaConfig | None = None
+    gates_attention: bool = False
+    """Whether each query is followed by a gate for its head's output."""
+    norms_values: bool = False
+    keys_as_values: bool = False
+    """Whether layers with no window have one projection for both."""
+    token_width: int = 0
+    """Of the embedding that each layer has for itself."""
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.kinds)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(kind.window for kind in self.kinds)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return not all(kind.attends for kind in self.kinds)
+
+    def rope_of(self, kind: LayerKind) -> Rope:
+        return self.rope if kind.window is None else self.window_rope
 
     @classmethod
     def from_arch(cls, arch: Json) -> "ModelConfig":
         _refuse_unimplemented(arch)
-        heads, kv_heads, head_dim = (
-            arch[key] for key in ("num_attention_heads", "num_kv_heads", "head_dim")
-        )
-        if not (heads and kv_heads and arch["num_layers"]) or heads % kv_heads:
-            raise FormatError("a model needs layers, and query heads in whole groups per KV head")
-        if head_dim % 2 or not 0 < head_dim <= _MAX_HEAD_DIM:
-            raise FormatError(f"head_dim must be even and at most {_MAX_HEAD_DIM}, not {head_dim}")
+        hidden, token_width = arch["hidden_size"], arch.get("hidden_size_per_layer_input") or 0
+        kinds, stream = layer_kinds(arch, 2 * hidden + 1 if token_width else hidden)
+        mixers, head_dim = {kind.mixer for kind in kinds}, arch["head_dim"]
         rope, local_base = global_rope(arch), arch.get("rope_local_base_freq")
         return cls(
-            hidden=arch["hidden_size"],
+            hidden=hidden,
             ffn_width=arch["intermediate_size"],
-            heads=heads,
-            kv_heads=kv_heads,
+            heads=arch["num_attention_heads"],
+            kv_heads=arch["num_kv_heads"],
             head_dim=head_dim,
             vocab=arch["vocab_size"],
             max_positions=arch["max_position_embeddings"],
-            windows=_windows(arch),
+            kinds=kinds,
+            stream=stream,
             rope=rope,
             window_rope=plain_rope(local_base, rotated_width(arch)) if local_base else rope,
             norm_eps=float(arch["rms_norm_eps"]),
@@ -110,14 +145,18 @@ class ModelConfig:
             logit_softcap=float(arch.get("final_logit_softcapping") or 0) or None,
             tied=arch.get("tie_word_embeddings", False),
             moe=_moe(arch["moe"]) if arch.get("moe") else None,
-            unrotated=_unrotated(arch.get("no_rope_layers") or []),
             residual_scale=float(arch.get("residual_multiplier") or 1),
+            taps=_positive(arch, "linear_conv_kernel_dim") if mixers & {CONVOLUTION, DELTA} else 0,
+            delta=_delta(arch) if DELTA in mixers else None,
+            gates_attention=arch.get("arch_name", "").startswith("qwen3_5"),
+            norms_values=bool(arch.get("attn_v_norm")),
+            keys_as_values=bool(arch.get("attention_k_eq_v")),
+            token_width=token_width,
         ).under(Settings.for_gates())
 
     def of_layer(self, index: int) -> "ModelConfig":
         """For a model that has only that layer."""
-        unrotated = (0,) if index in self.unrotated else ()
-        return replace(self, windows=(self.windows[index],), unrotated=unrotated)
+        return replace(self, kinds=(self.kinds[index],))
 
     def under(self, settings: Settings) -> "ModelConfig":
         """With those of `settings` that the forward reads."""
@@ -138,26 +177,24 @@ def _refuse_unimplemented(arch: Json) -> None:
     for key, value in sorted(extra.items()):
         if value not in (None, False, _NEUTRAL_VALUES.get(key)):
             raise UnsupportedError(f"the model setting {key} = {value!r:.60} is not implemented")
-    for kind in set(arch["layer_types"]) - {"FullAttention", "SlidingAttention"}:
-        raise UnsupportedError(f"layers of type {kind} are not implemented")
     if arch.get("hidden_act", "silu") not in ("silu", "gelu_tanh"):
         raise UnsupportedError(f"the activation {arch['hidden_act']} is not implemented")
 
 
-def _windows(arch: Json) -> tuple[int | None, ...]:
-    window, pattern = arch.get("sliding_window"), arch.get("sliding_window_pattern")
-    sliding = [kind == "SlidingAttention" for kind in arch["layer_types"]]
-    if any(sliding) and not window:
-        raise FormatError("SlidingAttention layers need a sliding_window")
-    if window and pattern and not any(sliding):
-        sliding = [(index + 1) % pattern != 0 for index in range(len(sliding))]
-    return tuple(window if slides else None for slides in sliding)
+def _positive(arch: Json, key: str) -> int:
+    if not arch.get(key):
+        raise FormatError(f"the model's layers need the setting {key}")
+    return arch[key]
 
 
-def _unrotated(listed: list) -> tuple[int, ...]:
-    """A flag for each layer or, in files from 0.2.0, the layers' numbers."""
-    are_flags = all(isinstance(entry, bool) for entry in listed)
-    return tuple(i for i, flag in enumerate(listed) if flag) if are_flags else tuple(listed)
+def _delta(arch: Json) -> DeltaConfig:
+    if (core := (arch.get("linear_core") or {}).get("kind")) != "gated_delta_net":
+        raise UnsupportedError(f"LinearAttention of the kind {core!r:.40} is not implemented")
+    names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    delta = DeltaConfig(*(_positive(arch, f"linear_{name}") for name in names))
+    if delta.heads % delta.key_heads:
+        raise FormatError("linear attention needs value heads in whole groups per key head")
+    return delta
 
 
 def _moe(moe: Json) -> MoeConfig:

@@ -10,7 +10,8 @@ from jax import lax
 
 from cmfjax._numeric.integers import ceil_div
 from cmfjax.model.nn.config import ModelConfig
-from cmfjax.model.nn.weights import Ffn, Moe
+from cmfjax.model.nn.elementwise import rms_norm
+from cmfjax.model.nn.weights import Ffn, Moe, TokenBranch
 from cmfjax.trace.taps import Tap, untapped
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -27,6 +28,16 @@ def gated_ffn(config: ModelConfig, ffn: Ffn, x: jax.Array, tap: Tap) -> jax.Arra
     up = tap("ffn_up", ffn.up(x, config.precision))
     activated = tap("ffn_silu", _ACTIVATIONS[config.activation](gate))
     return ffn.down(tap("ffn_swigl", activated * up), config.precision)
+
+
+def token_branch(
+    config: ModelConfig, branch: TokenBranch, x: jax.Array, embedding: jax.Array, ids: jax.Array
+) -> jax.Array:
+    projected = branch.from_embedding(embedding, config.precision) * config.hidden**-0.5
+    own = branch.table.rows(ids) * config.token_width**0.5
+    token = (rms_norm(config, branch.embedding_norm, projected) + own) * 0.5**0.5
+    gate = _ACTIVATIONS[config.activation](branch.gate(x, config.precision))
+    return rms_norm(config, branch.out_norm, branch.out(gate * token, config.precision))
 
 
 def mixture(config: ModelConfig, moe: Moe, x: jax.Array, tap: Tap) -> jax.Array:

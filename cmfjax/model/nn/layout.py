@@ -4,14 +4,19 @@ from collections.abc import Collection, Mapping
 
 from cmfjax.errors import FormatError, UnsupportedError
 from cmfjax.model.nn.config import ModelConfig
+from cmfjax.model.nn.kinds import CONVOLUTION, LayerKind
+from cmfjax.model.nn.names import SCALE, tensor_names
+from cmfjax.model.nn.weights import Attention, Convolution, Delta, TokenBranch
 
 Shapes = dict[str, tuple[int, ...]]
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+SENTENCEPIECE = "tokenizer.model"
+"""That file's bytes, which are kept for exports."""
 
 
 def is_unused(name: str) -> bool:
-    """Draft heads and cached RoPE tables do not affect the result."""
-    return name.startswith("model.mtp.") or name.endswith("rotary_emb.inv_freq")
+    """These do not affect the result: draft heads, a second tokenizer, cached RoPE tables."""
+    return name.startswith(("model.mtp.", SENTENCEPIECE)) or name.endswith("rotary_emb.inv_freq")
 
 
 def check_tensors(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -21,9 +26,10 @@ def check_tensors(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) ->
     if config.moe and config.moe.experts > len(shapes):
         raise FormatError(f"the model has too few tensors for {config.moe.experts} experts")
     _check_present(expected, shapes)
-    for index in range(config.layers):
+    for index, kind in enumerate(config.kinds):
         prefix = f"model.layers.{index}."
-        layer = {prefix + k: shape for k, shape in _layer_shapes(config, shapes, prefix).items()}
+        own = _layer_shapes(config, kind, shapes, prefix)
+        layer = {prefix + name: shape for name, shape in own.items()}
         _check_present(layer, shapes)
         expected |= layer
     for name in shapes:
@@ -43,26 +49,33 @@ def _check_present(expected: Shapes, shapes: Mapping[str, tuple[int, ...]]) -> N
 
 
 def _layer_shapes(
-    config: ModelConfig, present: Mapping[str, tuple[int, ...]], prefix: str
+    config: ModelConfig, kind: LayerKind, present: Mapping[str, tuple[int, ...]], prefix: str
 ) -> Shapes:
     hidden, moe = config.hidden, config.moe
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    widths = {"q": queries, "k": keys, "v": keys}
-    shapes: Shapes = {f"self_attn.{part}_proj.weight": (n, hidden) for part, n in widths.items()}
-    shapes["self_attn.o_proj.weight"] = (hidden, queries)
+    if kind.attends:
+        shapes = _attention_shapes(config, kind, present, prefix)
+    else:
+        shapes = _recurrent_shapes(config, kind)
+    if width := config.token_width:
+        shapes |= _named(
+            TokenBranch,
+            table=(config.vocab, width),
+            from_embedding=(width, hidden),
+            gate=(width, hidden),
+            out=(hidden, width),
+            embedding_norm=(width,),
+            out_norm=(hidden,),
+        )
+    if prefix + SCALE in present:
+        shapes[SCALE] = (1,)
     norms = ["input_layernorm", "post_attention_layernorm"]
     if prefix + "pre_feedforward_layernorm.weight" in present:
         norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
     elif prefix + "post_feedforward_layernorm.weight" in present:
         norms = ["post_attention_layernorm", "post_feedforward_layernorm"]
     shapes |= {f"{norm}.weight": (hidden,) for norm in norms}
-    if prefix + "self_attn.q_proj.bias" in present:
-        shapes |= {f"self_attn.{part}_proj.bias": (n,) for part, n in widths.items()}
-    if q_norm := present.get(prefix + "self_attn.q_norm.weight"):
-        sizes = widths if q_norm == (queries,) else dict.fromkeys("qk", config.head_dim)
-        shapes |= {f"self_attn.{part}_norm.weight": (sizes[part],) for part in "qk"}
     if moe is None or not has_experts(present, prefix + "mlp"):
-        return shapes | _ffn_shapes("mlp", hidden, config.ffn_width)
+        return shapes | _ffn_shapes("mlp", hidden, kind.ffn_width)
     descriptor = (
         _descriptor_shapes(hidden, present, prefix + "mlp.experts.0") if moe.resonance else {}
     )
@@ -76,6 +89,48 @@ def _layer_shapes(
         if prefix + "mlp.shared_expert_gate.weight" in present:
             shapes["mlp.shared_expert_gate.weight"] = (1, hidden)
     return shapes
+
+
+def _attention_shapes(
+    config: ModelConfig, kind: LayerKind, present: Mapping[str, tuple[int, ...]], prefix: str
+) -> Shapes:
+    queries = config.heads * kind.head_dim
+    widths = {"q": queries * (1 + config.gates_attention)}
+    if kind.borrows is None:
+        is_one = config.keys_as_values and kind.window is None
+        widths |= dict.fromkeys("k" if is_one else "kv", kind.keys_width)
+    shapes = _named(Attention, out=(config.hidden, queries))
+    shapes |= _named(Attention, **{part: (n, config.hidden) for part, n in widths.items()})
+    if prefix + "self_attn.q_proj.bias" in present and len(widths) == 3:
+        shapes |= {f"self_attn.{part}_proj.bias": (n,) for part, n in widths.items()}
+    if q_norm := present.get(prefix + "self_attn.q_norm.weight"):
+        sizes = widths if q_norm == (queries,) else dict.fromkeys(widths, kind.head_dim)
+        shapes |= _named(Attention, **{f"{x}_norm": (n,) for x, n in sizes.items() if x != "v"})
+    return shapes
+
+
+def _recurrent_shapes(config: ModelConfig, kind: LayerKind) -> Shapes:
+    hidden, delta = config.hidden, config.delta
+    if kind.mixer == CONVOLUTION or delta is None:
+        sides = {"into": (3 * hidden, hidden), "out": (hidden, hidden)}
+        return _named(Convolution, **sides, taps=(hidden, 1, config.taps))
+    channels, values = sum(delta.widths), delta.widths[-1]
+    return _named(
+        Delta,
+        qkv=(channels, hidden),
+        gate=(values, hidden),
+        decay=(delta.heads, hidden),
+        rate=(delta.heads, hidden),
+        out=(hidden, values),
+        taps=(channels, 1, config.taps),
+        decay_bias=(delta.heads,),
+        log_decay_scale=(delta.heads,),
+        norm=(delta.value_dim,),
+    )
+
+
+def _named(part: type, **shapes: tuple[int, ...]) -> Shapes:
+    return {tensor_names(part)[field]: shape for field, shape in shapes.items()}
 
 
 def has_experts(names: Collection[str], mlp: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cmfjax import cmf
 from cmfjax.cmf.masks import Mask, default_mask
-from cmfjax.errors import FormatError, InputError
+from cmfjax.errors import FormatError, InputError, UnsupportedError
 from cmfjax.model.linear.dense import Linear, Masked
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.weights import Ffn, Layer, Moe, Weights
@@ -25,12 +25,14 @@ def choose_mask(file: cmf.CmfFile, task: str | None) -> Mask | None:
 
 
 def apply_mask(config: ModelConfig, weights: Weights, mask: Mask) -> Weights:
+    if config.is_recurrent or config.stream != config.hidden:
+        raise UnsupportedError("masks are not implemented for this model; pass --task none")
     bits = mask.bits()
 
     def masked(index: int, layer: Layer) -> Layer:
         # A layer that is switched off adds nothing through either branch.
         alive = bits["layers"][0, index]
-        heads = np.repeat(bits["heads"][index] & alive, config.head_dim)
+        heads = np.repeat(bits["heads"][index] & alive, config.kinds[index].head_dim)
         attention = replace(layer.attention, out=_keep_inputs(layer.attention.out, heads))
         if isinstance(layer.ffn, Ffn):
             return replace(

@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 import jax
 
 from cmfjax import devices
-from cmfjax.model.nn.attention import KeysValues
 from cmfjax.model.nn.config import ModelConfig
 from cmfjax.model.nn.weights import Weights
 
-Places: TypeAlias = tuple[jax.Array, jax.Array | None]
-"""The `positions` and `mask` of `run_layers`."""
+Places: TypeAlias = tuple[jax.Array, jax.Array | None, jax.Array | None]
+"""The `positions`, `mask` and `ends` of `run_layers`."""
 
 
 def spread_layers(
@@ -23,8 +22,8 @@ def spread_layers(
     hidden: jax.Array,
     places: Places,
     layers: range,
-    cache: Sequence[KeysValues] | None,
-) -> tuple[jax.Array, tuple[KeysValues, ...]]:
+    cache: Sequence[Any] | None,
+) -> tuple[jax.Array, tuple[Any, ...]]:
     """Each layer runs as a model of its own, so sharded weights are gathered a layer at a time."""
     caches = []
     for index in layers:
@@ -44,12 +43,12 @@ def _spread_layer(
     weights: Weights,
     hidden: jax.Array,
     places: Places,
-    cache: Sequence[KeysValues] | None,
-) -> tuple[jax.Array, KeysValues]:
-    def on_device(weights: Weights, own: Any) -> tuple[jax.Array, KeysValues]:
-        hidden, positions, mask, cache = own
+    cache: Sequence[Any] | None,
+) -> tuple[jax.Array, Any]:
+    def on_device(weights: Weights, own: Any) -> tuple[jax.Array, Any]:
+        hidden, positions, mask, ends, cache = own
         alone = replace(config, layout=devices.ONE_DEVICE)
-        output = run_layers(alone, weights, hidden, positions, mask, cache=cache)
+        output = run_layers(alone, weights, hidden, positions, mask, cache=cache, ends=ends)
         return output.hidden, output.cache[0]
 
     return config.layout.map_rows(on_device, weights, (hidden, *places, cache))

@@ -46,8 +46,13 @@ def rotated_width(arch: Json) -> int:
 
 def global_rope(arch: Json) -> Rope:
     """The rotation of full-attention layers, with the file's scaling applied."""
-    base, head_dim = arch.get("rope_theta", 10000.0), rotated_width(arch)
+    base, head_dim = (
+        arch.get("rope_theta", 10000.0),
+        arch.get("global_head_dim") or rotated_width(arch),
+    )
     frequencies = np.array(plain_rope(base, head_dim).frequencies)
+    # Unlike with `partial_rotary_factor`, the pairs and the frequencies stay the whole head's.
+    frequencies[int((arch.get("global_partial_rotary_factor") or 1) * head_dim // 2) :] = 0
     amplitude = 1.0
     if yarn := arch.get("yarn"):
         frequencies *= _yarn_multipliers(yarn, base, head_dim)

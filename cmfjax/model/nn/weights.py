@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 import jax
 
@@ -31,8 +32,9 @@ class Moe:
 @pytree
 class Attention:
     q: Linear
-    k: Linear
-    v: Linear
+    k: Linear | None
+    """None if the layer borrows its keys and values."""
+    v: Linear | None
     out: Linear
     qkv_bias: jax.Array | None
     q_norm: jax.Array | None
@@ -40,13 +42,52 @@ class Attention:
 
 
 @pytree
+class Convolution:
+    into: Linear
+    out: Linear
+    taps: jax.Array
+    """`[channels, 1, taps]`, the oldest token's first."""
+
+
+@pytree
+class Delta:
+    qkv: Linear
+    gate: Linear
+    decay: Linear
+    rate: Linear
+    out: Linear
+    taps: jax.Array
+    decay_bias: jax.Array
+    log_decay_scale: jax.Array
+    norm: jax.Array
+
+
+Mixer: TypeAlias = Attention | Convolution | Delta
+
+
+@pytree
+class TokenBranch:
+    """A third branch, which reminds a layer of the token itself."""
+
+    table: Linear
+    from_embedding: Linear
+    gate: Linear
+    out: Linear
+    embedding_norm: jax.Array
+    out_norm: jax.Array
+
+
+@pytree
 class Layer:
     attention_norm: jax.Array | None
-    attention: Attention
+    attention: Mixer
     attention_out_norm: jax.Array | None
     ffn_norm: jax.Array | None
     ffn: Ffn | Moe
     ffn_out_norm: jax.Array | None
+    token: TokenBranch | None = None
+    scale: jax.Array | None = None
+    """Of the layer's whole output."""
 
 
 @pytree

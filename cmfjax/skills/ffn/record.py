@@ -28,16 +28,16 @@ def initial_params(config: ModelConfig, weights: Weights, layers: range) -> Skil
 
         return Ffn(dense(ffn.gate, width), dense(ffn.up, width), dense(ffn.down, config.hidden))
 
-    def of_layer(ffn: Ffn | Moe) -> Ffn:
+    def of_layer(index: int, ffn: Ffn | Moe) -> Ffn:
         if isinstance(ffn, Ffn):
-            return unpack(ffn, config.ffn_width)
+            return unpack(ffn, config.kinds[index].ffn_width)
         assert config.moe is not None
         width, shared_width = config.moe.width, config.moe.shared_width
         if ffn.shared is not None and shared_width:
             return unpack(ffn.shared, shared_width)
         return jax.vmap(lambda expert: unpack(expert, width))(ffn.experts)
 
-    return {index: of_layer(weights.layers[index].ffn) for index in layers}
+    return {index: of_layer(index, weights.layers[index].ffn) for index in layers}
 
 
 def as_loaded(params: SkillParams) -> SkillParams:

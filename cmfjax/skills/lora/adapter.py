@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, about bfloat16)
@@ -15,7 +15,7 @@ from cmfjax import cmf
 from cmfjax._io.files import Json, StrPath, read_json_object, sha256_file
 from cmfjax.cmf.kinds import lora
 from cmfjax.errors import InputError, UnsupportedError
-from cmfjax.model.hf.tensor_names import cmf_name
+from cmfjax.model.hf.tensor_names import FUSED, cmf_name, fused_rows
 from cmfjax.skills.lora.record import Module, append_lora_skill
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -65,8 +65,16 @@ class Adapter:
     def nbytes(self) -> int:
         return sum(module.a.nbytes + module.b.nbytes for module in self.modules.values())
 
-    def check_fits(self, file: cmf.CmfFile) -> None:
+    def modules_for(self, file: cmf.CmfFile) -> dict[str, Module]:
+        """Under the file's names, in which a fused matrix is several. Each must fit."""
+        modules: dict[str, Module] = {}
         for name, module in self.modules.items():
+            owner, _, leaf = name.rpartition(".")
+            spans = {leaf: slice(None)}
+            if leaf in FUSED:
+                spans = fused_rows(leaf, len(module.b), file.header["arch"])
+            modules |= {f"{owner}.{n}": replace(module, b=module.b[s]) for n, s in spans.items()}
+        for name, module in modules.items():
             matrix, shape = file.tensors.get(f"{name}.weight"), (len(module.b), module.a.shape[1])
             if matrix is None or matrix.shape != shape:
                 found = "no such matrix" if matrix is None else list(matrix.shape)
@@ -74,6 +82,7 @@ class Adapter:
                     f"{self.folder} adapts {name} of shape {list(shape)}, and the model has "
                     f"{found}; the adapter was made for {self.base_model or 'another model'}"
                 )
+        return modules
 
     def describe(self) -> Json:
         return {
@@ -106,7 +115,8 @@ def _read_factors(path: Path) -> dict[str, dict[str, np.ndarray]]:
             for key in stored.keys():  # noqa: SIM118
                 match = _FACTOR.fullmatch(key)
                 module = (match and cmf_name(match[1])) or ""
-                if not match or not lora.MODULE.fullmatch(module):
+                is_fused = module.rpartition(".")[2] in FUSED
+                if not match or not (is_fused or lora.MODULE.fullmatch(module)):
                     raise UnsupportedError(
                         f"{path}: the tensor {key} is not supported; only attention and FFN "
                         "projections can be adapted"
@@ -139,6 +149,5 @@ def append_adapter(
     path: StrPath, skill_id: str, adapter: Adapter, contract: str, origin: Mapping[str, object]
 ) -> None:
     """Append `adapter` to a genome as a skill in quarantine."""
-    adapter.check_fits(cmf.open(path))
     origin = {**origin, "adapter_sha256": adapter.sha256}
-    append_lora_skill(path, skill_id, adapter.modules, contract, origin)
+    append_lora_skill(path, skill_id, adapter.modules_for(cmf.open(path)), contract, origin)

@@ -35,7 +35,7 @@ class Adoption(Method):
         return {"adopt": adopt}
 
     def demand(self, shop: Workshop) -> Demand:
-        self._adapter.check_fits(shop.reference.file)
+        self._adapter.modules_for(shop.reference.file)
         return Demand(adapter_bytes=self._adapter.nbytes)
 
     def describe(self) -> Json:

@@ -91,7 +91,9 @@ class Size:
         trunk = [(e, math.prod(e.shape)) for e in file.tensors.values() if is_trunk(e.name)]
         chosen = model.moe.top_k / model.moe.experts if model.moe else 1
         met = (
-            n * (chosen if ".experts." in e.name else 1) for e, n in trunk if ".layers." in e.name
+            n * (chosen if ".experts." in e.name else 1)
+            for e, n in trunk
+            if ".layers." in e.name and "_embedding." not in e.name
         )
         packable = (*decode.INT8, *decode.INT4)
         return cls(
@@ -336,7 +338,7 @@ class Workload:
         kept_with_scores = kept + SCORE_COPIES * model.heads * window
         return {
             "skill": SKILL_COPIES * self._skill_bytes,
-            "frozen_layers": _FLOAT * self._frozen_tokens(recipe) * model.hidden,
+            "frozen_layers": _FLOAT * self._frozen_tokens(recipe) * model.stream,
             "activations": _FLOAT * tokens * len(recipe.layers) * kept_with_scores,
             "logits": LOGIT_COPIES * _FLOAT * min(labels * model.vocab, usual_logits()),
         }
