@@ -1,15 +1,18 @@
 """Lists of messages as data sets hold them, which is more loosely than the API does."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from cmfjax._io.files import Json
 from cmfjax.data.answers import Answer
 from cmfjax.data.conversations import (
     Conversation,
+    as_conversation,
     from_messages,
 )
 from cmfjax.data.messages import detailed, json_text, parse_messages
+from cmfjax.data.rows import Row
 from cmfjax.data.values import check_text, trimmed, with_numbers
 from cmfjax.errors import InputError
 
@@ -92,3 +95,10 @@ def request_and_reply(written: list[Json]) -> tuple[Conversation, str]:
     if not request.text.strip():
         raise InputError('no "prompt": the last message of the user is empty')
     return request, trimmed(reply)
+
+
+def untaught_replies(rows: Sequence[Row]) -> int:
+    """How many of the assistant's messages inside `rows` are no row's own reply."""
+    chats = [tuple(as_conversation(row.request).messages) for row in rows]
+    answered = {chat[:n] for chat in chats for n, m in enumerate(chat) if m.role == "assistant"}
+    return len(answered - {*chats})

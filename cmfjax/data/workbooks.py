@@ -111,6 +111,15 @@ class _Parser(WorkSheetParser):
         return cell
 
 
+def _fill_down(rows: list[list[str]], merged: Any, budget: _Budget) -> None:
+    """A cell that is merged over several rows belongs to each, but is stored only in the first."""
+    column, spanned = merged.min_col - 1, rows[merged.min_row - 1 : merged.max_row]
+    budget.spend(_BYTES_A_CELL * merged.min_col * len(spanned))
+    for row in filter(None, spanned[1:]) if spanned and spanned[0][column:] else ():
+        row += [""] * (column + 1 - len(row))
+        row[column] = spanned[0][column]
+
+
 def _read(sheet: Any, budget: _Budget, zero_is_unsaved: bool) -> _Sheet:
     book, rows = sheet.parent, list[list[str]]()
     with sheet._get_source() as source:
@@ -127,6 +136,8 @@ def _read(sheet: Any, budget: _Budget, zero_is_unsaved: bool) -> _Sheet:
             budget.spend(_BYTES_A_CELL * max(texts) + sum(map(len, texts.values())))
             rows += [[] for _ in range(len(rows) + 1, line)]
             rows.append([texts.get(column, "") for column in range(1, max(texts) + 1)])
+    for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
+        _fill_down(rows, merged, budget)
 
     def hidden(dimensions: dict[str, dict[str, str]]) -> list[dict[str, str]]:
         return [found for found in dimensions.values() if found.get("hidden") in ("1", "true")]

@@ -10,6 +10,7 @@ from cmfjax._io.progress import Progress, silent
 from cmfjax._io.remote import Remote
 from cmfjax.cmf.kinds import LOOKUP, kind_of
 from cmfjax.cmf.status import Status
+from cmfjax.data.turns import untaught_replies
 from cmfjax.errors import InputError
 from cmfjax.gates.checks.scorers import METRICS
 from cmfjax.gates.dumps import refuse_masks
@@ -63,6 +64,11 @@ class Prepared:
         found = [self.why] if self.why else []
         if unused := unused_settings(self.config, self.method.name):
             found.append(f"Unused settings, which belong to other methods: {', '.join(unused)}.")
+        if untaught := untaught_replies(self.inputs.taught):
+            found.append(
+                f"Only each row's last reply is learned, so {untaught} earlier replies are context "
+                "alone. To teach one, add a row that ends with it."
+            )
         return found
 
     @property

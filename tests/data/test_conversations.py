@@ -2,6 +2,7 @@ import pytest
 
 from cmfjax.data import Conversation, Row, read_examples, read_prompts
 from cmfjax.data.conversations import with_system
+from cmfjax.data.turns import untaught_replies
 from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.model.chat.frames import Frames
 from tests.support import tiny
@@ -90,3 +91,8 @@ def test_a_contract_names_what_the_skill_was_taught():
     frame, requests = templated(), ["hi", with_system("hi", "s"), Conversation.of(CHAT)]
     added = [frame.contract_for([taught]).removeprefix(frame.contract) for taught in requests]
     assert added == ["", "+system", "+system+turns"]
+
+
+def test_earlier_replies_that_no_row_teaches_are_counted():
+    last, first = (Row("", "k").asking(Conversation.of(chat)) for chat in (CHAT, CHAT[:2]))
+    assert (untaught_replies([last]), untaught_replies([last, first])) == (1, 0)

@@ -75,6 +75,12 @@ def test_an_error_or_a_giant_cell_in_csv_costs_only_its_row(tmp_path):
     assert [row.prompt for row in rows] == ["a", "", "c"]
 
 
+def test_a_label_that_is_merged_over_rows_belongs_to_each(saved):
+    book = book_of("ax", "b", "c", "dy")
+    book.active.merge_cells("B2:B4")
+    assert [row.response for row in read_examples(saved(book))] == [*"xxxy"]
+
+
 def test_what_is_hidden_is_named_and_a_visible_sheet_comes_first(saved):
     book = book_of(("old", "x"))
     book.active.sheet_state, book.active = "hidden", book.create_sheet("new")

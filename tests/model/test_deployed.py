@@ -2,13 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from cmfjax.data import Conversation, Row
 from cmfjax.data.answers import with_calls
 from cmfjax.data.messages import ToolCall
+from cmfjax.engine.generation import greedy_logits
 from cmfjax.exporting.template import standalone_template
-from cmfjax.model import convert, export, generate, load
+from cmfjax.model import convert, export, load
 from cmfjax.model.chat.template import Template
 from tests.support import peers, tiny
 from tests.support.families import add_random_skill, saved
@@ -58,7 +61,7 @@ def llama():
 @pytest.mark.parametrize(
     "family", ["llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid"]
 )
-def test_llama_cpp_gives_a_merged_skills_tokens(tmp_path, llama, family):
+def test_llama_cpp_gives_a_merged_skills_odds(tmp_path, llama, family):
     saved(tmp_path, family, sliding_window=None, head_dim=8)
     convert(tmp_path, path := tmp_path / "m.cmf")
     add_random_skill(path)
@@ -67,11 +70,18 @@ def test_llama_cpp_gives_a_merged_skills_tokens(tmp_path, llama, family):
     ids = skill.frame.encode_prompt(text)
     with llama(tmp_path / "out/model.gguf", *UNROUNDED) as server:
         framed = json.loads(server.fetch("/apply-template", {"messages": messages(("user", text))}))
-        asked = {"n_predict": 12, "temperature": 0, "return_tokens": True, "stream": True}
-        lines = server.fetch("/completion", framed | asked).splitlines()
-    found = [token for line in lines if line for token in json.loads(line[6:]).get("tokens", ())]
-    [wanted], [unskilled] = (generate(model, [ids], 12) for model in (skill, load(path)))
-    assert found == wanted != unskilled
+        ids_there = json.loads(server.fetch("/tokenize", {"content": framed["prompt"]}))["tokens"]
+        asked = {"n_predict": 1, "n_probs": 20, "temperature": 0, "logit_bias": [["a", 99]]}
+        [first] = json.loads(server.fetch("/completion", framed | asked))[
+            "completion_probabilities"
+        ]
+    found = {token["id"]: token["logprob"] for token in first["top_logprobs"]}
+    gaps = [
+        np.abs(log_softmax(logits[0])[[*found]] - [*found.values()]).max()
+        for model in (skill, load(path))
+        for _, logits in greedy_logits(model, [ids], 0)
+    ]
+    assert ids_there == ids and gaps[0] < 2e-3 < gaps[1] / 10
 
 
 @pytest.mark.llama

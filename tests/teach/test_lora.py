@@ -50,6 +50,16 @@ def test_a_lora_skill_is_taught_replayed_and_merged(genome, lesson, tmp_path):
     assert np.abs(merged - logits(load(genome))).max() > 1
 
 
+def test_the_usual_rate_falls_with_the_size_of_the_weights(lesson, tmp_path):
+    tensors = tiny.random_tensors()
+    tensors["model.layers.1.mlp.up_proj.weight"][:] = 0.025
+    folder = tiny.write_checkpoint(tmp_path / "m", tensors=tensors)
+    settings = {"method": "lora", "steps": 2, "learning_rate": None, "retention_weight": 0}
+    report = teach(tiny.teach_config(folder, lesson, tmp_path / "p.cmf", **settings))
+    origin = cmf.open(report["out"]).skill("parcels")["origin"]
+    assert origin["learning_rate"] == pytest.approx(2e-3 / 5)
+
+
 @pytest.mark.parametrize("family", [None, "qwen2-moe", "qwen3-moe"])
 def test_stored_factors_give_the_trained_bits(request, checkpoint, tmp_path, family):
     path, method = tmp_path / "m.cmf", LoraForm(2)

@@ -28,7 +28,7 @@ from cmfjax.teach import teach
 from tests.support import tiny
 from tools.support.servers import CHAT, cmfjax_server, user, wait_for
 
-CONTEXT, BODY_BYTES, MOST_GROWTH = 255, 4096, 1.1
+CONTEXT, BODY_BYTES, MOST_GROWTH = 400, 4096, 1.1
 KINDS = {
     "whole": 8,
     "streamed": 6,
@@ -37,7 +37,21 @@ KINDS = {
     "leaves a stream": 1,
     "oversized": 1,
     "too long": 1,
+    "malformed": 1,
+    "schema": 2,
+    "call": 2,
+    "response": 1,
 }
+ROOM = {"type": "object", "properties": {"room": {"enum": ["hall", "attic"]}}, "required": ["room"]}
+ROOM |= {"additionalProperties": False}
+DEMANDS = {
+    "schema": {"response_format": {"type": "json_schema", "json_schema": {"schema": ROOM}}},
+    "call": {
+        "tools": [{"name": "lamp", "parameters": ROOM}],
+        "tool_choice": {"type": "function", "function": {"name": "lamp"}},
+    },
+}
+MALFORMED = [{"messages": 3}, {"messages": [{"role": "x"}]}, {"messages": []}, [], {"tools": [1]}]
 
 
 class Case(NamedTuple):
@@ -103,6 +117,18 @@ class Soak:
             return server.chat(messages, user="x" * BODY_BYTES).status == 413
         if kind == "too long":
             return server.chat(messages, model="soak:backbone", max_tokens=CONTEXT).status == 400
+        if kind == "malformed":
+            return "invalid_request" in server.fetch(CHAT, MALFORMED[number % len(MALFORMED)])
+        if kind in DEMANDS:
+            asked = {"model": "soak:backbone", "stream": number % 2 == 0} | DEMANDS[kind]
+            answer = server.chat(messages[-1:], **asked)
+            texts = [*answer.arguments] if kind == "call" else [answer.text]
+            return texts in (['{"room": "hall"}'], ['{"room": "attic"}'])
+        if kind == "response":
+            asked = {"input": messages, "max_output_tokens": tokens, "temperature": 0}
+            items = json.loads(server.fetch("/v1/responses", asked))["output"]
+            text = "".join(part["text"] for item in items for part in item["content"])
+            return text in [runs[number][1] for runs in self.versions[oldest : self.newest + 1]]
         if kind.startswith("leaves"):
             body = {"messages": messages, "max_tokens": 100, "stream": kind != "leaves"}
             with server.sent(CHAT, body) as connection:
@@ -165,7 +191,7 @@ def main():
     parser.add_argument("--file", type=Path, help="a taught file, which is copied")
     parser.add_argument("--prompts", type=Path, help="some that its skill takes")
     parser.add_argument("--rollback", metavar="SKILL", help="one that has replaced another")
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--cases", type=int, default=60, help="different requests")
     args = parser.parse_args()

@@ -26,6 +26,8 @@ class Answer:
     status: int
     text: str = ""
     route: dict = field(default_factory=dict)
+    arguments: list = field(default_factory=list)
+    """Of each call."""
     finish_reason: str | None = None
     tokens: int = 0
     first_seconds: float | None = None
@@ -63,9 +65,10 @@ class Server:
                 answer.route = part.get("route", answer.route)
                 answer.tokens = (part.get("usage") or {}).get("completion_tokens", answer.tokens)
                 for choice in part.get("choices", ()):
-                    answer.text += (choice.get("delta") or choice.get("message") or {}).get(
-                        "content"
-                    ) or ""
+                    said = choice.get("delta") or choice.get("message") or {}
+                    answer.text += said.get("content") or ""
+                    calls = said.get("tool_calls") or ()
+                    answer.arguments += [call["function"]["arguments"] for call in calls]
                     answer.finish_reason = choice["finish_reason"]
                 if answer.text and answer.first_seconds is None:
                     answer.first_seconds = time.perf_counter() - start

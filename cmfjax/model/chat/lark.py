@@ -12,6 +12,8 @@ from cmfjax.model.chat.vocabulary import Vocabulary, any_of
 # llguidance follows references on its stack, and a few thousand in a chain end the process.
 _MOST_SCHEMA_BYTES, _MOST_REFERENCES = 1 << 16, 256
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Else fixed text has one spelling in tokens, and a valid reply in another would be steered away.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _SPACE = r"SPACE: / |\n[ \t]{0,64}/"
 
 
@@ -22,7 +24,7 @@ class Rules:
 
     def grammar(self, start: str) -> str:
         rules = (f"{name}: {body}" for body, name in self._named.items())
-        return "\n".join([f"start: {start}", _SPACE, *rules])
+        return "\n".join([_OPTIONS, f"start: {start}", _SPACE, *rules])
 
     def rule(self, body: str, prefix: str = "r") -> str:
         """Its name. A `prefix` in capitals makes it a terminal."""

@@ -8,8 +8,10 @@ from functools import partial
 from statistics import fmean
 from typing import Annotated, NamedTuple
 
+import numpy as np
 from pydantic import Field
 
+from cmfjax import cmf
 from cmfjax._io.files import Json
 from cmfjax._numeric.integers import ceil_div
 from cmfjax.data import Row, responses
@@ -32,6 +34,16 @@ _SCORES_A_RUN = 4
 # A task's own log-probabilities are meant to move far, but a diverging run moves them further.
 _DRIFT_WHILE_LEARNING = 60.0
 _RETENTION_EPOCHS, _MAX_RETENTION_PROMPTS = 4, 448
+# A step must be small beside the weights. SmolLM2's are larger than this, and Granite's a
+# sixth of it.
+_SIZE_FOR_USUAL_RATE = 0.125
+
+
+def weight_size(file: cmf.CmfFile) -> float:
+    """The root mean square of an FFN matrix in the middle layer, to two digits."""
+    prefix = f"model.layers.{file.header['arch']['num_layers'] // 2}.mlp."
+    name = min(n for n in file.tensors if n.startswith(prefix) and n.endswith(".up_proj.weight"))
+    return float(f"{np.sqrt(np.mean(np.square(file.dequantize(name)))):.2g}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +101,9 @@ class Stepwise(Method):
         return Demand(recipe, self.pace.anchors, self.reply_count(recipe))
 
     def describe(self) -> Json:
-        return super().describe() | self.pace._asdict() | {"drift_bound": self._bounds.drift}
+        """The usual rate depends on the backbone, so the training log has that."""
+        own = {"learning_rate": self.settings.learning_rate, "drift_bound": self._bounds.drift}
+        return super().describe() | self.pace._asdict() | own
 
     def recipe(
         self, task: Sequence[Example], header: Json, seed: int = 0, phi_layer: int | None = None
@@ -135,6 +149,9 @@ class Stepwise(Method):
     def _lesson(self, shop: Workshop) -> tuple[list[Example], Recipe]:
         if self._task is None:
             self._task = task_examples(shop.inputs.train, shop.frame)
+            if self.settings.learning_rate is None:
+                share = min(weight_size(shop.reference.file) / _SIZE_FOR_USUAL_RATE, 1) or 1
+                self.pace = self.pace._replace(learning_rate=self.pace.learning_rate * share)
         header = shop.reference.file.header
         return self._task, self.recipe(self._task, header, shop.run.seed, shop.router.phi_layer)
 
@@ -177,7 +194,8 @@ class Stepwise(Method):
             contract, origin = shop.start_candidate()
             origin |= {key: getattr(recipe, key) for key in ("steps", "learning_rate", "seed")}
             recipe.form.append(shop.candidate, shop.run.id, trained.params, contract, origin)
-        shape = {"layers": list(recipe.layers), "rank": recipe.rank}
+        shape: Json = {"layers": list(recipe.layers), "rank": recipe.rank}
+        shape |= {"learning_rate": recipe.learning_rate}
         result = {"log": trained.log | shape | {"precision": learner.config.precision}}
         if shop.keeps_work:
             result["replay"] = describe_training(shop.folder, learner, recipe, task)
