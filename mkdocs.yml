@@ -5,7 +5,7 @@ use_directory_urls: false # so that site/index.html works without a server
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.tabs]
 extra_css: [site.css]
 
 validation:
@@ -38,53 +38,54 @@ plugins:
 
 nav:
   - Home: index.md
-  - Start:
-      - Tutorial: tutorial.md
-      - concepts.md
-  - Teach:
-      - data.md
-      - teaching.md
-      - labels.md
-      - Chat and tools: chat.md
-      - tables.md
-  - Put into service:
-      - serving.md
-      - lifecycle.md
-      - growing.md
-      - ci.md
-      - audit.md
-  - Use the parts:
-      - jax.md
-      - guard.md
-      - views.md
-      - dueling.md
-      - traces.md
-      - replay.md
+  - Tutorials:
+      - tutorials/labels.md
+      - tutorials/calls.md
+      - tutorials/growing.md
+  - Guides:
+      - guides/teach.md
+      - guides/data.md
+      - guides/conversations.md
+      - guides/serve.md
+      - guides/update.md
+      - guides/check.md
+      - guides/export.md
+      - guides/tables.md
+      - guides/jax.md
+      - guides/guard.md
+      - guides/dueling.md
+      - guides/replay.md
+      - guides/traces.md
+      - guides/devices.md
+  - Explanations:
+      - explanations/claim.md
+      - explanations/gates.md
+      - explanations/routing.md
+      - explanations/engine.md
+      - explanations/performance.md
+      - explanations/architecture.md
+      - explanations/upstream.md
   - Reference:
-      - performance.md
-      - datasets.md
-      - gates.md
-      - models.md
-      - engine.md
-      - kernels.md
-      - formats.md
-      - architecture.md
-      - upstream.md
-      - API:
-          - api/teach.md
-          - api/improve.md
-          - api/data.md
-          - api/routing.md
-          - api/gates.md
-          - api/skills.md
-          - api/testing.md
-          - api/model.md
-          - api/cmf.md
-          - api/training.md
-          - api/strict.md
-          - api/dueling.md
-          - api/replay.md
-          - api/trace.md
-          - api/kernels.md
-          - api/devices.md
-          - api/errors.md
+      - reference/commands.md
+      - reference/settings.md
+      - reference/models.md
+      - reference/formats.md
+      - reference/datasets.md
+      - Python:
+          - reference/api/teach.md
+          - reference/api/improve.md
+          - reference/api/data.md
+          - reference/api/routing.md
+          - reference/api/gates.md
+          - reference/api/skills.md
+          - reference/api/testing.md
+          - reference/api/model.md
+          - reference/api/cmf.md
+          - reference/api/training.md
+          - reference/api/strict.md
+          - reference/api/dueling.md
+          - reference/api/replay.md
+          - reference/api/trace.md
+          - reference/api/kernels.md
+          - reference/api/devices.md
+          - reference/api/errors.md

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from cmfjax.errors import CmfjaxError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["CmfjaxError"]
 
 

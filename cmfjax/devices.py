@@ -2,6 +2,11 @@
 
 A `Layout` splits batches by rows over a `Mesh`, and every device runs the same program on its own
 rows. With no mesh, each of its methods leaves its argument as it is.
+
+Each device gets the usual number of rows and a copy of every page. The guard judges the summed
+gradient, so all devices accept or refuse alike. One sequence is no faster, and a trace needs the
+whole model on one device. With several hosts, call `jax.distributed.initialize`, and run the same
+program with the same inputs on each.
 """
 
 from collections.abc import Callable, Iterator

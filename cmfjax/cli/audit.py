@@ -55,7 +55,18 @@ def audit(
     encoding: Encoding = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check the trunk against the original and rerun the gates, trusting nothing in FILE."""
+    """Check the trunk against the original and rerun the gates, trusting nothing in FILE.
+
+    It checks the stored hashes; that the weights, architecture, tokenizer, template, stop tokens
+    and masks are the original's; that stored reports fit the file; and then G2, G3 and quality. A
+    check that is not run, for lack of --examples, also exits 1. Skills in quarantine take no part,
+    and prompts in which a grown expert wins are counted apart.
+
+    A tensor must have the original's values, or the bytes that `convert` makes of them. For a file
+    from another quantiser, convert the original with that tool and give the result as --base.
+    --max-error also admits it, but then proves only closeness. The report lists misrouted prompts,
+    so keep it private.
+    """
     by_skill = {}
     for pair in examples or []:
         name, _, source = pair.partition("=")

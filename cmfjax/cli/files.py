@@ -23,7 +23,14 @@ def convert(
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Seal a Hugging Face model as a CMF genome."""
+    """Seal a Hugging Face model as a CMF genome.
+
+    It reads one tensor at a time. The type `auto` loses nothing, and widens FP8 to float32. Under a
+    quantised type, vectors and routers stay f16, and a matrix whose width is no multiple of 32
+    takes 8 bits in place of 4. Weights are widened when they are loaded, unless a command has
+    --packed, which saves memory and is slower for batches. pytorch_model.bin needs torch, and a
+    tokenizer with no tokenizer.json needs transformers.
+    """
     from cmfjax.model import convert
 
     with progress_bars() as progress:

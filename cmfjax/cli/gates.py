@@ -66,7 +66,18 @@ def route_fit(
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Fit the router. It finds the layer, rank, margin and novelty limit that are not given."""
+    """Fit the router. It finds the layer, rank, margin and novelty limit that are not given.
+
+    The layer is chosen by leave-one-out scores at four depths, and stays once a second skill or a
+    near miss relies on it. So if a later FFN skill will need many layers, give the first a low one.
+    The rank is the smallest from 8 to 128 that does about as well as the best. Scores are small, so
+    cortiq's usual margin of 0.05 would turn every prompt away. The format has one margin, so a
+    skill that needs more gets the difference added to its error. A general prompt that a label head
+    declines by itself counts for a tenth.
+
+    The search saw the figures that it reports, so only a gate is evidence. A fit makes every active
+    skill stale, and writes a new sidecar.
+    """
     from cmfjax.data import Columns, read_prompts
     from cmfjax.routing.fitting.entry import add_encoder
     from cmfjax.routing.fitting.fit import FitSettings, Prompts, fit_router
@@ -100,7 +111,10 @@ def route_fit(
 
 @commands.command()
 def genome_verify(f0: Path, f1: Path, as_json: AlwaysJson = False) -> None:
-    """Check that the base model is unchanged: F1 is F0 with bytes appended (G1)."""
+    """Check that the base model is unchanged: F1 is F0 with bytes appended (G1).
+
+    It passes if F1 repeats F0 from byte 128, no tensor moved, and the trunks have one SHA-256.
+    """
     from cmfjax.gates import genome_verify
 
     report = genome_verify(f0, f1)
@@ -160,7 +174,12 @@ def logits_compare(
     only_indices: Annotated[Path | None, typer.Option(help="A JSON list of records.")] = None,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Check that the base model is unchanged: B's backbone gives A's logits, bit for bit (G2)."""
+    """Check that the base model is unchanged: B's backbone gives A's logits, bit for bit (G2).
+
+    Both dumps must cover the same prompts, of which the backbone takes at least one. Dumps from
+    different forward paths are refused. A dump takes 4 bytes for each logit, so `teach` compares
+    digests and writes none.
+    """
     from cmfjax.gates import logits_compare
 
     report = logits_compare(a, b, only_indices)
@@ -187,7 +206,17 @@ def route_eval(
     encoding: Encoding = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure how many general prompts are diverted, or how many of a skill's reach it (G3)."""
+    """Measure how many general prompts are diverted, or how many of a skill's reach it (G3).
+
+    The bound is the upper end of the two-sided 95% Clopper-Pearson interval, which allows 3 of 500
+    or 11 of 1,000. Recall needs 6 prompts. A run in which no skill could win fails as vacuous.
+    Prompts that training saw are refused one by one, which needs the sidecar.
+
+    Recall also puts the examples under 30 manners, and under 30 other tasks as a system prompt and
+    as an earlier turn; 0.9 of each must go the right way. For a skill with follow-ups, 0.9 of
+    held-out conversations must stay, and at most 0.1, by the upper bound, when they end in a
+    general prompt.
+    """
     from cmfjax.data import Columns, read_prompts
     from cmfjax.gates import route_eval
     from cmfjax.gates.gate import gate_lanes
@@ -249,7 +278,30 @@ def quality_eval(
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Check that a skill's answers to held-out examples are right, and beat the baselines."""
+    """Check that a skill's answers to held-out examples are right, and beat the baselines.
+
+    The metric `auto` is exact match for short answers and labels, equal parsed values for JSON and
+    calls, and chrF for free text. A declined message counts as wrong.
+
+    A skill fails if it scores below --min-score, or does not clearly beat the backbone and the
+    commonest answer. Unless the answers are a closed set, it must also clearly beat the input
+    copied and the nearest example. In a closed set, it fails if the nearest example is clearly
+    better, or one label's recall is clearly below 0.5; a label skill also if TF-IDF is clearly
+    better. Where the context decides the answer, it must make up half of what ignoring that loses.
+
+    Free text must also beat the skill's answers to other prompts, have a loss a tenth below the
+    backbone's, and end without looping in nine answers of ten. Half of its answers must have the
+    right values: the numbers, names, addresses and quoted strings that the expected answer takes
+    from the prompt or leaves out. A wrong word of another kind, such as MIN for MAX, takes a metric
+    of your own.
+
+    "Clearly" means that the 95% interval of the paired difference excludes zero. To beat a
+    baseline, a skill must also make up a tenth of its distance from perfect answers, or a twentieth
+    for chrF.
+
+    With --endpoint, that server's answers are judged, with no router and no loss. Its key is
+    CMFJAX_ENDPOINT_KEY, and the report cannot activate a skill.
+    """
     from cmfjax.data import Columns, read_examples
     from cmfjax.gates import quality_eval
     from cmfjax.gates.gate import gate_lanes
@@ -297,7 +349,13 @@ def skill_gate(
     ] = False,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Store gate reports and set a skill's status. Overrides go into the lineage."""
+    """Store gate reports and set a skill's status. Overrides go into the lineage.
+
+    `active` needs a passing report of every gate, and G1 and G2 must have used a reference without
+    the skill. Stored reports count while their fingerprints hold. Tables need no quality report,
+    and grown experts only G1 and G2. Retiring a skill changes the set of classes, so all requests
+    go to the backbone until `regate`.
+    """
     from cmfjax.gates import GateError, skill_gate
 
     reports = [read_json_object(path) for path in gate or []]
@@ -350,7 +408,11 @@ def rollback(
     skill_id: Annotated[str, typer.Option("--id", help="Any version of the skill.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """Undo `teach --replace`: retire a skill's current version and restore the one before."""
+    """Undo `teach --replace`: retire a skill's current version and restore the one before.
+
+    If routing has not changed since the swap, the earlier router comes back bit for bit. Otherwise
+    it is fitted and gated again, and if that fails the file is unchanged.
+    """
     from cmfjax.gates import rollback
 
     with progress_bars() as progress:

@@ -47,7 +47,16 @@ def grow(
     encoding: Encoding = None,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Train new experts for a resonance-routed MoE, and append them in quarantine."""
+    """Train new experts for a resonance-routed MoE, and append them in quarantine.
+
+    New experts go to the half of the tokens that the old ones fit worst, and train without the
+    guard. Each competes only inside its shell: the 0.99 quantile of its errors, narrowed until a
+    layer's new experts win at most 0.5% of general tokens. Qwen's MoEs cannot grow.
+
+    G2 covers the prompts in which no grown expert wins: list them with `growth-eval --indices-out`,
+    for `logits-compare --only-indices`. --growth or CMF_GROWTH chooses the records that run, and
+    CMF_GROWTH_SHELL=off disables the shells.
+    """
     from cmfjax import cmf
     from cmfjax.data import Columns, read_examples, read_prompts
     from cmfjax.skills.experts.growth import GrowthRecipe, grow

@@ -32,7 +32,26 @@ def improve(
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Make a skill's next version from its traffic, and show that it is no worse."""
+    """Make a skill's next version from its traffic, and show that it is no worse.
+
+    A correction is learned if the skill answered it, it is on the skill's topic, or it has the
+    skill's form; a new label needs five. A fallback's answer is learned if it is on the topic,
+    ended by itself, and is one of the labels or fits the schema; free text needs `good`. A request
+    is on the topic if it is nearer to the skill than to general prompts, is not far from every
+    label, and has a context that the skill takes.
+
+    For one request the most trusted answer stands, and then the latest. Calling an answer bad
+    withdraws it, even after it was learned. The rows become the episodes of a roster of training
+    views, with the first examples as its anchors, and the version is trained from the backbone.
+
+    Rows from traffic are mostly the hard ones, so they serve only to compare versions, where a
+    declined row scores 0. Every other gate judges the first version's rows. It exits 1 if the
+    version is not shown to be as good, or if the log has nothing new.
+
+    A review sheet begins with replies that were marked bad. Then four kinds take turns: the skill
+    is sure of another answer than the fallback's, nobody answered, it had little confidence, or
+    only the fallback answered.
+    """
     configure_jax()
     from cmfjax import improve as improving
 

@@ -28,7 +28,13 @@ def classify(
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Label every message of a file. One that the skill declines gets no label."""
+    """Label every message of a file. One that the skill declines gets no label.
+
+    It generates nothing, and does not load the backbone. --out writes your table again with the new
+    columns, as CSV, TSV, Excel, JSONL, JSON or Parquet. A workbook keeps its sheets and formats. If
+    the table has a label or a confidence already, the new names start with predicted_. In a CSV, a
+    cell that would run as a formula gets an apostrophe before it.
+    """
     configure_jax()
     from cmfjax.data import Columns
     from cmfjax.routing import label_file

@@ -55,7 +55,17 @@ def lookup_build(
     force: ForceFlag = False,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Append a table to a copy of a genome, in quarantine."""
+    """Append a table to a copy of a genome, in quarantine.
+
+    Entries are keys and answers, or cortiq's JSONL with synonyms, languages and fields. A key has
+    up to four words, and matches without case, punctuation or Latin accents, and by English or
+    Russian stem. A message gets the card, or a field that it asks for by name. With no key in the
+    last message, six earlier turns are searched.
+
+    Under the policy `key_first`, a table also takes a request that the router gave the backbone, if
+    it has a strong key: two words of three letters, and no digit. Each such general prompt is a
+    false accept and fails G2; --general-stop-out finds those keys, for --drop-keys.
+    """
     from cmfjax.data import Columns, read_prompts
     from cmfjax.skills.lookup.entries import read_entries
     from cmfjax.skills.lookup.questions import make_questions

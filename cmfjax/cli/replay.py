@@ -32,7 +32,12 @@ OfPlan = Annotated[
 def verify(
     runs: Runs, last: Last = None, of_plan: OfPlan = None, as_json: JsonFlag = False
 ) -> None:
-    """Replay every run from its journal, and compare each checkpoint."""
+    """Replay every run from its journal, and compare each checkpoint.
+
+    It shows that a journal agrees with itself, and is no signature. It does not compare a
+    checkpoint's decisions, or see a result that a later write of the same superstep hides. A run
+    that was killed verifies once it is resumed.
+    """
     from cmfjax import replay
 
     recording = replay.load(runs)
@@ -62,6 +67,10 @@ def shadow(
     """Rehearse runs under a candidate plan, executing nothing.
 
     Exits 1 if any ends worse, or if none could be scored.
+
+    Each effect is answered by node and attempt, whatever its input would have been. A run is better
+    if it now completes and did not, and worse for the reverse. It is out of support, with no score,
+    if the plan needs a result that was never recorded.
     """
     from cmfjax import replay
 

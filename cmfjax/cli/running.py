@@ -93,6 +93,15 @@ def run(
 
     Unless a flag says how to decode, a skill answers greedily, as it was gated, and the backbone
     samples.
+
+    Text goes to standard output, and the route and any thinking to standard error. With --json,
+    each reply has its text, thinking, tool_calls, finish_reason, token counts and route. A row's
+    own system prompt, tools and template arguments win over the flags, and a skill keeps the
+    template arguments that it learned.
+
+    The frame `template` is the model's own; `cmf-im-v1` is ChatML with no default system prompt;
+    `raw` is BOS, the text and a newline; and `classic` is the second if the vocabulary has its
+    markers, else the first with no date or arguments, else the third.
     """
     if (prompt is None) == (prompts_jsonl is None):
         raise InputError("give either -p TEXT or --prompts-jsonl FILE")

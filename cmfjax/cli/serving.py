@@ -19,10 +19,12 @@ commands = typer.Typer()
 @commands.command()
 def serve(
     file: ModelFile,
-    host: Annotated[str, typer.Option()] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 for any free one.")] = 8000,
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="CMFJAX_API_KEY")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="CMFJAX_API_KEY", help="Or CMFJAX_API_KEY.")
+    ] = None,
     rows: Rows = None,
     drop_unseen: DropUnseen = False,
     otherwise: Otherwise = None,
@@ -54,7 +56,22 @@ def serve(
     packed: Packed = False,
     precision: Precision = None,
 ) -> None:
-    """Serve a file behind the OpenAI API. Needs cmfjax[serve]."""
+    """Serve a file behind the OpenAI API. Needs cmfjax[serve].
+
+    A request may have 1,024 messages, 128 tools, 16 stop strings and 64 levels of nesting, and a
+    schema 64 KiB and 256 references. Beyond those or --max-context it gets 400; beyond
+    --max-body-bytes, 413; beyond --max-requests, 429; and if its body takes 15 seconds, 408. A
+    client that leaves frees its slot. On SIGINT or SIGTERM, running requests get 20 seconds to
+    finish.
+
+    The fallback's key is CMFJAX_FALLBACK_KEY. It also gets what is too long or has a parameter that
+    cmfjax lacks, but never a pinned request or /v1/classify. One that is down gives 502, and a slow
+    one 504. Up to 256 requests wait for it, and none is retried.
+
+    A file with only label skills loads its backbone when a request first needs it. Otherwise each
+    lane answers a greeting before the port opens, which compiles its programs. /healthz needs no
+    key, and has a warning if the file was gated on another forward path.
+    """
     if shadow and not log:
         raise InputError("--shadow needs --log, where it records what it finds")
     if (remote := Remote.of("fallback", fallback, fallback_model)) and otherwise is not None:

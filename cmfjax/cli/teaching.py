@@ -136,14 +136,49 @@ def teach(
     false_accept_bound: Annotated[
         float | None, typer.Option(help="G3's limit. Default: 0.02.")
     ] = None,
-    seed: Annotated[int | None, typer.Option()] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(
+            help="For the order of the data.",
+        ),
+    ] = None,
     keep_work: Annotated[
         bool, typer.Option("--keep-work", help="Keep OUT.work, for `cmfjax replay training`.")
     ] = False,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Teach a skill, gate it, and write the model with a report."""
+    """Teach a skill, gate it, and write the model with a report.
+
+    It writes the model, its sidecar, OUT.report.html and OUT.report.json. If a gate fails, the exit
+    is 1 and the skill is in quarantine; a file with an active skill is then never replaced, and the
+    result is OUT.failed.cmf. If the guard stops training, only the report is written. After a
+    crash, the same command continues from the last checkpoint, with the same result.
+
+    It needs 10 examples, 6 gate examples, 50 general prompts and 500 for the gate, where near
+    copies count once. An example has at most 2,048 tokens; longer ones are named and left out, up
+    to a tenth. The 2,000 built-in general prompts are model-written, in 30 languages. The preflight
+    names their topics that read like yours, and a later skill inherits the exclusions. Its estimate
+    of time can be out by a factor of two, and a run that cannot fit in memory is refused.
+
+    LoRA trains all layers with Muon, at 2e-3 and 4 examples a step, or 8 short ones. An FFN skill
+    trains the last three fifths with Adam, at 3e-4 and 16 a step; for a closed set, the last fifth
+    at 9e-4. Those rates fall in proportion if the model's weights are smaller than 0.125. A run has
+    110,000 tokens in 1 to 6 epochs, at least 60 steps and at most 7,200 examples. It keeps the
+    state that scores best on 128 calibration examples, and stops after two scores with no gain. In
+    an MoE, an FFN skill owns the shared expert, or else all experts.
+
+    A teacher sees --describe, up to eight answered rows, and the labels. It gets four calls at a
+    time, of up to 2,048 tokens, and a file that needs more than --teacher-calls is refused first.
+    Busy or failing servers are retried five times. An empty or cut-off answer leaves its row out,
+    by name. To ask afresh, delete OUT.teacher.jsonl. OPENAI_API_KEY is sent only to api.openai.com.
+
+    An adapter may have rank_pattern, alpha_pattern, rsLoRA and fused projections. DoRA, biases,
+    embeddings, routed experts, and starts that change the backbone are refused by name.
+
+    With --keep-work, the work folder holds your examples as token ids, and checkpoints of about six
+    times the skill's size. Replay them on the machine and JAX version that trained.
+    """
     from cmfjax.teach import TeachConfig
 
     given = context.params | {"id": skill_id, "exclude_general": exclude_general or None}

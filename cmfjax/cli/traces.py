@@ -120,7 +120,13 @@ def diff(
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find the first layer and stage at which two traces differ."""
+    """Find the first layer and stage at which two traces differ.
+
+    With a tolerance, values agree when |a - b| <= atol + rtol |a|, and NaN agrees with NaN; expert
+    ids never take one. Errors are over the pairs that are both finite, and relative to the larger
+    value. Files hold float32, but an exact comparison also sees a difference in wider values, by
+    the sidecar's SHA-256.
+    """
     from cmfjax.trace import diff
     from cmfjax.trace.compare import describe_place
 

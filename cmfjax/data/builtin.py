@@ -12,7 +12,7 @@ _FOLDER = Path(__file__).with_name("sets")
 _GATE_SHARE = 0.35
 ORDERS = _FOLDER / "orders.csv"
 """A stockroom's messages, each with the tool call that it asks for. No two name the same item."""
-BICYCLE = _FOLDER / "bicycle.jsonl"
+BICYCLE = _FOLDER / "bicycle.csv"
 """Messages to a bicycle workshop, each with the part of the bicycle that it is about."""
 
 

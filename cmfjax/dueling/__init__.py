@@ -2,6 +2,20 @@
 
 Shapes: `value` is `[..., Z]`, `advantages` holds one `[..., A_d, Z]` for each of `D` branches, and
 `actions` is `[..., D]`. The leading axes are the batch, and may be absent.
+
+`atoms` are `[Z]`, `[..., Z]` or one of those for each branch, strictly increasing. `legal` has
+booleans `[A_d]` or `[..., A_d]`, or None, for each branch. Narrow floats are computed and returned
+in float32.
+
+Bad shapes and bad concrete values raise `InputError`. A traced value cannot, so a bad support gives
+NaN, no legal action gives the action -1, and an action out of range a NaN loss.
+
+foxhunt's tests show only one point of some formulas. These are our choices, and most are
+parameters: the linear hinge of `gap_barrier`, `full_utilisation`, `fallback_scale`, the rates and
+limits of `DiagnosticSettings`, the `threshold` of an atom in use, a conviction as the gap over the
+range of legal Q values, and the order of the overrides in `select_actions`. The p99 is exact, and
+the clip bound is only reported. A chained head scales Q to each sample's own trunk RMS; for
+foxhunt's moving average, pass yours as `rms`.
 """
 
 from cmfjax.dueling.acting import Selection, select_actions

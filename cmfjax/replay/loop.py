@@ -1,4 +1,9 @@
-"""A replay check for any loop: record a digest of every leaf at every step, and verify later."""
+"""A replay check for any loop: record a digest of every leaf at every step, and verify later.
+
+Step 0 is the first state. A digest is 64 bits of a leaf's elements, and not of its shape: any one
+changed word shows, but it is no defence against forgery. A Python number is the same state as its
+array. Under `vmap`, make a tape for each run.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass

@@ -95,6 +95,11 @@ class RoutedModel:
     Its methods take `tokens` `[B, T]`, the ids of one user message in each row with no chat frame,
     and a `mask` that is true at the real ones. Each lane puts its own frame around them. If the
     router reads an encoder, `tokens` are `[B, 2, T]`: those ids, and then the encoder's.
+
+    Every lane that some row takes runs on the whole batch, and under `vmap` all do. A table or a
+    label skill shows in `scores.target` while the backbone runs; their answers, and conversations,
+    need `Lanes`. `generate` holds a skill to its schema by asking the host, which `jax.export`
+    cannot store, so for that pass `schemas=False` to `of`.
     """
 
     router: Router

@@ -43,7 +43,7 @@ class TeachConfig(
     LoraSettings,
     AdoptionSettings,
 ):
-    """`docs/teaching.md` describes each setting. None lets cmfjax choose."""
+    """The reference's page on settings describes each. None lets cmfjax choose."""
 
     method: Literal["auto", "ffn", "lora", "labels"] = "auto"
 

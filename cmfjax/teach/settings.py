@@ -1,6 +1,6 @@
 """The settings that every method shares, grouped by the part of a run that reads them.
 
-`docs/teaching.md` describes each. None lets cmfjax choose.
+One that has no flag is described here, and the others by their flags. None lets cmfjax choose.
 """
 
 from dataclasses import dataclass, fields
@@ -32,10 +32,13 @@ class RunSettings:
     encoder: str | None = None
     frame: Literal["template", "cmf-im-v1", "raw", "classic"] | None = None
     quant: str = "auto"
+    """How a converted backbone is stored."""
     packed: StrictBool = False
+    """Keep a quantised backbone packed in memory."""
     precision: Literal["f32", "bf16"] | None = None
     memory_limit: Annotated[Number, Field(gt=0)] | None = None
     reply_tokens: Positive = 24
+    """The length of the backbone's replies that are retained."""
     seed: Index = 0
 
 
@@ -71,9 +74,13 @@ class TeacherSettings:
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings:
     phi_layer: Index | None = None
+    """Make the router read this layer of the backbone."""
     router_rank: Positive | None = None
+    """Of its descriptors. By default it is searched, like the margin."""
     router_margin: Annotated[Number, Field(ge=0)] | None = None
+    """The lead over the backbone that a skill needs."""
     router_variants: StrictBool = True
+    """Also fit on retyped prompts and chit-chat."""
     false_accept_bound: Annotated[Number, Field(gt=0, lt=1)] = 0.02
     min_recall: Annotated[Number, Field(gt=0, le=1)] | None = None
 
@@ -84,3 +91,4 @@ class GateSettings:
     min_score: Number | None = None
     allow_worse: StrictBool = False
     identity_tokens: Annotated[StrictInt, Field(ge=4)] = 4
+    """How many generated tokens G2 covers on every prompt."""

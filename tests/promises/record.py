@@ -18,30 +18,36 @@ import cmfjax
 from cmfjax import gates, replay
 from cmfjax.cli import main
 from cmfjax.model import convert
+from cmfjax.replay import loop
 from cmfjax.routing import Lanes
-from cmfjax.teach import TeachConfig, teach
+from cmfjax.teach import teach
 from cmfjax.training import Guard, ModelAnchors, save_checkpoint
-from tests.support import manuals, tiny
+from tests.support import manuals, tiny, tiny_encoder
+from tests.support.serving import ask, serving, tell
+from tools.examples.stand_in_teacher import standing_in
 
 ARCHIVE = Path(__file__).resolve().with_name(f"stored-{cmfjax.__version__}.tar.xz")
 PROMPTS = [tiny.parcel(503), tiny.weather(998), "who wrote Hamlet"]
 
 
+def teach_active(config):
+    if (status := teach(config)["status"]) != "active":
+        sys.exit(f"{config.id} ended in {status}")
+
+
 def write_models():
     """A label skill, and over it a LoRA skill that keeps its system prompt."""
+    lesson = tiny.write_lesson(Path())
     with tempfile.TemporaryDirectory() as scratch:
         convert(tiny.write_checkpoint(Path(scratch) / "tiny"), "base.cmf", "q4")
-    lesson = tiny.write_lesson(Path())
-    first = TeachConfig(model="base.cmf", id="parcels", out="labels.cmf", method="labels", **lesson)
+        encoder = str(tiny_encoder.write(Path(scratch) / "tiny-encoder"))
+        teach_active(tiny.label_config("base.cmf", lesson, "labels.cmf", encoder=encoder))
     weather = {
         "examples": tiny.write_jsonl(Path("weather.jsonl"), tiny.weather_examples(range(200))),
         "gate_examples": None,
     }
     settings = {"id": "weather", "method": "lora", "rank": 4, "system": "Sort."}
-    second = tiny.teach_config("labels.cmf", lesson | weather, "both.cmf", **settings)
-    for config in (first, second):
-        if (status := teach(config)["status"]) != "active":
-            sys.exit(f"{config.id} ended in {status}")
+    teach_active(tiny.teach_config("labels.cmf", lesson | weather, "both.cmf", **settings))
     replies = Lanes("both.cmf").run(PROMPTS, 4)
     answers = [
         {"prompt": prompt, "target": reply.decision.target, "text": reply.text}
@@ -64,7 +70,22 @@ def write_measurements():
             main(command.split())
 
 
+def write_traffic():
+    """A teacher's journal, and a log with feedback."""
+    Path("asked.txt").write_text("\n".join(map(tiny.parcel, range(120))))
+    with standing_in(lambda text: "ns"["SAND" in text or "SOUTH" in text]) as teacher:
+        asking = {"examples": "asked.txt", "teacher": teacher.url, "teacher_model": "large"}
+        general = {name: f"{name}.jsonl" for name in ("general", "general_gate")}
+        teach(tiny.label_config("base.cmf", general | asking, "asked.cmf", encoder="none"))
+    for path in Path().glob("asked.*"):
+        if path.name != "asked.teacher.jsonl":
+            path.unlink()
+    with serving(Path("labels.cmf"), name="parcels", log=Path("traffic.jsonl")) as client:
+        tell(client, ask(client, PROMPTS[0]).id, response="n")
+
+
 def write_states():
+    loop.record(lambda x, step: x + step, jnp.zeros(2), [1.0, 2.0])[1].save("tape.json")
     edges = [{"src": "quote", "dst": "approve"}, {"src": "approve", "dst": "pay", "cond": "ok"}]
     plan = replay.Plan.from_json({"nodes": ["quote", "approve", "pay"], "edges": edges})
     tools = {"quote": lambda c: {"price": 4 * c["items"]}, "approve": replay.Ask(), "pay": print}
@@ -82,6 +103,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_models()
         write_measurements()
+        write_traffic()
         write_states()
         with tarfile.open(ARCHIVE, "w:xz") as archive:
             for path in sorted(Path().iterdir()):

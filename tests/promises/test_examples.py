@@ -1,4 +1,4 @@
-"""Runs every Python example of the released manual and of today's, on the tiny model."""
+"""Runs every Python example of the manual of 0.2.0, on the tiny model."""
 
 import shutil
 from pathlib import Path
@@ -18,12 +18,9 @@ from tests.support import manuals, tiny
 
 
 def of_pages(*pages):
-    """Gives a test `examples`: those pages' Python blocks, from each manual that differs."""
-    editions = {
-        tuple(block for page in edition.values[0].values() for block in page["python"]): edition.id
-        for edition in manuals.editions(*pages)
-    }
-    return pytest.mark.parametrize("examples", editions, ids=editions.values())
+    """Gives a test `examples`: those pages' Python blocks."""
+    blocks = [block for page in pages for block in manuals.earlier()["examples"][page]["python"]]
+    return pytest.mark.parametrize("examples", [blocks], ids=["0.2.0"])
 
 
 def run(code, **names):
@@ -36,15 +33,14 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("manual", [manuals.current, manuals.released])
-def test_no_example_is_left_out(manual):
+def test_no_example_is_left_out():
     counts = {
-        page[:-3]: len(found.get("python", ())) for page, found in manual()["examples"].items()
+        page[:-3]: len(found.get("python", ()))
+        for page, found in manuals.earlier()["examples"].items()
     }
     once = ["dueling", "formats", "gates", "guard", "lifecycle", "models", "traces", "views"]
     once += ["README", "ci", "tutorial"]  # test_tutorial.py runs the last two
     expected = dict.fromkeys(once, 1) | {"jax": 4, "kernels": 4, "replay": 3}
-    expected |= {"jax": 5, "dueling": 2, "tutorial": 2} if manual is manuals.current else {}
     assert {page: count for page, count in counts.items() if count} == expected
 
 

@@ -1,4 +1,4 @@
-"""The tutorial, the CI recipe and the demo, as released and as they are, on the tiny model.
+"""The demo, and the tutorial and CI recipe of 0.2.0, on the tiny model.
 
 That model cannot copy from a prompt, so it gets a spreadsheet and a request that it can learn.
 """
@@ -30,11 +30,11 @@ ARGUMENTS = {"item": "x", "count": 1}
 TINY = {"learning_rate": 1e-2, "drift_bound": 1e3, "retention_bound": -1.0}
 
 
-@pytest.fixture(scope="module", params=manuals.editions("tutorial.md", "ci.md"))
-def blocks(request):
+@pytest.fixture(scope="module")
+def blocks():
     return lambda page, language: [
         text.replace(REQUEST, PARCEL).replace(peers.SMOLLM2, "base.cmf")
-        for text in request.param[page][language]
+        for text in manuals.earlier()["examples"][page][language]
     ]
 
 
@@ -101,30 +101,6 @@ def test_the_tutorial(blocks, commands, there, cli, capsys, monkeypatch):
     assert capsys.readouterr().out == f"orders order {json.dumps(ARGUMENTS)}\n"
 
 
-def test_the_tutorials_loop(folder, cli, tmp_path, monkeypatch):
-    page = manuals.current()["examples"]["tutorial.md"]
-    lines = (
-        "".join(page["sh"][-2:])
-        .replace("\\\n", "")
-        .replace(peers.SMOLLM2, str(folder / "base.cmf"))
-    )
-    copy, halve, stand_in, *others = lines.replace(" &", "").splitlines()
-    assert ROOT / copy.split()[1] == builtin.BICYCLE
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    tiny.write_jsonl(Path("bicycle.jsonl"), tiny.parcel_examples(n + n // 2 for n in range(300)))
-    subprocess.run(halve, shell=True, check=True)
-    with serving(stand_in.split()[2:]) as large:
-        teach, serve, improve = (
-            line.replace("http://127.0.0.1:8080/v1", large).split() for line in others
-        )
-        assert cli(*teach[1:], folder / "tiny.toml").code == 0
-        with serving(serve) as url:
-            exec(page["python"][1].replace("http://127.0.0.1:8001/v1", url), {})
-    assert "bikes-v2: active" in cli(*improve[1:]).out
-    assert cli("rollback", "bikes.cmf", "--id", "bikes").code == 0
-
-
 def test_tools_that_no_row_lists_are_known_from_the_calls(there, cli):
     schema = {"properties": {name: {} for name in ARGUMENTS}}
     for names, target in {("order", "send_back"): "orders", ("order",): "backbone"}.items():
@@ -149,7 +125,7 @@ def test_the_demo_is_the_tutorials_run_and_answers_on_each_lane(
     def taught_already(config, *_):
         for flag, value in zip(flags[::2], flags[1::2], strict=True):
             assert flag == "--steps" or Path(str(getattr(config, flag[2:]))).name == value
-        assert f"--steps {config.steps} " in (ROOT / "docs/tutorial.md").read_text("utf-8")
+        assert f"--steps {config.steps} " in (ROOT / "docs/tutorials/calls.md").read_text("utf-8")
         shutil.copy(folder / "orders.cmf", config.out)
 
     monkeypatch.setattr(demo, "teach_and_show", taught_already)

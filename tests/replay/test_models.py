@@ -5,7 +5,7 @@ import lzma
 
 import pytest
 
-from cmfjax.errors import UnsupportedError
+from cmfjax.errors import InputError, UnsupportedError
 from cmfjax.replay import (
     Budgets,
     Completed,
@@ -167,3 +167,8 @@ def test_a_taught_file_chooses_the_branch(taught, tmp_path):
         value, limits = {"prompt": row["prompt"]}, ModelLimits(max_tokens=4)
         assert runner.run(plan, row["prompt"], value, model_limits=limits).context[row["response"]]
     assert [verify(run).verified for run in load(tmp_path / "runs.db").runs] == [True, True]
+
+
+def test_a_strict_tool_refuses_a_schema_that_it_would_not_enforce():
+    with pytest.raises(InputError, match="cannot check anyOf"):
+        StrictTool(print, {"properties": {"n": {"anyOf": [{"type": "integer"}]}}})

@@ -1,4 +1,4 @@
-"""What a manual shows: today's, read from `docs/`, and the latest release's, as it was recorded."""
+"""What a manual shows: today's, read from `docs/`, and each release's, as it was recorded."""
 
 import json
 import re
@@ -6,22 +6,12 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-import pytest
-import typer
-
-from cmfjax.cli import app
+import cmfjax
+from tools.reference import commands
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RELEASED = ROOT / "tests" / "promises" / "released-manual.json"
-
-
-def commands(command=None, name="cmfjax"):
-    command = command or typer.main.get_command(app)
-    found = {name: command}
-    for word, inner in getattr(command, "commands", {}).items():
-        found |= commands(inner, f"{name} {word}")
-    return found
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RELEASED = ROOT / "tests" / "promises" / f"manual-{cmfjax.__version__}.json"
 
 
 def flags_of(command):
@@ -29,34 +19,25 @@ def flags_of(command):
 
 
 def reference_modules():
-    pages = "".join(page.read_text() for page in sorted((ROOT / "docs" / "api").iterdir()))
-    return re.findall(r"^::: (.*)", pages, re.MULTILINE)
+    return re.findall(r"^::: (.*)", "".join(page.read_text("utf-8") for page in PAGES), re.M)
 
 
 @cache
 def current():
-    texts = {page.name: page.read_text("utf-8") for page in PAGES}
-    mentioned = {*re.findall(r"--[a-z][\w-]*", "".join(texts.values()))}
+    """`pages` has each page's examples in order, with their languages."""
+    texts = {str(page.relative_to(ROOT)): page.read_text("utf-8") for page in PAGES}
+    blocks = {n: re.findall(r"```(python|sh|toml)\n(.*?)```", t, re.S) for n, t in texts.items()}
     return {
-        "examples": {
-            name: {
-                language: blocks
-                for language in ("python", "sh", "toml")
-                if (blocks := re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
-            }
-            for name, text in texts.items()
-        },
-        "flags": sorted(mentioned & set().union(*map(flags_of, commands().values()))),
+        "pages": {name: [*map(list, own)] for name, own in blocks.items() if own},
+        "flags": sorted(set().union(*map(flags_of, commands().values()))),
         "names": {name: " ".join(import_module(name).__all__) for name in reference_modules()},
     }
 
 
-@cache
 def released():
     return json.loads(RELEASED.read_text("utf-8"))
 
 
-def editions(*pages):
-    """The examples of each manual, as parameters of a test. Those that are the same run once."""
-    now, then = ({p: manual["examples"][p] for p in pages} for manual in (current(), released()))
-    return [pytest.param(now, id="current"), *[pytest.param(then, id="released")] * (then != now)]
+def earlier():
+    """That of 0.2.0, whose `examples` are by page and language."""
+    return json.loads(RELEASED.with_name("released-manual.json").read_text("utf-8"))

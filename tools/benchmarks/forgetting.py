@@ -1,6 +1,6 @@
 """What the guard buys on a real model: forgetting, then poisoned batches. Takes some minutes.
 
-python -m tools.benchmarks.forgetting smollm2.cmf --plot docs/images/guard.png
+python -m tools.benchmarks.forgetting smollm2.cmf --plot guard.png
 """
 
 import argparse

@@ -4,7 +4,7 @@
 
 NAME is the start of a file's name, such as `banking`; the default is every file. `public_rows.json`
 says which upstream rows each file holds, and its SHA-256.
-docs/datasets.md has the credits and licences.
+docs/reference/datasets.md has the credits and licences.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The `lora` record, which is cmfjax's own. `docs/lifecycle.md` gives its format."""
+"""The `lora` record, which is cmfjax's own. The package's docstring gives its format."""
 
 import math
 import re

@@ -21,6 +21,7 @@ from cmfjax.replay.plans.plan import Plan, PlanError
 from cmfjax.replay.scheduling.scheduler import PARKED_ASKS, step
 from cmfjax.replay.state import MANIFEST_LIMITS, SPENDING, Budgets, Env, ModelLimits, State
 from cmfjax.replay.values.comparison import canonical, first_difference, is_count
+from cmfjax.replay.values.schemas import unchecked_keywords
 
 _MAX_DEPTH = 16
 
@@ -41,6 +42,11 @@ class StrictTool:
     def __post_init__(self) -> None:
         if not callable(self.call) or not isinstance(self.input_schema, dict):
             raise InputError("a StrictTool takes a callable, and a JSON Schema as a dict")
+        if unchecked := sorted(unchecked_keywords(self.input_schema)):
+            raise InputError(
+                f"a StrictTool cannot check {', '.join(unchecked)}; write the schema out without "
+                "them, or check the arguments in the tool"
+            )
 
     def __call__(self, arguments: Any) -> Any:
         return self.call(arguments)
@@ -62,6 +68,13 @@ class Runner:
 
     `model` drives the nodes that have no tool. It gets a turn, `{"messages", "tools",
     "max_tokens"}`, and returns text, or `{"text", "tool_calls": [{"id", "name", "arguments"}]}`.
+
+    A turn's first message is `{"instruction", "state"}`, and its tools are those of the plan's
+    other nodes. A turn without calls ends the node. A tool's failure goes back to the model, an
+    unknown tool gets one correction, and an exception repeats the turn.
+
+    Effects run one at a time, and one runner holds a journal. A resume with another plan, input or
+    budget is refused. `cancel` works from any process.
     """
 
     def __init__(

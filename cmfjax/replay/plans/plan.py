@@ -53,7 +53,27 @@ class Edge:
 
 @dataclass(frozen=True)
 class Plan:
-    """A valid plan. Nodes and edges are numbered by position, and node 0 is the entry."""
+    """A valid plan. Nodes and edges are numbered by position, and node 0 is the entry.
+
+    Its JSON has these fields:
+
+    - `nodes`: names. A run completes if a node without out-edges succeeds, and otherwise stalls.
+    - `edges`: `{src, dst, cond, max_cycles}`. A node runs once all its in-edges are decided and one
+      fired. Every cycle needs a `max_cycles`. A `cond` is `a.b`, `!a.b`, `a.b exists`, `a.b == 1`
+      or `a.b != "x"`, with strict types.
+    - `retries`: extra attempts, by node.
+    - `reducers`: `lww`, `append`, `sum`, `max` or `min`, by context key.
+    - `bindings`: the address of a tool or plan, by node. By default, the newest tool of that name.
+    - `llm`: a model's `instruction`, `tools`, `max_tokens`, `system`, `temperature` and
+      `parallel_tool_calls`, by node.
+
+    Ready nodes run together as a superstep. An object result merges into the context key by key,
+    and any other under the node's name. `"$send": [{"node": "b", "input": 1}]` in a result fans
+    out.
+
+    The limits are 4,096 nodes, 16,384 edges, names of 256 bytes, 4,096 tasks a result and 10,000 a
+    parent, and subgraphs 16 deep.
+    """
 
     nodes: tuple[str, ...]
     edges: tuple[Edge, ...]

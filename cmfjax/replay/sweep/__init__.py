@@ -1,4 +1,10 @@
-"""Shadow many candidate plans over many runs in one jitted call, and rank them."""
+"""Shadow many candidate plans over many runs in one jitted call, and rank them.
+
+These use the pure scheduler instead, and `pure_runs` counts them: plans with over 32 nodes or
+edges, an ask, a model or a condition on a reduced key; and runs with fan-out, a model, a subgraph's
+ask, over 128 attempts at a node, spend beyond 32 bits, a storage budget, a pause under a wall
+budget, no checkpoints, or a cancellation under their own plan.
+"""
 
 from collections import Counter
 from collections.abc import Mapping

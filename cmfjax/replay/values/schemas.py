@@ -25,6 +25,10 @@ _BOUNDS = {
     "exclusiveMaximum": operator.ge,
     "multipleOf": lambda value, step: step > 0 and abs(value / step - round(value / step)) > 1e-9,
 }
+_UNCHECKED = {
+    "$ref", "allOf", "anyOf", "oneOf", "not", "if", "contains", "prefixItems", "patternProperties",
+    "propertyNames", "dependentRequired", "dependentSchemas", "uniqueItems",
+}  # fmt: skip
 
 
 def violation(value: Any, schema: Any) -> str | None:
@@ -98,3 +102,12 @@ def _matches(pattern: str, text: str) -> bool:
         return re.search(pattern, text) is not None
     except re.error:
         return False
+
+
+def unchecked_keywords(schema: Any) -> set[str]:
+    """Those that restrict a value, and that `violation` would pass over."""
+    if not isinstance(schema, dict):
+        return set()
+    inner = [*(_keyword(schema, "properties", "object") or {}).values(), schema.get("items")]
+    own = schema.keys() & _UNCHECKED
+    return own.union(*map(unchecked_keywords, [*inner, schema.get("additionalProperties")]))

@@ -38,6 +38,7 @@ class LabelSettings:
     decline_share: Annotated[Number, Field(ge=0, lt=0.1)] | None = None
     tune_encoder: StrictBool = False
     tuning_rate: Annotated[Number, Field(gt=0)] = tuning.RATE
+    """The peak rate under `tune_encoder`."""
 
 
 class Labels(Method):

@@ -54,13 +54,21 @@ class StepSettings:
     layers: Positive | None = None
     learning_rate: Annotated[Number, Field(gt=0)] | None = None
     batch_size: Positive | None = None
+    """Examples a step, on average, since rows are packed."""
     retention_batch_size: Positive | None = None
+    """The backbone's replies in a step."""
     anchors: Positive | None = None
+    """How many replies the canaries watch."""
     check_every: Positive | None = None
+    """Steps between their checks."""
     retention_weight: Annotated[Number, Field(ge=0)] = 0.0
+    """Of a KL term that keeps the skill near the backbone on general prompts, such as 3."""
     retention_prompts: Positive | None = None
+    """How many of those to train on. By default up to 448."""
     retention_bound: Annotated[Number, Field(ge=-1, le=0)] = Bounds.retention
+    """The least change in the share of the anchors' tokens that is predicted."""
     drift_bound: Annotated[Number, Field(gt=0)] | None = None
+    """In nats between checks. By default 60, or 15 with retention."""
 
 
 class Pace(NamedTuple):

@@ -1,4 +1,39 @@
-"""The strict profile: xlog's training views, roster, objective and update, rule for rule."""
+"""The strict profile: xlog's training views, roster, objective and update, rule for rule.
+
+It follows evaluator ABI 3. Every step is checked against the one before, and after a refusal
+nothing changes, not even the cursor; `advance` skips the row. `update` refuses ports of another
+roster with reason 5, and ports from other coordinates with reason 9, unless you give their
+`generation`.
+
+A row of `dlm-new/training-view/v2` is a 264-byte header and eleven little-endian columns. Seven are
+in slot order, and `source_slots`, `logical_positions`, `kinds` and `parents` in node order. A text
+of L tokens comes first. A masked copy follows in blocks, each of which sees the text before it and
+runs its visible tokens first. Then come no branches or three, which see the shared context, and
+padding.
+
+`select` verifies and does not sample. Each 64-bit word is a uint32 pair, low first. Its status is 1
+beyond the roster, 2 if `published` is not the cursor's row, and 3 for an episode with an invalid
+history or without exactly one candidate. Results and refusals give xlog's 96 and 152 bytes with
+`to_bytes()`.
+
+Each term of the objective is a mean over its group's rows. With s the largest of 1 and the
+evaluator's limits, the actor's coefficient is 1/s, the critic's 1/s², and the others 1. From
+log-probabilities p, baselines b, returns R, costs C and weights w, xlog's four terms are:
+
+- edit: -Σ log p, over the edits that solved the task;
+- actor: -w Σ (R - b) log p;
+- critic: Σ (b - R)², over components with more than one choice;
+- cost: w (C / cost_cap) Σ log p, with no baseline, so centre your costs.
+
+The five language terms are ours: the weighted negative log-likelihood at the masks, and its mean
+over the text, each branch, an episode's answer and an anchor's. So are the attention pattern, the
+choice of masks, and the digests and origin of built rows.
+
+xlog's admission compares `kinds[i]` with `token_ids[i]`, and so rejects valid rows; we read
+`token_ids[source_slots[i]]`. We also refuse values beyond int32, a protected position with no
+label, and a candidate that is not finite. Losses and drift are float32, and the other canaries are
+decided as in float64. The model declares its work as one number.
+"""
 
 from cmfjax.training.strict.attention import view_logits
 from cmfjax.training.strict.domain import Domain, Manifest

@@ -1,4 +1,4 @@
-"""Time cmfjax and its peers side by side, and write the table in docs/performance.md.
+"""Time cmfjax and its peers side by side.
 
     make bench ARGS="--only prefill decoding"
 
@@ -12,9 +12,8 @@ from pathlib import Path
 from cmfjax.cli.allocator import keep_freed_memory
 from tools.support.servers import PEERS
 
-from .table import HEADER, write_rows
+from .table import HEADER
 
-PAGE = Path(__file__).resolve().parents[3] / "docs" / "performance.md"
 SECTIONS = ("prefill", "decoding", "first_token", "gates", "learning")
 LORA = ((30, 1e-3), (30, 2e-3))
 NEEDS = {"gates": "taught", "learning": "examples"}
@@ -41,7 +40,6 @@ def parse_arguments():
     parser.add_argument(
         "--lora", type=lora_setting, nargs="+", default=LORA, metavar="LAYERS,LEARNING_RATE"
     )
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     lacking = [name for name, flag in NEEDS.items() if not getattr(args, flag)]
     if args.only == SECTIONS:
@@ -70,8 +68,6 @@ def main():
         for section in (section for section in work if section.__name__ in args.only):
             for row in section(bench):
                 print(row, flush=True)
-                if args.write:
-                    write_rows(PAGE, [row])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The table of results, and its place in a page."""
+"""The table of results."""
 
 from dataclasses import dataclass
 
@@ -28,14 +28,3 @@ class Row:
 
 def _rounded(value):
     return f"{value:.0f}" if value >= 20 else f"{value:.1f}"
-
-
-def write_rows(page, rows):
-    """Replace each row of the page's table that names the same work, or add it."""
-    lines = page.read_text().split("\n")
-    start = end = lines.index(HEADER[0]) + len(HEADER)
-    while lines[end].startswith("|"):
-        end += 1
-    table = {line.split(" | ")[0][2:]: line for line in lines[start:end]}
-    lines[start:end] = (table | {row.work: str(row) for row in rows}).values()
-    page.write_text("\n".join(lines))
