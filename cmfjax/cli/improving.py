@@ -17,7 +17,7 @@ commands = typer.Typer()
 @commands.command()
 def improve(
     file: ModelFile,
-    skill: Annotated[str, typer.Option("--skill", "--id", help="Any version's id.")],
+    skill: Annotated[str, typer.Option("--skill", help="Any version's id.")],
     log: Annotated[Path, typer.Option(help="What `serve --log` wrote.")],
     out: Annotated[Path | None, typer.Option(help="The .cmf file to write.")] = None,
     review: Annotated[

@@ -67,7 +67,7 @@ class Guard:
     """Wraps an optax optimiser. A pytree: pass it to a jitted step as an argument.
 
     Every step is checked for NaN and infinity, and a bad one is dropped. Every `check_every`
-    steps the canaries run, and a failure returns to the last accepted state. Each failure halves
+    steps the canaries run, and a failure returns to the last accepted state. Each return halves
     later updates; one at `min_scale` halts the run. With `observe`, verdicts are reported and
     counted, but every update stands.
     """

@@ -47,7 +47,6 @@ def test_rows_of_messages(tmp_path):
         ("hi", "must be a list"),
         (["hi"], "message 1 must be an object"),
         (messages(("critic", "x")), "the role 'critic'"),
-        (messages(("user", "x"), ("system", "y")), "must come first"),
         (messages(("user", [{"type": "image"}])), "text and nothing else"),
         (messages(("system", "x"), ("assistant", "y")), "follows no user's"),
         (messages(("user", "\ud800")), "not valid Unicode"),

@@ -76,7 +76,7 @@ def test_an_error_or_a_giant_cell_in_csv_costs_only_its_row(tmp_path):
 
 
 def test_a_label_that_is_merged_over_rows_belongs_to_each(saved):
-    book = book_of("ax", "b", "c", "dy")
+    book = book_of(("a", "x"), ("b",), ("c",), ("d", "y"))
     book.active.merge_cells("B2:B4")
     assert [row.response for row in read_examples(saved(book))] == [*"xxxy"]
 

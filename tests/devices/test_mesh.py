@@ -13,7 +13,7 @@ from tests.support.workers import loopback_port, run_workers
 def after_two_sound_steps():
     """SGD with momentum 0.5 on the cross-entropy, where the parameters are the logits."""
     params, momentum = np.eye(8), 0
-    for scale in (1, 1 / 4):  # each of the two refusals between them halves the rate
+    for scale in (1, 1 / 2):  # the failed check halves the rate, and the skipped NaN does not
         momentum = 0.5 * momentum + softmax(params, 1) - np.eye(8)
         params = params - scale * momentum
     return params

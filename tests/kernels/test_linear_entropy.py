@@ -32,7 +32,8 @@ def closed_form(kind):
     own, theirs = (log_softmax(x.astype(float) @ matrix.T, -1) for x in (HIDDEN, TARGET))
     wanted = np.exp(theirs) if kind == "kl" else np.eye(VOCAB)[LABELS]
     values = (wanted * (theirs * (kind == "kl") - own)).sum(-1)
-    return values, (np.exp(own) - wanted) @ matrix * WEIGHTS[..., None]
+    slopes = (np.exp(own) - wanted) * WEIGHTS[..., None]
+    return values, slopes @ matrix, slopes[0].T @ HIDDEN[0]
 
 
 @pytest.mark.parametrize("kind", ["cross-entropy", "kl"])
@@ -46,10 +47,10 @@ def test_losses_and_gradients_match_the_closed_form(kind, precision, rows):
         return function(matrix, hidden), values, *backward(jnp.asarray(WEIGHTS))
 
     plain, values, of_matrix, of_hidden = jax.device_get(run(MATRIX, HIDDEN))
-    expected, gradient = closed_form(kind)
+    expected, gradient, matrix_gradient = closed_form(kind)
     np.testing.assert_allclose([plain, values], [expected] * 2, rtol=1e-5)
     np.testing.assert_allclose(of_hidden, gradient, atol=0.03 if precision == BF16 else 1e-5)
-    assert not of_matrix.any()
+    np.testing.assert_allclose(of_matrix.astype(float), matrix_gradient, atol=0.04)  # held in bf16
 
 
 @pytest.mark.parametrize("kind", ["cross-entropy", "kl"])

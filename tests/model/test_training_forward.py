@@ -63,7 +63,7 @@ def test_log_probabilities_and_every_gradient_in_chunks_and_blocks(
 
 def test_remat_holds_one_layers_activations_however_deep(genome):
     loaded, tokens = model.load(genome), np.zeros((2, 256), np.int32)
-    config = replace(loaded.config, windows=(None,) * 12)
+    config = replace(loaded.config, kinds=loaded.config.kinds[:1] * 12)
 
     def scratch(remat):
         def loss(layer):

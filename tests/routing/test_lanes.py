@@ -35,7 +35,7 @@ def test_a_lane_adds_only_the_skills_own_arrays(taught):
 def test_thresholds_survive_saving_bit_for_bit(taught):
     router, fitted = Lanes(taught.path).policy.router, taught.report["router"]["measured"]
     for name in ("margin", "temperature", "novelty_theta"):
-        assert np.asarray(getattr(router, name)).tobytes() == np.float32(fitted[name]).tobytes()
+        assert np.unique(getattr(router, name)).tobytes() == np.float32(fitted[name]).tobytes()
 
 
 def malform(header):

@@ -40,7 +40,7 @@ def guesser(genome, tmp_path_factory):
 def test_sampling_and_training_end_in_an_active_skill(
     guesser, lesson, tmp_path, monkeypatch, example
 ):
-    monkeypatch.setattr(example, "OPTIMIZER", guarded(optax.adam(2e-3)))
+    monkeypatch.setattr(example, "OPTIMIZER", guarded(optax.adam(1e-3)))
     files = (lesson[name] for name in ("examples", "gate_examples", "general", "general_gate"))
     own_skill.main(guesser, tmp_path / "mine.cmf", *files, train=example.train)
     replies = Lanes(tmp_path / "mine.cmf").run([tiny.parcel(502), tiny.parcel(503), "Hi"], 4)
