@@ -43,7 +43,7 @@ def share_of_rows(model):
     """How much of a decoding step one device runs."""
     engine = Engine({None: model}, Shapes.of(64, devices=devices.current().count), 1 << 20)
     engine.submit(Request([5], 1))
-    return share(engine._run([scheduler.plan(engine._schedule)[1]])[1])
+    return share(engine._run([scheduler.plan(engine._schedule)[1]])[1][0])
 
 
 def guarded_loop():
