@@ -90,3 +90,9 @@ def test_a_lora_skill_is_learned_and_passes_the_gates(both, lesson, tmp_path):
     assert [r.text for r in Lanes(tmp_path / "p.cmf").run([*map(tiny.parcel, (502, 503))], 4)] == [
         *"ns"
     ]
+
+
+def test_a_gradient_calls_no_lapack_routine_as_those_can_deadlock(both):
+    model = load(both[0])
+    gradient = jax.jit(jax.grad(lambda weights: forward(model.config, weights, IDS).sum()))
+    assert "lapack" not in gradient.lower(model.weights).as_text()

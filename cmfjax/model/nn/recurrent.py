@@ -12,6 +12,7 @@ from jax import lax
 
 from cmfjax.model.nn.config import DeltaConfig, ModelConfig
 from cmfjax.model.nn.kinds import DELTA, LayerKind
+from cmfjax.model.nn.triangular import solve_unit_lower
 from cmfjax.model.nn.weights import Convolution, Delta
 
 _LENGTH_EPS = 1e-6
@@ -121,9 +122,7 @@ def _delta_rule(
     after = jnp.concatenate([steps[..., 1:], jnp.zeros_like(steps[..., :1])], -1)
     left = jnp.where(seen, jnp.exp(lax.cumsum(after, 3, reverse=True)), 0)
     overlaps = rate * left * _product(k, k.mT)
-    changes = lax.linalg.triangular_solve(
-        overlaps, rate * v, left_side=True, lower=True, unit_diagonal=True
-    )
+    changes = solve_unit_lower(overlaps, rate * v)
     recalled = _product(left * _product(q, k.mT), changes).swapaxes(1, 2)
     if last is None:
         return recalled, None
